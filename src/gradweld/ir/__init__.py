@@ -1,0 +1,1 @@
+"""The intermediate representation: what an update computes, with no loop or device."""

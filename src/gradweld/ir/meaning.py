@@ -1,0 +1,54 @@
+"""What each elementwise op means, on numpy arrays and on torch tensors."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+Table = dict[str, Callable[..., Any]]
+
+_SHARED: Table = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "neg": operator.neg,
+    "abs": operator.abs,
+    "lt": operator.lt,
+    "le": operator.le,
+    "eq": operator.eq,
+    "ne": operator.ne,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "not": operator.invert,
+    "shl": operator.lshift,
+    # A logical shift, by at least one place: Python's own would copy the sign bit.
+    "shr": lambda x, n: (x >> n) & (0x7FFFFFFF >> (n - 1)),
+    "add_product": lambda a, b, c: a + b * c,
+    "sub_product": lambda a, b, c: a - b * c,
+}
+_SAME_NAME = ("sqrt", "exp", "log", "tanh", "floor", "minimum", "maximum", "where")
+
+NUMPY: Table = {
+    **_SHARED,
+    **{name: getattr(np, name) for name in _SAME_NAME},
+    "pow": np.power,
+    "to_real": lambda x: x.astype(np.float64),
+}
+
+TORCH: Table = {
+    **_SHARED,
+    **{name: getattr(torch, name) for name in _SAME_NAME},
+    "pow": torch.pow,
+    "to_bits": lambda x: x.to(torch.int32),
+    "as_bits": lambda x: x.view(torch.int32),
+    "as_real": lambda x: x.view(torch.float32),
+}
+
+
+def on_tensors(op: str, args: list[torch.Tensor], real: torch.dtype) -> torch.Tensor:
+    result: torch.Tensor = args[0].to(real) if op == "to_real" else TORCH[op](*args)
+    return result

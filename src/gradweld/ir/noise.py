@@ -1,0 +1,43 @@
+"""Counter-based noise: a hash of an element's position and two keys, with no generator."""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from gradweld.ir import node as ir
+from gradweld.ir.node import ELEMENT, Node
+
+INDEX = ir.make("index", (), None, "bits", ELEMENT)
+
+
+def bits(lane: int) -> Node:
+    """32 random bits for each element. Different lanes are independent."""
+    first, second = (ir.given("noise", lane, half, kind="bits") for half in (0, 1))
+    # Xorshift-multiply rounds. The second key enters after a multiply: with the first alone,
+    # two steps would draw the same noise at shifted positions.
+    x = _mix(ir.apply("add", INDEX, first), 16, 0x21F0AAAD)
+    x = _mix(ir.apply("xor", x, second), 15, 0x735A2D97)
+    return _fold(x, 15)
+
+
+def _fold(x: Node, shift: int) -> Node:
+    return ir.apply("xor", x, ir.apply("shr", x, ir.const(shift, "bits")))
+
+
+def _mix(x: Node, shift: int, multiplier: int) -> Node:
+    return ir.apply("mul", _fold(x, shift), ir.const(multiplier, "bits"))
+
+
+def identity(seed: int, name: str) -> int:
+    """64 bits that stand for a parameter under a seed."""
+    return int.from_bytes(hashlib.blake2b(f"{seed}/{name}".encode(), digest_size=8).digest())
+
+
+def keys(identities: npt.NDArray[np.uint64], update: int, lane: int, half: int) -> Any:
+    """One of the two keys of `bits(lane)` for each parameter, by SplitMix64."""
+    x = identities + np.uint64(((update << 16) + lane + 1) * 0x9E3779B97F4A7C15 % 2**64)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return ((x ^ (x >> np.uint64(31))) >> np.uint64(32 * half)).astype(np.uint32).view(np.int32)

@@ -1,0 +1,124 @@
+"""A program: the whole update of one parameter, as expressions of what it reads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from gradweld.ir import node as ir
+from gradweld.ir.node import ELEMENT, SCALAR, Extent, Node
+
+# Streams that are not state. The space keeps them apart from any name that a user declares.
+WEIGHT = "the weight"
+GRADIENT = "the gradient"
+PARTNER = "the partner"
+
+# What turns `.grad` into the true gradient: replicas / (window weight * loss scale).
+SCALE = ir.given("scale")
+# The weight of this call over all replicas, or 1 if none was declared.
+CALL_WEIGHT = ir.given("weight")
+# The weight of the calls that `accumulate` holds.
+HELD_WEIGHT = ir.given("held weight")
+
+
+class Total(NamedTuple):
+    """Names a reduction over all the tensors of one transform, in every program and stage."""
+
+    key: Hashable
+    op: Literal["sum", "max"]
+    # The terms still lack the factor SCALE ** 2, which ranks learn in the same exchange.
+    unscaled: bool = False
+
+
+class Call(NamedTuple):
+    """A function of whole tensors, called as `function(*arguments, *options)`."""
+
+    function: Callable[..., torch.Tensor]
+    options: tuple[Any, ...]
+    dtype: torch.dtype
+
+
+class State(NamedTuple):
+    """Something that a transform keeps for each parameter."""
+
+    key: str
+    extent: Extent = ELEMENT
+    # Moments follow `state_dtype`; what is "full" is as wide as the arithmetic.
+    storage: Literal["moment", "full", "mask"] = "full"
+
+    @property
+    def node(self) -> Node:
+        if self.extent is None:
+            return ir.load(self.key, "bool" if self.storage == "mask" else "real")
+        return ir.given("state", self.key, extent=self.extent)
+
+
+# How many of those calls gave this parameter a gradient.
+HELD = State("accumulated_calls", SCALAR)
+
+Named = tuple[tuple[Any, Node], ...]
+
+
+@dataclass(frozen=True)
+class Program:
+    """Every read sees the values from before the step; stores happen only if `gate` holds."""
+
+    states: tuple[State, ...]
+    stores: Named
+    small_stores: Named
+    outputs: Named
+    gate: Node
+
+    @property
+    def roots(self) -> list[Node]:
+        return [self.gate, *(node for _, node in self.stores + self.small_stores + self.outputs)]
+
+    def rewritten(self, change: Callable[[Node], Node]) -> Program:
+        new = ir.rewrite(self.roots, change)
+
+        def each(named: Named) -> Named:
+            return tuple((name, new[node]) for name, node in named)
+
+        return replace(
+            self,
+            stores=each(self.stores),
+            small_stores=each(self.small_stores),
+            outputs=each(self.outputs),
+            gate=new[self.gate],
+        )
+
+
+def sum_of_squares(x: Node, kept: tuple[int, ...]) -> Node:
+    """A scalar factor moves outside the sum, so the guard and a clip share one reduction."""
+    core, factor = ir.split_factor(x)
+    squares = ir.reduce("sumsq", core, kept)
+    return squares if factor is None else ir.apply("mul", squares, ir.apply("mul", factor, factor))
+
+
+def total(key: Hashable, op: Literal["sum", "max"], term: Node) -> Node:
+    return ir.make("total", (term,), Total(key, op), "real", SCALAR)
+
+
+def total_of_squares(key: Hashable, x: Node) -> Node:
+    """The sum of squares over all tensors, arranged so that its pass need not know SCALE."""
+    core, factor = ir.split_factor(x)
+    rest = None if factor is None else _without_scale(factor)
+    if rest is None:
+        return total(key, "sum", sum_of_squares(x, SCALAR))
+    term = sum_of_squares(core if rest is _ONE else ir.apply("mul", core, rest), SCALAR)
+    return ir.make("total", (term,), Total(key, "sum", unscaled=True), "real", SCALAR)
+
+
+_ONE = ir.const(1.0)
+
+
+def _without_scale(factor: Node) -> Node | None:
+    if factor is SCALE:
+        return _ONE
+    # Factors gather on the right, and SCALE is the first that a gradient meets.
+    if factor.op == "mul" and (rest := _without_scale(factor.args[0])) is not None:
+        return ir.apply("mul", rest, factor.args[1])
+    return None

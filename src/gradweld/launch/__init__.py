@@ -1,0 +1,1 @@
+"""Launching: binding plans to real tensors and running them."""

@@ -1,0 +1,52 @@
+"""One parameter as the launcher sees it, and the numbers of one step."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from gradweld.ir.program import PARTNER, WEIGHT
+
+Key = tuple[Any, ...]
+
+
+@dataclass(eq=False)
+class Item:
+    # Its place in the step's list of gradients and in the tables of counters.
+    number: int
+    name: str
+    tensor: torch.Tensor
+    # The dict in `optimizer.state`.
+    state: dict[str, Any]
+    group: int
+    # Seeds its noise.
+    identity: int
+    partner: Item | None = None
+
+    @property
+    def region(self) -> tuple[slice, ...]:
+        """The part of the whole tensor that this process holds."""
+        return tuple(slice(0, size) for size in self.tensor.shape)
+
+    def stream(self, name: str) -> torch.Tensor:
+        """The tensor behind any stream but the gradient."""
+        if name == PARTNER:
+            assert self.partner is not None
+            return self.partner.tensor
+        tensor: torch.Tensor = self.tensor if name == WEIGHT else self.state[name]
+        return tensor
+
+
+@dataclass
+class Inputs:
+    """The values of a program's `input` nodes."""
+
+    shared: dict[Key, Any]
+    by_group: Sequence[Mapping[Key, float]]
+    counters: Mapping[str, npt.NDArray[np.float64]]
+    update: int

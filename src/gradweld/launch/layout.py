@@ -1,0 +1,112 @@
+"""Questions about how a tensor lies in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+
+from gradweld.errors import RecipeError
+
+Strides = tuple[int, ...]
+
+
+def contiguous(shape: Sequence[int]) -> Strides:
+    return strides_in(shape, range(len(shape)))
+
+
+def strides_in(shape: Sequence[int], order: Sequence[int]) -> Strides:
+    """Gapless strides, with the dimensions in `order` from the slowest to the fastest."""
+    strides, step = [0] * len(shape), 1
+    for dim in reversed(order):
+        strides[dim] = step
+        step *= max(shape[dim], 1)
+    return tuple(strides)
+
+
+def memory_order(strides: Strides) -> list[int]:
+    return sorted(range(len(strides)), key=lambda dim: -strides[dim])
+
+
+def dense(tensor: torch.Tensor) -> Strides:
+    """The gapless layout that is nearest to the tensor's own. Kernels work in this one."""
+    if tensor.is_contiguous():
+        return contiguous(tensor.shape)
+    return strides_in(tensor.shape, memory_order(tensor.stride()))
+
+
+def lies_as(tensor: torch.Tensor, strides: Strides) -> bool:
+    """Whether a kernel that expects `strides` may use the tensor's memory as it is."""
+    own = tensor.stride()
+    same = own == strides or tensor.numel() == 0
+    same = same or all(a == b or n == 1 for a, b, n in zip(own, strides, tensor.shape, strict=True))
+    return same and not tensor.is_neg()
+
+
+def copy_as(
+    tensor: torch.Tensor, strides: Strides, dtype: torch.dtype | None = None
+) -> torch.Tensor:
+    copy = torch.empty_strided(
+        tensor.shape, strides, dtype=dtype or tensor.dtype, device=tensor.device
+    )
+    return copy.copy_(tensor)
+
+
+def span(tensor: torch.Tensor) -> int:
+    """The bytes from the tensor's first element to the end of its last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    steps = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (steps + 1) * tensor.element_size()
+
+
+def refuse_overlap(tensors: Sequence[torch.Tensor], describe: Callable[[int], str]) -> None:
+    if overlap := _find_overlap(tensors):
+        first, second = map(describe, overlap)
+        raise RecipeError(
+            f"{first} shares memory with {'itself' if first == second else second}, so it would "
+            "be updated twice. Tie weights by using one Parameter, or clone them"
+        )
+
+
+def _find_overlap(tensors: Sequence[torch.Tensor]) -> tuple[int, int] | None:
+    """The places of two tensors that share memory; the same place twice if one overlaps itself."""
+    spans = sorted(
+        (str(t.device), t.data_ptr(), t.data_ptr() + span(t), i)
+        for i, t in enumerate(tensors)
+        if t.numel()
+    )
+    open_spans: list[tuple[str, int, int, int]] = []
+    for device, start, stop, i in spans:
+        if not tensors[i].is_contiguous() and _repeats(tensors[i]):
+            return i, i
+        open_spans = [s for s in open_spans if s[0] == device and s[2] > start]
+        for *_, j in open_spans:
+            # Column slices of one matrix interleave without touching.
+            if np.shares_memory(_addresses(tensors[i]), _addresses(tensors[j])):
+                return j, i
+        open_spans.append((device, start, stop, i))
+    return None
+
+
+def _repeats(tensor: torch.Tensor) -> bool:
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += (size - 1) * stride
+    return False
+
+
+def _addresses(tensor: torch.Tensor) -> np.ndarray:
+    """An array over the tensor's addresses, for numpy's overlap solver. It is never read."""
+    size = tensor.element_size()
+    interface = {
+        "version": 3,
+        "data": (tensor.data_ptr(), True),
+        "typestr": f"|V{size}",
+        "shape": tuple(tensor.shape),
+        "strides": tuple(stride * size for stride in tensor.stride()),
+    }
+    return np.asarray(type("Addresses", (), {"__array_interface__": interface})())

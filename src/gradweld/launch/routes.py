@@ -1,0 +1,99 @@
+"""Choosing, for each tensor, its plan, its back end and the batch that it joins."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from gradweld.errors import RecipeError
+from gradweld.ir.node import ELEMENT
+from gradweld.ir.program import GRADIENT, PARTNER, WEIGHT, Program
+from gradweld.launch import layout, tiles
+from gradweld.launch.batch import Batch
+from gradweld.launch.item import Item
+from gradweld.launch.layout import Strides
+from gradweld.launch.spaces import HOST
+from gradweld.plan.passes import Plan, Planner
+
+BACKENDS = ("auto", "llvm", "torch")
+
+
+class Route(NamedTuple):
+    plan: Plan
+    backend: str
+    # The layout of a tensor that needs a shaped batch.
+    strides: Strides | None
+    # Why the tensor is off the fast path, if it is.
+    detour: str | None
+
+
+def route(
+    item: Item, program: Program, gradient: torch.Tensor | None, planner: Planner, backend: str
+) -> Route:
+    weight = item.tensor
+    streams = {s.key: item.state[s.key] for s in program.states if s.extent is ELEMENT}
+    streams |= {WEIGHT: weight, GRADIENT: weight if gradient is None else gradient}
+    if item.partner is not None:
+        streams[PARTNER] = item.partner.tensor
+    plan = planner.plan(program, tuple((name, t.dtype) for name, t in streams.items()))
+    chosen, detour = choose(backend, item)
+    strides = layout.dense(weight)
+    shaped = plan.has_units or (plan.has_index and not weight.is_contiguous())
+    if chosen != "torch":
+        for name in (name for name, t in streams.items() if not layout.lies_as(t, strides)):
+            problem = "is strided" if name == WEIGHT else "lies otherwise than the weight"
+            detour = detour or f"{name} {problem}, and is copied on each step"
+        if shaped and not weight.numel():
+            chosen = "torch"
+        elif shaped:
+            axes = (tiles.axes_of(sweep.kernel, item, strides) for sweep in plan.passes)
+            if not all(map(tiles.worth_tiling, axes)):
+                chosen, detour = "torch", "its rows are too short to tile, so it runs in torch"
+                if backend != "auto":
+                    warnings.warn(f"backend={backend!r}, {item.name}: {detour}", stacklevel=2)
+    return Route(plan, chosen, strides if shaped else None, detour)
+
+
+def batches(items: Sequence[Item], routes: Sequence[Route]) -> list[Batch]:
+    members: dict[tuple[object, ...], tuple[Route, list[Item]]] = {}
+    for item, way in zip(items, routes, strict=True):
+        key: tuple[object, ...] = (way.plan, way.backend, item.tensor.device)
+        if way.strides is not None:
+            key += (way.strides, item.tensor.shape)
+        members.setdefault(key, (way, []))[1].append(item)
+    return [Batch(way.plan, each, way.backend, way.strides, HOST) for way, each in members.values()]
+
+
+def choose(backend: str, item: Item) -> tuple[str, str | None]:
+    """The back end for a tensor's device, and why that is not a compiled one."""
+    device = item.tensor.device
+    if backend == "torch":
+        return backend, None
+    problem = _llvm_problem() if device.type == "cpu" else f"it is on {device}"
+    if problem is None:
+        return "llvm", None
+    if backend != "auto":
+        raise RecipeError(f'backend="{backend}" cannot run {item.name}: {problem}. Use "auto"')
+    if device.type == "cpu":
+        _warn_once(problem)
+    return "torch", f"{problem}, so it runs in torch"
+
+
+@functools.cache
+def _llvm_problem() -> str | None:
+    try:
+        from gradweld.lower.llvm import jit
+
+        jit.host()
+    except Exception as error:
+        return f"llvmlite is unusable ({error})"
+    return None
+
+
+@functools.cache
+def _warn_once(problem: str) -> None:
+    warnings.warn(f"gradweld falls back to its slower torch back end: {problem}", stacklevel=2)

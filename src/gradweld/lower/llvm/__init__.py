@@ -1,0 +1,1 @@
+"""The CPU back end: kernels as vectorised machine code, through llvmlite."""

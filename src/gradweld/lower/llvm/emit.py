@@ -1,0 +1,186 @@
+"""Writing a kernel as LLVM IR, in explicit vectors.
+
+The function takes a pointer to four integers: a counter of the chunks taken so far, their number,
+and the addresses of the chunk table and of the pointer table. Any number of threads may run it.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+from gradweld.lower import chunks
+from gradweld.lower.chunks import Walk
+from gradweld.lower.llvm.builder import SCALAR_TYPES, Builder, Typed
+from gradweld.lower.llvm.ops import compute
+from gradweld.plan.kernel import Instruction
+
+# The same on every machine, since it fixes the order of a sum. LLVM splits it to fit registers.
+LANES = 16
+
+
+def module(walk: Walk) -> str:
+    return _Emitter(walk).emit()
+
+
+class _Place(NamedTuple):
+    """Where the current line starts."""
+
+    streams: list[Typed]
+    smalls: list[Typed]
+    index: Typed
+    index_step: Typed
+
+
+class _Emitter:
+    def __init__(self, walk: Walk) -> None:
+        self.walk = walk
+        self.kernel = walk.kernel
+        self.b = Builder(LANES)
+        self.real = SCALAR_TYPES[self.kernel.real]
+        self.types = {"real": self.real, "bool": "i1", "bits": "i32"}
+        self.units = len(self.kernel.units)
+        # Values that do not change along a line, by instruction.
+        self.steady: dict[int, Typed] = {}
+
+    def emit(self) -> str:
+        b = self.b
+        count, table, pointers = (b.word(Typed("ptr", "%job"), i) for i in (1, 2, 3))
+        b.branch("next")
+        b.block("next")
+        taken = b.let("i64", "atomicrmw add ptr %job, i64 1 monotonic")
+        b.branch("chunk", b.let("i1", f"icmp slt {taken}, {count.name}"), "done")
+        b.block("done")
+        b.do("ret void")
+        b.block("chunk")
+        row = b.offset("i64", b.pointer(table), b.binary("mul", taken, self.walk.columns))
+        self._chunk(row, b.pointer(pointers))
+        b.branch("next")
+        return b.function("void @kernel(ptr %job)")
+
+    def _chunk(self, row: Typed, pointers: Typed) -> None:
+        b, kernel = self.b, self.kernel
+        scalars = b.pointer(b.word(row, chunks.SCALARS))
+
+        def scalar(number: int) -> Typed:
+            return b.load("double", b.offset("double", scalars, number))
+
+        if kernel.gated:
+            b.branch("open", b.let("i1", f"fcmp une {scalar(0)}, 0.0"), "next")
+            b.block("open")
+        for i, instruction in enumerate(kernel.code):
+            wanted = self.types[instruction.kind]
+            if instruction.op == "scalar":
+                self.steady[i] = b.splat(b.convert(scalar(instruction.attr), wanted))
+            elif instruction.op == "const":
+                self.steady[i] = b.constant(wanted, instruction.attr)
+
+        words = [b.word(row, column) for column in range(self.walk.columns)]
+        bases = [
+            b.pointer(b.word(pointers, words[self.walk.stream(n)]))
+            for n in range(len(kernel.streams))
+        ]
+        with b.loop(words[chunks.LINES], step=1) as loop:
+            self._line(loop.counter, words, bases)
+
+    def _line(self, line: Typed, words: list[Typed], bases: list[Typed]) -> None:
+        b, kernel, along = self.b, self.kernel, self.walk.along
+
+        def stepped(start: Typed, step: Typed) -> Typed:
+            return b.binary("add", start, b.binary("mul", line, step))
+
+        start = stepped(words[chunks.OFFSET], words[chunks.PITCH])
+        streams = [
+            b.offset(SCALAR_TYPES[dtype], base, start)
+            for dtype, base in zip(kernel.streams, bases, strict=True)
+        ]
+        smalls = []
+        for n in range(len(along)):
+            address, step = words[self.walk.small(n) : self.walk.small(n) + 2]
+            entry = self.real if n < self.units else "double"
+            smalls.append(b.offset(entry, b.pointer(address), b.binary("mul", line, step)))
+        for i, instruction in enumerate(kernel.code):
+            if instruction.op == "unit" and not along[instruction.attr]:
+                value = b.load(self.real, smalls[instruction.attr])
+                self.steady[i] = b.splat(b.convert(value, self.types[instruction.kind]))
+        index = stepped(words[chunks.INDEX], words[chunks.INDEX_PER_LINE])
+        place = _Place(streams, smalls, index, words[chunks.INDEX_PER_ELEMENT])
+
+        length = words[chunks.LENGTH]
+        whole = b.binary("and", length, -LANES)
+        starts = [b.constant("double", _identity(op)) for op, _, _ in kernel.reductions]
+        with b.loop(whole, step=LANES, carried=starts) as body:
+            body.update(self._vector(place, body.counter, None, body.values))
+        # The tail runs the same instructions under a mask, so its results are the same.
+        rest = b.binary("sub", length, whole)
+        with b.loop(rest, step=LANES, carried=body.results) as tail:
+            lanes = b.splat(b.convert(rest, "i32"))
+            mask = b.let(b.vector("i1"), f"icmp slt {b.iota()}, {lanes.name}")
+            tail.update(self._vector(place, whole, mask, tail.values))
+
+        for n, (op, _, _) in enumerate(kernel.reductions):
+            if not along[self.units + n]:
+                cell = smalls[self.units + n]
+                folded = b.fold(tail.results[n], partial(self._merge, op))
+                b.store(self._merge(op, b.load("double", cell), folded), cell)
+
+    def _vector(
+        self, place: _Place, at: Typed, mask: Typed | None, sums: list[Typed]
+    ) -> list[Typed]:
+        """One vector of elements. Returns the running reductions."""
+        b, kernel = self.b, self.kernel
+        values: list[Typed] = []
+        for i, instruction in enumerate(kernel.code):
+            if i in self.steady:
+                values.append(self.steady[i])
+            elif instruction.args:
+                args = [values[arg] for arg in instruction.args]
+                values.append(compute(b, instruction.op, args, self.types[instruction.kind]))
+            else:
+                values.append(self._leaf(instruction, place, at, mask))
+
+        for stream, i in kernel.stores:
+            entry = SCALAR_TYPES[kernel.streams[stream]]
+            value = b.convert(values[i], entry)
+            b.store(value, b.offset(entry, place.streams[stream], at), mask)
+
+        sums = list(sums)
+        for n, (op, i, _) in enumerate(kernel.reductions):
+            term = b.convert(values[i], "double")
+            if mask is not None:
+                term = compute(b, "where", [mask, term, b.constant("double", _identity(op))])
+            if self.walk.along[self.units + n]:
+                cells = b.offset("double", place.smalls[self.units + n], at)
+                b.store(self._add(op, b.load(b.vector("double"), cells, mask), term), cells, mask)
+            else:
+                sums[n] = self._add(op, sums[n], term)
+        return sums
+
+    def _leaf(
+        self, instruction: Instruction, place: _Place, at: Typed, mask: Typed | None
+    ) -> Typed:
+        b = self.b
+        if instruction.op == "index":
+            first = b.binary("add", place.index, b.binary("mul", at, place.index_step))
+            steps = b.binary("mul", b.iota(), b.splat(b.convert(place.index_step, "i32")))
+            return b.binary("add", b.splat(b.convert(first, "i32")), steps)
+        if instruction.op == "load":
+            dtype = self.kernel.streams[instruction.attr]
+            entry, base = SCALAR_TYPES[dtype], place.streams[instruction.attr]
+        else:
+            entry, base = self.real, place.smalls[instruction.attr]
+        value = b.load(b.vector(entry), b.offset(entry, base, at), mask)
+        return b.convert(value, self.types[instruction.kind])
+
+    def _add(self, op: str, total: Typed, term: Typed) -> Typed:
+        if op == "sumsq":
+            return compute(self.b, "add_product", [total, term, term])
+        return self._merge(op, total, term)
+
+    def _merge(self, op: str, x: Typed, y: Typed) -> Typed:
+        return compute(self.b, "maximum" if op == "max" else "add", [x, y])
+
+
+def _identity(op: str) -> float:
+    return -math.inf if op == "max" else 0.0

@@ -1,0 +1,67 @@
+"""Running a compiled kernel on several threads."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any
+
+import torch
+
+from gradweld.lower.llvm.jit import Compiled
+
+_POOL_SIZE = 256
+_forked = False
+_pool: ThreadPoolExecutor | None = None
+_pool_lock = threading.Lock()
+
+
+def run(kernel: Compiled, job: int, threads: int) -> None:
+    """Calls the kernel on `threads` threads, this one among them, and waits for all."""
+    if threads <= 1:
+        kernel.function(job)
+    elif not _forked and (parallel := openmp()) is not None:
+        parallel(kernel.address, job, threads, 0)
+    else:
+        helpers = [_thread_pool().submit(kernel.function, job) for _ in range(threads - 1)]
+        try:
+            kernel.function(job)
+        finally:
+            wait(helpers)
+
+
+@functools.cache
+def openmp() -> Any:
+    """`GOMP_parallel` of the runtime that torch uses, or None.
+
+    Its threads spin for a while after each torch op, so a second pool would compete with them.
+    """
+    try:
+        # Looking a symbol up in a library also searches the libraries that it depends on.
+        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+    except (OSError, AttributeError):
+        return None
+    parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+    parallel.restype = None
+    return parallel
+
+
+def _thread_pool() -> ThreadPoolExecutor:
+    global _pool
+    with _pool_lock:
+        if _pool is None:
+            _pool = ThreadPoolExecutor(_POOL_SIZE, thread_name_prefix="gradweld")
+        return _pool
+
+
+def _after_fork() -> None:
+    # A child inherits the record of its parent's threads but not the threads, and would hang.
+    global _forked, _pool, _pool_lock
+    _forked, _pool, _pool_lock = True, None, threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,111 @@
+"""The torch back end: a kernel in plain torch ops, one tensor at a time, on any device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from gradweld.ir import meaning
+from gradweld.plan.kernel import Instruction, Kernel
+
+# Kernels see 16-bit floats as their bits: the codec that decodes them is part of the program.
+_BITS = {torch.bfloat16: torch.int16, torch.float16: torch.int16}
+
+
+@dataclass
+class Operands:
+    """What a kernel reads for one tensor."""
+
+    streams: Sequence[torch.Tensor]
+    scalars: torch.Tensor
+    units: Sequence[torch.Tensor]
+    # The shape of the whole tensor, and where in it this rank's part lies.
+    shape: tuple[int, ...]
+    region: tuple[slice, ...]
+    device: torch.device
+
+    @property
+    def local_shape(self) -> tuple[int, ...]:
+        return tuple(part.stop - part.start for part in self.region)
+
+
+def run(kernel: Kernel, operands: Operands) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """Does the kernel's stores, and returns its reductions and its results."""
+    wanted = {*(i for _, i in kernel.stores), *(i for _, i, _ in kernel.reductions)}
+    values = _evaluate(kernel, operands, wanted | {*kernel.results})
+    shape = operands.local_shape
+    reductions = [_reduce(op, values[i].expand(shape), kept) for op, i, kept in kernel.reductions]
+    # A value that is merely loaded is the stream itself, which may be about to change.
+    for i in {*(i for _, i in kernel.stores), *kernel.results}:
+        if kernel.code[i].op == "load":
+            values[i] = values[i].clone()
+    for stream, i in kernel.stores:
+        target, value = _raw(operands.streams[stream]), values[i]
+        if kernel.gated and not operands.scalars.is_cpu:
+            # Reading the gate would wait for the device. On the host, the caller has read it.
+            value = torch.where(operands.scalars[0] != 0, value.to(target.dtype), target)
+        target.copy_(value)
+    return reductions, [values[i].expand(shape) for i in kernel.results]
+
+
+def _evaluate(kernel: Kernel, operands: Operands, wanted: set[int]) -> dict[int, torch.Tensor]:
+    last_use = {arg: i for i, instruction in enumerate(kernel.code) for arg in instruction.args}
+    needed = wanted | last_use.keys()
+    values: dict[int, torch.Tensor] = {}
+    for i, instruction in enumerate(kernel.code):
+        if i not in needed:
+            continue
+        if instruction.args:
+            args = [values[arg] for arg in instruction.args]
+            values[i] = meaning.on_tensors(instruction.op, args, kernel.real)
+        else:
+            values[i] = _leaf(instruction, kernel.real, operands)
+        for arg in {*instruction.args} - wanted:
+            if last_use[arg] == i:
+                del values[arg]
+    return values
+
+
+def _leaf(instruction: Instruction, real: torch.dtype, operands: Operands) -> torch.Tensor:
+    dtype = {"real": real, "bool": torch.bool, "bits": torch.int32}[instruction.kind]
+    if instruction.op == "const":
+        # Through fp64 on the host, so that a constant beyond fp32's range becomes inf.
+        number = torch.tensor(instruction.attr, dtype=torch.float64, device="cpu").to(dtype).item()
+        return torch.full((), number, dtype=dtype, device=operands.device)
+    if instruction.op == "index":
+        return _index(operands).to(dtype)
+    if instruction.op == "load":
+        return _raw(operands.streams[instruction.attr]).to(dtype)
+    source: Any = operands.scalars if instruction.op == "scalar" else operands.units
+    value: torch.Tensor = source[instruction.attr]
+    return value.to(dtype).to(operands.device)
+
+
+def _raw(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().view(_BITS[tensor.dtype]) if tensor.dtype in _BITS else tensor
+
+
+def _index(operands: Operands) -> torch.Tensor:
+    index = torch.zeros((), dtype=torch.int64, device=operands.device)
+    for size, part in zip(operands.shape, operands.region, strict=True):
+        index = index[..., None] * size + torch.arange(part.start, part.stop, device=index.device)
+    return index
+
+
+def _reduce(op: str, x: torch.Tensor, kept: tuple[int, ...]) -> torch.Tensor:
+    dims = tuple(dim for dim in range(x.ndim) if dim not in kept)
+    shape = [size if dim in kept else 1 for dim, size in enumerate(x.shape)]
+    x = (x.cpu() if x.is_mps else x).detach().to(torch.float64)
+    if x.numel() == 0:
+        return x.new_full(shape, -math.inf if op == "max" else 0.0)
+    if op == "max":
+        return x.amax(dims, keepdim=True)
+    x = x * x if op == "sumsq" else x
+    if x.is_cpu:
+        # torch's own sum depends on the number of threads in its last bits.
+        return torch.as_tensor(x.numpy().sum(dims, keepdims=True), device="cpu")
+    return x.sum(dims, keepdim=True)

@@ -1,0 +1,157 @@
+"""The functions that a transform may use on traced values, beside Python's operators.
+
+Each has the meaning of torch's function of the same name. A reduction is over one of:
+
+- `"unit"`: each index along `dim` on its own. A vector is one unit.
+- `"tensor"`: each parameter on its own.
+- `"global"`: all the parameters that the transform selects, on all ranks.
+
+Its result broadcasts back against the tensor, as with `keepdim=True`.
+"""
+
+import math
+from typing import Literal
+
+from gradweld.errors import RecipeError
+from gradweld.ir import node as ir
+from gradweld.ir.program import sum_of_squares, total, total_of_squares
+from gradweld.trace.frame import current
+from gradweld.trace.value import Number, Value, arithmetic, real, truth
+
+__all__ = [
+    "abs",
+    "amax",
+    "amin",
+    "clamp",
+    "exp",
+    "floor",
+    "isfinite",
+    "lerp",
+    "log",
+    "maximum",
+    "mean",
+    "minimum",
+    "norm",
+    "rsqrt",
+    "sign",
+    "sqrt",
+    "square",
+    "sum",
+    "tanh",
+    "where",
+]
+
+Over = Literal["unit", "tensor", "global"]
+
+
+def sqrt(x: Number) -> Value:
+    return arithmetic("sqrt", x)
+
+
+def rsqrt(x: Number) -> Value:
+    return 1 / sqrt(x)
+
+
+def square(x: Number) -> Value:
+    return arithmetic("mul", x, x)
+
+
+def abs(x: Number) -> Value:
+    return arithmetic("abs", x)
+
+
+def exp(x: Number) -> Value:
+    return arithmetic("exp", x)
+
+
+def log(x: Number) -> Value:
+    return arithmetic("log", x)
+
+
+def tanh(x: Number) -> Value:
+    return arithmetic("tanh", x)
+
+
+def floor(x: Number) -> Value:
+    return arithmetic("floor", x)
+
+
+def minimum(a: Number, b: Number) -> Value:
+    return arithmetic("minimum", a, b)
+
+
+def maximum(a: Number, b: Number) -> Value:
+    return arithmetic("maximum", a, b)
+
+
+def where(condition: Number, a: Number, b: Number) -> Value:
+    return Value(ir.apply("where", truth(condition), real(a), real(b)))
+
+
+def isfinite(x: Number) -> Value:
+    return abs(x) < math.inf
+
+
+def sign(x: Number) -> Value:
+    x = Value(real(x))
+    return where(x > 0, 1, where(x < 0, -1, 0))
+
+
+def clamp(x: Number, min: Number | None = None, max: Number | None = None) -> Value:
+    x = Value(real(x)) if min is None else maximum(x, min)
+    return x if max is None else minimum(x, max)
+
+
+def lerp(start: Number, end: Number, weight: Number) -> Value:
+    """start + weight * (end - start), measured from the nearer end so that both are exact."""
+    weight = Value(real(weight))
+    near = weight < 0.5
+    return where(near, start, end) + where(near, weight, weight - 1) * (end - start)
+
+
+def sum(x: Number, over: Over = "tensor", dim: int = 0) -> Value:
+    node, kept = real(x), _kept(over, dim)
+    if node.op == "mul" and node.args[0] is node.args[1]:
+        return _squares(node.args[0], over, kept)
+    node = ir.reduce("sum", node, kept)
+    return Value(total(current().total_key("sum"), "sum", node) if over == "global" else node)
+
+
+def mean(x: Number, over: Over = "tensor", dim: int = 0) -> Value:
+    frame, extent, kept = current(), real(x).extent, _kept(over, dim)
+    varying = range(frame.ndim) if extent is None else extent
+    count = frame.size(*(d for d in varying if d not in kept))
+    return sum(x, over, dim) / maximum(sum(count, over, dim), 1)
+
+
+def norm(x: Number, over: Over = "tensor", dim: int = 0) -> Value:
+    """The L2 norm. Squares are summed in fp64."""
+    return sqrt(_squares(real(x), over, _kept(over, dim)))
+
+
+def amax(x: Number, over: Over = "tensor", dim: int = 0) -> Value:
+    node = ir.reduce("max", real(x), _kept(over, dim))
+    return Value(total(current().total_key("max"), "max", node) if over == "global" else node)
+
+
+def amin(x: Number, over: Over = "tensor", dim: int = 0) -> Value:
+    return -amax(-x, over, dim)
+
+
+def _squares(x: ir.Node, over: Over, kept: tuple[int, ...]) -> Value:
+    if over == "global":
+        return Value(total_of_squares(current().total_key("sum"), x))
+    return Value(sum_of_squares(x, kept))
+
+
+def _kept(over: Over, dim: int) -> tuple[int, ...]:
+    ndim = current().ndim
+    if over not in ("unit", "tensor", "global"):
+        raise RecipeError(f'over={over!r} is not one of "unit", "tensor" and "global"')
+    if not isinstance(dim, int):
+        raise RecipeError("dim must be a plain int. Name the argument `dim`, or annotate it as int")
+    if over != "unit" or ndim < 2:
+        return ()
+    if not -ndim <= dim < ndim:
+        raise RecipeError(f"dim={dim} does not exist in a tensor of {ndim} dimensions")
+    return (dim % ndim,)

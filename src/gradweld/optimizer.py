@@ -1,0 +1,224 @@
+"""`gw.Optimizer`: the public face of a recipe, as a `torch.optim.Optimizer`."""
+
+from __future__ import annotations
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, Literal, TypeVar, overload
+
+import torch
+
+from gradweld.errors import RecipeError
+from gradweld.recipe.resolve import Recipe, RecipeLike
+from gradweld.step import averaging, checkpoint, explain
+from gradweld.step.checkpoint import Loaded
+from gradweld.step.engine import Engine
+from gradweld.step.progress import Report
+from gradweld.step.roster import Roster
+from gradweld.step.settings import DynamicScale, Settings
+from gradweld.step.window import checked_weight, scaled
+
+Model = (
+    torch.nn.Module
+    | Mapping[str, torch.Tensor]
+    | Iterable[tuple[str, torch.Tensor]]
+    | Iterable[torch.Tensor]
+    | Iterable[dict[str, Any]]
+)
+Loss = TypeVar("Loss")
+
+# torch's constructor insists on a group. The recipe makes the real ones afterwards.
+_NO_GROUP: dict[str, Any] = {}
+
+
+class Optimizer(torch.optim.Optimizer):
+    """Everything between the loss and the next forward pass, declared as one recipe.
+
+    Args:
+        model: A module, a mapping of names to parameters, or `named_parameters()`. Unnamed
+            parameters and torch-style groups work too, without name patterns.
+        recipe: A list of transforms in the order gradient, rule, constraint, average.
+        average: Divide by the window's total weight. False gives the weighted sum.
+        loss_scale: A number, "dynamic" or a `DynamicScale`. `backward` and `scale` apply it.
+        nonfinite: What a gradient with inf or NaN does to the step: "skip", "raise" or "ignore".
+        max_skips: More skips than this in a row raise `NonFiniteError`.
+        seed: Seeds all noise. torch's global generator is never used.
+        backend: "auto", "llvm" or "torch". A named back end never falls back silently.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        recipe: RecipeLike,
+        *,
+        average: bool = True,
+        loss_scale: float | Literal["dynamic"] | DynamicScale | None = None,
+        nonfinite: Literal["skip", "raise", "ignore"] = "skip",
+        max_skips: int = 100,
+        seed: int = 0,
+        backend: Literal["auto", "llvm", "torch"] = "auto",
+    ) -> None:
+        settings = Settings(average, loss_scale, nonfinite, max_skips, seed, backend)
+        module = model if isinstance(model, torch.nn.Module) else None
+        roster = Roster(Recipe(recipe), settings, module)
+        self._engine = Engine(roster)
+        super().__init__([_NO_GROUP], {})
+        self._engine.add(model)
+        for values, _ in reversed(roster.groups):
+            self.defaults |= values.initial()
+
+    # Both live in the engine, so that a trainer's wrapper of this object cannot fork them.
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return self._engine.roster.param_groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        self._engine.roster.param_groups = groups
+
+    @property
+    def state(self) -> defaultdict[torch.Tensor, Any]:
+        return self._engine.roster.state
+
+    @state.setter
+    def state(self, state: Mapping[torch.Tensor, Any]) -> None:
+        self._engine.roster.state = (
+            state if isinstance(state, defaultdict) else defaultdict(dict, state)
+        )
+
+    @property
+    def report(self) -> Report:
+        """What the last step did."""
+        return self._engine.report
+
+    def backward(
+        self, loss: torch.Tensor, weight: float | torch.Tensor = 1, summed: bool = False
+    ) -> None:
+        """Runs the backward pass of one micro-batch.
+
+        `loss` is the mean over `weight` items, or their sum if `summed`. The step then uses the
+        mean over all the items of the window, however they were split.
+        """
+        window, scale = self._engine.window, self._engine.roster.progress.loss_scale
+        weight = checked_weight(weight)
+        seeded = scaled(loss, scale * ((weight > 0) if summed else weight))
+        if seeded.numel() != 1:
+            raise RecipeError(f"the loss must be one number; got shape {tuple(loss.shape)}")
+        window.expect_backward(scale, weighted=True)
+        try:
+            seeded.backward()  # type: ignore[no-untyped-call]
+        except BaseException:
+            window.abandon_backward()
+            raise
+        window.declare(weight)
+
+    def scale(self, loss: torch.Tensor) -> torch.Tensor:
+        """The loss times the loss scale, for hosts that run the backward pass themselves."""
+        scale = self._engine.roster.progress.loss_scale
+        result = scaled(loss, scale)
+        self._engine.window.expect_backward(scale, weighted=False)
+        return result
+
+    def add_weight(self, weight: float | torch.Tensor) -> None:
+        """Declares that the backward pass just made was of a loss summed over `weight` items."""
+        self._engine.window.declare(checked_weight(weight))
+        self._engine.window.expects_weight = True
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+    @overload
+    def step(self, closure: Callable[[], Loss]) -> Loss: ...
+    def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:
+        """Ends the window and updates the weights. It reads `.grad` and leaves it as it was.
+
+        With no weight declared, `.grad` is final. A parameter without a gradient is left out.
+        """
+        loss = None
+        if closure is not None:
+            self._engine.refuse_if_swapped("step()")
+            with torch.enable_grad():
+                loss = closure()
+        _eagerly(self._engine.step)()
+        return loss
+
+    def flush(self) -> None:
+        """Applies what `gw.accumulate` still holds, for a short last window."""
+        _eagerly(self._engine.flush)()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Discards the window's gradients, frozen parameters' too, and its weights."""
+        _eagerly(self._engine.zero_grad)(set_to_none)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Resolves the recipe for more parameters. The group's options act as an override."""
+        if not isinstance(param_group, dict):
+            raise RecipeError(f"a parameter group is a dict; got {type(param_group).__name__}")
+        if param_group is not _NO_GROUP:
+            self._engine.refuse_if_swapped("add_param_group()")
+            self._engine.add([param_group])
+
+    def explain(self) -> str:
+        """Which parameters get which transforms, and what a step costs in passes and bytes."""
+        return explain.explain(self._engine)
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """A context in which the model holds the averaged weights. It restores the live ones."""
+        return averaging.swapped_in(self._engine)
+
+    def averaged_state_dict(self) -> dict[str, Any]:
+        """The model's state dict, with the averaged weights."""
+        return averaging.model_state(self._engine)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The optimizer's state, in torch's layout. It loads with `weights_only=True`."""
+        self._engine.refuse_if_swapped("state_dict()")
+        for before in self._optimizer_state_dict_pre_hooks.values():
+            before(self)
+        if self._engine.window.is_open:
+            warnings.warn(
+                "state_dict() inside a window: a checkpoint holds neither .grad nor its weight, so "
+                "a resumed run must repeat this window's micro-batches",
+                stacklevel=2,
+            )
+        self._engine.inputs(advance=False)
+        saved = checkpoint.save(self._engine.roster)
+        for after in self._optimizer_state_dict_post_hooks.values():
+            saved = after(self, saved) or saved
+        return saved
+
+    def load_state_dict(  # type: ignore[override]
+        self, state_dict: Mapping[str, Any], strict: bool = True, *, hyperparameters: bool = True
+    ) -> Loaded:
+        """Loads a checkpoint of gradweld or of torch.optim, checked in full before any change.
+
+        Parameters are matched by name, or by position if either side has none. `strict=False`
+        keeps what applies, and returns what was new or dropped. `hyperparameters=False` keeps
+        the recipe's values in place of the saved ones.
+        """
+        self._engine.refuse_if_swapped("load_state_dict()")
+        for before in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = dict(state_dict)
+            state_dict = before(self, state_dict) or state_dict
+        loaded = self._engine.load(state_dict, strict, hyperparameters)
+        for after in self._optimizer_load_state_dict_post_hooks.values():
+            after(self)
+        return loaded
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._engine.refuse_if_swapped("copying the optimizer")
+        return {"defaults": self.defaults, "_engine": self._engine}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._engine.roster.restore()
+        self._engine.follow_roster()
+
+
+def _eagerly(function: Callable[..., None]) -> Callable[..., None]:
+    """Keeps torch.compile out of a function. As a decorator it would import dynamo for all."""
+    if torch.compiler.is_compiling():
+        function = torch.compiler.disable(function)
+    return function

@@ -1,0 +1,1 @@
+"""Planning: cutting programs into the fewest passes over memory."""

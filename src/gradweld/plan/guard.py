@@ -1,0 +1,28 @@
+"""The non-finite guard and the reported norm: one reduction that a global clip shares."""
+
+from dataclasses import replace
+
+from gradweld.ir import node as ir
+from gradweld.ir.node import SCALAR
+from gradweld.ir.program import GRADIENT, Program, Total
+
+# A sum in fp64 of the squares of narrower numbers is finite exactly if they all are.
+SQUARES = ir.reduce("sumsq", ir.load(GRADIENT), SCALAR)
+NORM = Total("gradient norm", "sum", unscaled=True)
+
+
+def is_free(program: Program) -> bool:
+    """Whether the program sums its raw gradient's squares anyway."""
+    return SQUARES in ir.walk(program.roots)
+
+
+def measured(program: Program, fresh: bool, guarded: bool) -> Program:
+    """Adds the output "squares" and, if `guarded`, closes the gate on a non-finite norm."""
+    term = SQUARES if fresh else ir.const(0.0)
+    norm = ir.make("total", (term,), NORM, "real", SCALAR)
+    finite = ir.apply("lt", norm, ir.const(float("inf")))
+    return replace(
+        program,
+        outputs=(*program.outputs, ("squares", term), ("norm", norm)),
+        gate=ir.apply("and", program.gate, finite) if guarded else program.gate,
+    )

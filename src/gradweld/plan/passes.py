@@ -1,0 +1,144 @@
+"""Cutting one program into passes. A value that two passes need is recomputed, not stored."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from gradweld.ir import node as ir
+from gradweld.ir.node import ELEMENT, Node
+from gradweld.ir.program import WEIGHT, Program
+from gradweld.plan import kernel
+from gradweld.plan.kernel import Pass
+from gradweld.plan.timeline import Timeline, round_at
+
+Dtypes = tuple[tuple[str, torch.dtype], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Round:
+    # Functions that run in torch before the pass, each with the pass that gives its tensors.
+    calls: dict[Node, Pass]
+    sweep: Pass | None
+    totals: tuple[Node, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    program: Program
+    rounds: tuple[Round, ...]
+    write: int
+    # Gives the outputs that are whole tensors, just before the write.
+    exports: Pass | None
+
+    @property
+    def passes(self) -> list[Pass]:
+        return [r.sweep for r in self.rounds if r.sweep is not None]
+
+    @cached_property
+    def streams(self) -> list[str]:
+        """The names of all that it reads or writes element by element."""
+        loads = [node.attr for node in ir.walk(self.program.roots) if node.op == "load"]
+        return list(dict.fromkeys([*loads, *(name for name, _ in self.program.stores)]))
+
+    @cached_property
+    def has_units(self) -> bool:
+        return any(node.extent for node in ir.walk(self.program.roots))
+
+    @cached_property
+    def has_index(self) -> bool:
+        return any(node.op == "index" for node in ir.walk(self.program.roots))
+
+
+class Planner:
+    """Plans the programs of one timeline, each once for each mix of dtypes."""
+
+    def __init__(self, timeline: Timeline) -> None:
+        self.timeline = timeline
+        self._plans: dict[tuple[Program, Dtypes], Plan] = {}
+
+    def plan(self, program: Program, dtypes: Dtypes) -> Plan:
+        found = self._plans.get((program, dtypes))
+        if found is None:
+            types = dict(dtypes)
+            found = _plan(program, self.timeline, real_type(types[WEIGHT]), types)
+            self._plans[program, dtypes] = found
+        return found
+
+
+def real_type(weight: torch.dtype) -> torch.dtype:
+    """The type of the arithmetic on a weight."""
+    return torch.float64 if weight is torch.float64 else torch.float32
+
+
+def _plan(
+    program: Program, timeline: Timeline, real: torch.dtype, dtypes: Mapping[str, torch.dtype]
+) -> Plan:
+    times = timeline.times(program)
+    write = timeline.write_round(program, times)
+    placed = _place_reductions(program, timeline, times, write)
+
+    def tensors(nodes: list[Node]) -> Pass:
+        return kernel.build(real, dtypes, results=[n for n in nodes if n.extent is ELEMENT])
+
+    rounds = []
+    for r in range(timeline.rounds):
+        reductions = [node for node in times if placed.get(node) == r]
+        stores = program.stores if r == write else ()
+        gate = program.gate if stores else None
+        sweep = kernel.build(real, dtypes, stores=stores, reductions=reductions, gate=gate)
+        calls = [n for n in times if n.op == "call" and times[n] == 2 * r]
+        rounds.append(
+            Round(
+                calls={node: tensors(list(node.args)) for node in calls},
+                sweep=sweep if stores or reductions else None,
+                totals=tuple(n for n in times if n.op == "total" and times[n] == 2 * r + 2),
+            )
+        )
+    exports = tensors([node for _, node in program.outputs])
+    return Plan(program, tuple(rounds), write, exports if exports.kernel.results else None)
+
+
+def _place_reductions(
+    program: Program, timeline: Timeline, times: dict[Node, int], write: int
+) -> dict[Node, int]:
+    """Gives each reduction the round, among those in time, in which it reads the least anew."""
+    # The last round whose pass may still produce each node. Outputs may ride with the write.
+    deadlines = {node: write for _, node in program.outputs}
+    for node in (program.gate, *(node for _, node in program.stores + program.small_stores)):
+        deadlines[node] = write - 1
+    for node in reversed(times):
+        deadline = deadlines[node]
+        if node.op == "total":
+            deadline = timeline.round_of(node.attr)
+        elif node.op == "call":
+            deadline = times[node] // 2 - 1
+        elif ir.sweeps(node):
+            # Its arguments must be there in time whichever round it gets.
+            deadline = round_at(times[node.args[0]]) - 1
+        for arg in node.args:
+            deadlines[arg] = min(deadlines.get(arg, deadline), deadline)
+    for node in ir.walk(n for _, n in program.outputs if n.extent is ELEMENT):
+        deadlines[node] = min(deadlines[node], write - 1)
+
+    reads: list[set[Node]] = [set() for _ in range(timeline.rounds)]
+    reads[write] = _streams([node for _, node in program.stores])
+    windows = {
+        node: range(times[node] // 2, max(deadlines[node], times[node] // 2) + 1)
+        for node in times
+        if ir.sweeps(node)
+    }
+    placed = {}
+    for node in sorted(windows, key=lambda node: len(windows[node])):
+        streams = _streams(list(node.args))
+        costs = {r: len(streams - reads[r]) for r in windows[node]}
+        placed[node] = min(costs, key=costs.__getitem__)
+        reads[placed[node]] |= streams
+    return placed
+
+
+def _streams(roots: list[Node]) -> set[Node]:
+    return {node for node in ir.walk(roots, kernel.inside) if node.op in ("load", "call")}

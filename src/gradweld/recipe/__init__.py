@@ -1,0 +1,1 @@
+"""Recipes: declaring transforms, and resolving them against a model."""

@@ -1,0 +1,178 @@
+"""The arguments of transforms: what they accept, and which of them are traced."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+import math
+import numbers
+import typing
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from enum import Enum
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import torch
+
+from gradweld.errors import RecipeError
+from gradweld.trace.value import Number
+
+REQUIRED = inspect.Parameter.empty
+
+
+@dataclass(frozen=True)
+class Range:
+    """The numbers that an argument accepts; `ends` is the pair of brackets, as in "[)"."""
+
+    low: float = -math.inf
+    high: float = math.inf
+    ends: str = "()"
+
+    def __contains__(self, x: float) -> bool:
+        above = x >= self.low if self.ends[0] == "[" else x > self.low
+        return above and (x <= self.high if self.ends[1] == "]" else x < self.high)
+
+    def __str__(self) -> str:
+        return f"{self.ends[0]}{self.low:g}, {self.high:g}{self.ends[1]}"
+
+
+class Mark(Enum):
+    # In a form: a number, whose value the kernels read on each step.
+    TRACED = "traced"
+    # In an annotation: the transform receives None for 0, and so can leave out its state.
+    ZERO_IS_OFF = "zero is off"
+    # In an annotation: any object. The traced function learns only whether it was given.
+    OBJECT = "object"
+
+
+Finite = Annotated[Number, Range()]
+NonNegative = Annotated[Number, Range(0, ends="[)")]
+Positive = Annotated[Number, Range(0)]
+Limit = Annotated[Number, Range(0, ends="(]")]
+Fraction = Annotated[Number, Range(0, 1, "[]")]
+Betas = Annotated[tuple[Number, Number], Range(0, 1, "[)")]
+Switch = Annotated[Number | None, Range(0, ends="[)"), Mark.ZERO_IS_OFF]
+Count = Annotated[int, Range(1, ends="[)")]
+
+
+@dataclass(frozen=True)
+class Argument:
+    name: str
+    default: Any = REQUIRED
+    range: Range | None = None
+    choices: tuple[Any, ...] | None = None
+    whole: bool = False
+    marks: tuple[Mark, ...] = ()
+
+    @classmethod
+    def of(cls, parameter: inspect.Parameter) -> Argument:
+        base, notes = parameter.annotation, []
+        if typing.get_origin(base) is Annotated:
+            base, *notes = typing.get_args(base)
+        return cls(
+            parameter.name,
+            parameter.default,
+            range=next((note for note in notes if isinstance(note, Range)), None),
+            choices=typing.get_args(base) if typing.get_origin(base) is Literal else None,
+            whole=base in (int, "int") or parameter.name == "dim",
+            marks=tuple(note for note in notes if isinstance(note, Mark)),
+        )
+
+    def checked(self, value: Any, owner: str) -> Any:
+        """`value` in plain Python types. Schedules and tensors stay as they are."""
+        if self.is_object:
+            return value
+        try:
+            if self.choices is not None:
+                return self._choice(value)
+            if isinstance(self.default, tuple | list):
+                if not isinstance(value, tuple | list) or len(value) != len(self.default):
+                    raise ValueError(f"{len(self.default)} values, such as {self.default}")
+                return tuple(map(self._single, value, self.default))
+            if isinstance(value, tuple | list) and not self._numeric(self.default):
+                return tuple(self._single(item, REQUIRED) for item in value)
+            return self._single(value, self.default)
+        except ValueError as wanted:
+            raise RecipeError(f"{owner}: {self.name} must be {wanted}; got {value!r}") from None
+
+    def form(self, value: Any) -> Any:
+        """What tracing may know of a checked value: everything but its numbers."""
+        if self.is_object:
+            return None if value is None else Mark.OBJECT
+        if isinstance(value, tuple):
+            return tuple(map(self.form, value))
+        if self.whole or value is None or isinstance(value, bool | str):
+            return value
+        off = Mark.ZERO_IS_OFF in self.marks and not callable(value) and value == 0
+        return None if off else Mark.TRACED
+
+    @property
+    def is_object(self) -> bool:
+        return Mark.OBJECT in self.marks
+
+    def numbers(self, value: Any, scheduled: bool) -> Iterator[tuple[int, float]]:
+        """The traced numbers in a checked value that holds no schedule, each with its index."""
+        for index, item in enumerate(value if isinstance(value, tuple) else (value,)):
+            if self.form(item) is Mark.TRACED or (scheduled and _is_number(item)):
+                yield index, float(item)
+
+    def scheduled(self, value: Any) -> bool:
+        items = value if isinstance(value, tuple) else (value,)
+        return not self.is_object and any(map(callable, items))
+
+    def at(self, value: Any, updates: int, owner: str) -> Any:
+        """`value` with each schedule replaced by its number after `updates` updates."""
+
+        def number(item: Any) -> Any:
+            if not callable(item):
+                return item
+            result = item(updates)
+            if not _is_number(result):
+                raise RecipeError(f"{owner}: the schedule of {self.name} returned {result!r}")
+            return float(result)
+
+        now = tuple(map(number, value)) if isinstance(value, tuple) else number(value)
+        return self.checked(now, f"{owner}, scheduled for update {updates}")
+
+    def _choice(self, value: Any) -> Any:
+        assert self.choices is not None
+        if value not in self.choices:
+            raise ValueError(f"one of {', '.join(map(repr, self.choices))}")
+        return value
+
+    def _numeric(self, default: Any) -> bool:
+        return self.range is not None or self.whole or _is_number(default)
+
+    def _single(self, value: Any, default: Any) -> Any:
+        if isinstance(default, bool):
+            if not isinstance(value, int | np.bool_) or value not in (0, 1):
+                raise ValueError("True or False")
+            return bool(value)
+        if value is None or isinstance(value, bool | str):
+            if self._numeric(default) and not (value is None and default is None):
+                raise ValueError("a number")
+            return value
+        if self.whole:
+            if not isinstance(value, numbers.Integral):
+                raise ValueError("a whole number")
+        elif callable(value):
+            return value
+        elif not _is_number(value):
+            raise ValueError("a number or a schedule")
+        if math.isnan(value) or (self.range is not None and float(value) not in self.range):
+            raise ValueError(f"a number in {self.range}" if self.range else "a number")
+        if isinstance(value, torch.Tensor):
+            return value
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+
+
+def _is_number(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.numel() == 1
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def nearest(word: str, known: Iterable[str], count: int = 3) -> str:
+    """The entries of `known` that are most like `word`, for an error message."""
+    return ", ".join(map(repr, difflib.get_close_matches(word, list(known), count, cutoff=0)))

@@ -1,0 +1,133 @@
+"""Finding a model's parameters, with all their names and without wrapper segments."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradweld.errors import RecipeError
+
+_WRAPPER_SEGMENTS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+_REPLICATORS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+
+
+@dataclass(eq=False)
+class Parameter:
+    """One tensor to train. A tied weight is one `Parameter` with several names."""
+
+    tensor: torch.Tensor
+    # The first of `names`, or "#3" for the fourth parameter of an optimizer without names.
+    name: str
+    names: list[str] = field(default_factory=list)
+    owners: list[type] = field(default_factory=list)
+
+
+@dataclass
+class Source:
+    """A torch-style group: parameters, and the options that were given with them."""
+
+    parameters: list[Parameter]
+    options: dict[str, Any]
+
+
+def collect(model: Any, first_number: int = 0) -> list[Source]:
+    """Reads a module, a mapping, (name, tensor) pairs, tensors, or torch-style groups."""
+    groups: list[tuple[list[_Entry], dict[str, Any]]]
+    if isinstance(model, nn.Module):
+        groups = [(list(_in_module(model, "")), {})]
+    else:
+        items = list(model.items()) if isinstance(model, Mapping) else _ordered(model)
+        if not (items and all(isinstance(item, dict) for item in items)):
+            items = [{"params": items}]
+        groups = [_read_group(item) for item in items]
+        cleaned = iter(clean([e[0] for entries, _ in groups for e in entries if e[0] is not None]))
+        groups = [
+            ([(name and next(cleaned), tensor, None) for name, tensor, _ in entries], options)
+            for entries, options in groups
+        ]
+
+    seen: dict[int, tuple[Parameter, Source]] = {}
+    sources = []
+    for entries, options in groups:
+        sources.append(source := Source([], options))
+        for name, tensor, owner in entries:
+            if id(tensor) not in seen:
+                parameter = Parameter(tensor, name or f"#{first_number + len(seen)}")
+                seen[id(tensor)] = parameter, source
+                source.parameters.append(parameter)
+            parameter, home = seen[id(tensor)]
+            if home is not source:
+                raise RecipeError(f"{parameter.name} appears in more than one parameter group")
+            parameter.names += [name] if name and name not in parameter.names else []
+            parameter.owners += [owner] if owner else []
+    check_names([parameter for parameter, _ in seen.values()])
+    return sources
+
+
+def check_names(parameters: Sequence[Parameter]) -> None:
+    if len({bool(parameter.names) for parameter in parameters}) > 1:
+        raise RecipeError("some parameters have names and some do not. Name all of them, or none")
+    taken: set[str] = set()
+    for parameter in parameters:
+        if clash := taken.intersection(parameter.names):
+            raise RecipeError(
+                f"two parameters are both named {clash.pop()!r}. To train several modules, "
+                "pass torch.nn.ModuleDict({...})"
+            )
+        taken.update(parameter.names)
+
+
+def clean(names: Sequence[str]) -> list[str]:
+    """Drops wrapper segments from names that came without their module."""
+    paths = [[s for s in name.split(".") if s not in _WRAPPER_SEGMENTS] for name in names]
+    # Only DDP puts "module." before every name.
+    replicated = all(len(path) > 1 and path[0] == "module" for path in paths)
+    return [".".join(path[replicated:]) for path in paths]
+
+
+_Entry = tuple[str | None, torch.Tensor, type | None]
+
+
+def _in_module(module: nn.Module, prefix: str) -> Iterator[_Entry]:
+    for name, tensor in module._parameters.items():
+        if tensor is not None:
+            yield prefix + name, tensor, type(module)
+    for name, child in module._modules.items():
+        if child is None:
+            continue
+        if name == "parametrizations":
+            # weight_norm and its kin move a layer's own weight into a container.
+            yield from ((n, t, type(module)) for n, t, _ in _in_module(child, f"{prefix}{name}."))
+        else:
+            wrapper = name in _WRAPPER_SEGMENTS or isinstance(module, _REPLICATORS)
+            yield from _in_module(child, prefix if wrapper else f"{prefix}{name}.")
+
+
+def _ordered(items: Any) -> list[Any]:
+    if isinstance(items, torch.Tensor | str | set | frozenset) or not isinstance(items, Iterable):
+        raise RecipeError(
+            "expected a module, a mapping of names to parameters, or an ordered collection of "
+            f"parameters or groups; got {type(items).__name__}"
+        )
+    return list(items)
+
+
+def _read_group(group: Mapping[str, Any]) -> tuple[list[_Entry], dict[str, Any]]:
+    options = dict(group)
+    if "params" not in options:
+        raise RecipeError('a parameter group needs the key "params"')
+    params = options.pop("params")
+    items = [params] if isinstance(params, torch.Tensor) else _ordered(params)
+    if "param_names" in options:
+        items = list(zip(options.pop("param_names"), items, strict=True))
+    entries: list[_Entry] = []
+    for item in items:
+        name, tensor = item if isinstance(item, tuple) and len(item) == 2 else (None, item)
+        if not isinstance(tensor, torch.Tensor) or not (name is None or isinstance(name, str)):
+            raise RecipeError(f"only tensors can be trained; got {type(tensor).__name__}")
+        entries.append((name or None, tensor, None))
+    return entries, options

@@ -1,0 +1,245 @@
+"""Resolving a recipe against a model: which transforms and values each parameter gets."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Union
+
+from gradweld.errors import RecipeError
+from gradweld.recipe.arguments import nearest
+from gradweld.recipe.directives import Freeze, Override
+from gradweld.recipe.parameters import Parameter, Source
+from gradweld.recipe.selectors import ByClass, ByName, everything
+from gradweld.recipe.transform import Definition, Stage, Transform
+
+Entry = Transform | Freeze | Override
+RecipeLike = Union[Entry, Sequence["RecipeLike"]]
+
+
+@dataclass(eq=False)
+class Member:
+    """A parameter that is trained, with the positions in the recipe of its transforms."""
+
+    parameter: Parameter
+    chain: tuple[int, ...]
+    partner: Parameter | None = None
+
+
+@dataclass(eq=False)
+class Group:
+    """The members that share a rule and its values: one of torch's `param_groups`."""
+
+    rule: int
+    values: dict[str, Any]
+    # Keys of a torch-style group that mean nothing to the rule. As in torch, they are kept.
+    extras: dict[str, Any]
+    members: list[Member] = field(default_factory=list)
+
+
+@dataclass
+class Coverage:
+    """What the entries found. Pipeline stages merge theirs before the recipe is judged."""
+
+    names: list[str] = field(default_factory=list)
+    classes: set[str] = field(default_factory=set)
+    # (position,) if it selected a parameter; (position, "acts") if it also acts on one;
+    # (position, pattern) if that pattern matched; (position, "has", key) for its rules' keys.
+    found: set[tuple[Any, ...]] = field(default_factory=set)
+
+    def merge(self, other: Coverage) -> None:
+        self.names += other.names
+        self.classes |= other.classes
+        self.found |= other.found
+
+
+@dataclass
+class Assignment:
+    groups: list[Group]
+    frozen: list[Parameter]
+    # Frozen with `stop_gradient=True`.
+    stopped: list[Parameter]
+    # Without a rule, which is fine for as long as they need no gradient.
+    idle: list[Parameter]
+    coverage: Coverage
+
+
+class Recipe:
+    """A flat list of entries in a valid order."""
+
+    def __init__(self, recipe: RecipeLike) -> None:
+        self.entries = list(_flatten(recipe))
+        self.transforms = {i: e for i, e in enumerate(self.entries) if isinstance(e, Transform)}
+        self.rules = {i: t for i, t in self.transforms.items() if t.definition.stage is Stage.RULE}
+        holders = [i for i, t in self.transforms.items() if t.definition.holds]
+        self.holder = holders[0] if holders else None
+        if len(holders) > 1:
+            raise RecipeError("a recipe takes one accumulate. For nested ones, multiply their k")
+        if not self.rules:
+            raise RecipeError("the recipe has no rule. Add one, such as gw.adamw(lr=1e-3)")
+        self._check_order()
+
+    def assign(self, sources: Sequence[Source]) -> Assignment:
+        result = Assignment([], [], [], [], Coverage())
+        groups: dict[tuple[Any, ...], Group] = {}
+        for number, source in enumerate(sources):
+            if not source.parameters and len(sources) > 1 and len(self.rules) == 1:
+                # torch keeps an empty group, and schedulers and checkpoints count on its place.
+                (rule,) = self.rules
+                groups[rule, number, ()] = self._group(rule, source, ())
+            for parameter in source.parameters:
+                placed = self._place(parameter, result)
+                if placed is not None:
+                    rule, overrides, chain = placed
+                    if (key := (rule, number, overrides)) not in groups:
+                        groups[key] = self._group(rule, source, overrides)
+                    groups[key].members.append(Member(parameter, chain))
+        result.groups = [groups[key] for key in sorted(groups)]
+        self._pair(result.groups, [p for source in sources for p in source.parameters])
+        return result
+
+    def judge(self, coverage: Coverage) -> None:
+        """Refuses an entry, or a part of one, that would silently do nothing."""
+        for position, entry in enumerate(self.entries):
+            problem = _problem(position, entry, coverage)
+            if problem:
+                raise RecipeError(f"{entry!r}: {problem}")
+
+    def _check_order(self) -> None:
+        given = list(self.transforms.values())
+        right = sorted(given, key=lambda transform: transform.definition.stage)
+        for early, late in zip(given, given[1:], strict=False):
+            if late.definition.stage < early.definition.stage:
+                raise RecipeError(
+                    f"{late.definition.__name__} must come before {early.definition.__name__}: "
+                    "the stages are gradient, rule, constraint, average. The right order is "
+                    f"[{', '.join(transform.definition.__name__ for transform in right)}]"
+                )
+
+    def _place(
+        self, parameter: Parameter, result: Assignment
+    ) -> tuple[int, tuple[int, ...], tuple[int, ...]] | None:
+        """The parameter's rule, overrides and chain, or None if it is not trained."""
+        found = result.coverage.found
+        result.coverage.names += parameter.names
+        result.coverage.classes.update(owner.__name__ for owner in parameter.owners)
+        chosen: dict[int, Entry] = {}
+        for position, entry in enumerate(self.entries):
+            for leaf in entry.on.leaves():
+                if isinstance(leaf, ByName) and leaf.matches(parameter):
+                    found.add((position, leaf.pattern))
+            if entry.on.matches(parameter):
+                chosen[position] = entry
+                found.add((position,))
+
+        freezes = {i: entry for i, entry in chosen.items() if isinstance(entry, Freeze)}
+        if freezes:
+            found.update((position, "acts") for position in freezes)
+            result.frozen.append(parameter)
+            if any(entry.stop_gradient for entry in freezes.values()):
+                result.stopped.append(parameter)
+            return None
+        rule = next((position for position in chosen if position in self.rules), None)
+        tensor = parameter.tensor
+        if not tensor.requires_grad and (rule is None or not tensor.is_floating_point()):
+            result.idle.append(parameter)
+            return None
+        if rule is None:
+            raise uncovered(parameter)
+
+        arguments = self.rules[rule].arguments
+        overrides, chain = [], []
+        for position, entry in chosen.items():
+            if position != rule and position in self.rules:
+                continue
+            found.add((position, "acts"))
+            if not isinstance(entry, Override):
+                chain.append(position)
+                continue
+            found.update((position, "has", key) for key in arguments)
+            if entry.values.keys() & arguments.keys():
+                overrides.append(position)
+        self._check_exclusive(parameter, chain)
+        return rule, tuple(overrides), tuple(chain)
+
+    def _check_exclusive(self, parameter: Parameter, chain: list[int]) -> None:
+        taken: dict[type, Transform] = {}
+        for transform in (self.transforms[position] for position in chain):
+            if transform.definition.exclusive:
+                first = taken.setdefault(type(transform.definition), transform)
+                if first is not transform:
+                    raise RecipeError(
+                        f"{first!r} and {transform!r} both select {parameter.name}, which can "
+                        "have only one of them. Give them separate parameters with on="
+                    )
+
+    def _group(self, rule: int, source: Source, overrides: tuple[int, ...]) -> Group:
+        transform = self.rules[rule]
+        known, values = transform.definition.arguments, dict(transform.arguments)
+        layers: list[tuple[str, Any]] = [("a parameter group", source.options)]
+        for entry in (self.entries[position] for position in overrides):
+            assert isinstance(entry, Override)
+            layers.append((repr(entry), entry.values))
+        for owner, layer in layers:
+            values |= {k: known[k].checked(v, owner) for k, v in layer.items() if k in known}
+        return Group(rule, values, {k: v for k, v in source.options.items() if k not in known})
+
+    def _pair(self, groups: list[Group], parameters: list[Parameter]) -> None:
+        named = {name: parameter for parameter in parameters for name in parameter.names}
+        for group in groups:
+            rule = self.rules[group.rule]
+            partners = rule.definition.partners(rule.arguments, named)
+            for member in group.members:
+                names = (partners[name] for name in member.parameter.names if name in partners)
+                member.partner = named.get(next(names, ""))
+
+
+def uncovered(parameter: Parameter) -> RecipeError:
+    return RecipeError(
+        f"{parameter.name} has no rule. Add a rule without on= for all that remain, "
+        f"or gw.freeze({parameter.name!r})"
+    )
+
+
+def _flatten(recipe: RecipeLike) -> Iterator[Entry]:
+    if isinstance(recipe, Entry):
+        yield recipe
+    elif isinstance(recipe, list | tuple):
+        for item in recipe:
+            yield from _flatten(item)
+    elif isinstance(recipe, Definition):
+        raise RecipeError(f"{recipe.__name__} is not called. Write {recipe.__name__}(...)")
+    else:
+        raise RecipeError(
+            "a recipe is a list of transforms, such as [gw.clip_norm(1.0), gw.adamw()]; "
+            f"it holds {recipe!r}"
+        )
+
+
+def _problem(position: int, entry: Entry, coverage: Coverage) -> str | None:
+    found, leaves = coverage.found, list(entry.on.leaves())
+    for leaf in leaves:
+        if isinstance(leaf, ByName) and (position, leaf.pattern) not in found:
+            if not coverage.names:
+                return "the parameters have no names. Pass the model, or model.named_parameters()"
+            hint = nearest(leaf.text, dict.fromkeys(coverage.names))
+            return f"{leaf!r} matches no parameter. The nearest names are {hint}"
+    if (position,) not in found:
+        if entry.on is everything:
+            return "there are no parameters"
+        if not any(isinstance(leaf, ByClass) for leaf in leaves):
+            hint = nearest(repr(entry.on), dict.fromkeys(coverage.names))
+            return f"{entry.on!r} selects no parameter" + (hint and f". There are {hint}, ...")
+        if not coverage.classes:
+            return "selecting by class needs the modules. Pass the model itself"
+        classes = ", ".join(sorted(coverage.classes))
+        return f"{entry.on!r} selects no parameter. The classes that own some are {classes}"
+    if (position, "acts") not in found:
+        return (
+            "it is left with no parameter: each one that it selects is frozen or has another rule"
+        )
+    if isinstance(entry, Override):
+        known = sorted(fact[2] for fact in found if fact[:2] == (position, "has"))
+        for key in entry.values.keys() - known:
+            return f"no selected rule has {key!r}. The nearest are {nearest(key, known)}"
+    return None

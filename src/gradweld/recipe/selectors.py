@@ -1,0 +1,181 @@
+"""Selectors: which parameters a transform acts on."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Union
+
+import torch
+from torch import nn
+
+from gradweld.errors import RecipeError
+from gradweld.recipe.parameters import Parameter, clean
+
+On = Union[
+    "Selector",
+    str,
+    re.Pattern[str],
+    type[nn.Module],
+    Callable[[str, torch.Tensor], bool],
+    Sequence["On"],
+]
+
+
+class Selector:
+    """A set of parameters. Combine selectors with `&`, `|` and `~`."""
+
+    def matches(self, parameter: Parameter) -> bool:
+        raise NotImplementedError
+
+    def leaves(self) -> Iterator[Selector]:
+        yield self
+
+    def __and__(self, other: On) -> Selector:
+        return _Combined("&", (self, select(other)))
+
+    def __or__(self, other: On) -> Selector:
+        return _Combined("|", (self, select(other)))
+
+    def __rand__(self, other: On) -> Selector:
+        return select(other) & self
+
+    def __ror__(self, other: On) -> Selector:
+        return select(other) | self
+
+    def __invert__(self) -> Selector:
+        return _Not(self)
+
+    def __bool__(self) -> bool:
+        raise RecipeError("combine selectors with &, | and ~, not with `and`, `or` and `not`")
+
+
+def select(*on: On) -> Selector:
+    """The parameters that any of the arguments selects.
+
+    An argument is a glob over the whole name (`*` crosses dots), a compiled regex (full match),
+    a module class (its own parameters), a predicate `(name, parameter)`, or a list of these.
+    """
+    if len(on) != 1:
+        return _Combined("|", tuple(map(select, on)))
+    (one,) = on
+    if isinstance(one, Selector):
+        return one
+    if isinstance(one, str):
+        return ByName(one, re.compile(fnmatch.translate(one)))
+    if isinstance(one, re.Pattern):
+        return ByName(one.pattern, one)
+    if isinstance(one, type) and issubclass(one, nn.Module):
+        return ByClass(one)
+    if isinstance(one, list | tuple):
+        return select(*one)
+    if callable(one) and not isinstance(one, nn.Module | type):
+        return _ByPredicate(one)
+    raise RecipeError(
+        "on= takes a glob, a compiled regex, a module class, a predicate (name, parameter) "
+        f"or a list of these; got {type(one).__name__}"
+    )
+
+
+def restored(state_dict: Mapping[str, Any]) -> Selector:
+    """The parameters that a model's state dict holds, under one of their names and in their shape.
+
+    `gw.freeze(gw.restored(pretrained))` trains only what the checkpoint lacks.
+    """
+    if not isinstance(state_dict, Mapping):
+        raise RecipeError(f"restored: expected a state dict; got {type(state_dict).__name__}")
+    shapes = {k: tuple(v.shape) for k, v in state_dict.items() if isinstance(v, torch.Tensor)}
+    return _Restored(shapes | dict(zip(clean(list(shapes)), shapes.values(), strict=True)))
+
+
+@dataclass(frozen=True, repr=False)
+class ByName(Selector):
+    text: str
+    pattern: re.Pattern[str]
+
+    def matches(self, parameter: Parameter) -> bool:
+        return any(map(self.pattern.fullmatch, parameter.names))
+
+    def __repr__(self) -> str:
+        return repr(self.pattern if self.text == self.pattern.pattern else self.text)
+
+
+@dataclass(frozen=True, repr=False)
+class ByClass(Selector):
+    owner: type
+
+    def matches(self, parameter: Parameter) -> bool:
+        return any(issubclass(owner, self.owner) for owner in parameter.owners)
+
+    def __repr__(self) -> str:
+        return self.owner.__name__
+
+
+@dataclass(frozen=True, repr=False)
+class _ByPredicate(Selector):
+    predicate: Callable[[str, torch.Tensor], bool]
+
+    def matches(self, parameter: Parameter) -> bool:
+        return any(self.predicate(name, parameter.tensor) for name in parameter.names or [""])
+
+    def __repr__(self) -> str:
+        return getattr(self.predicate, "__name__", "<predicate>")
+
+
+@dataclass(frozen=True, repr=False)
+class _ByRank(Selector):
+    name: str
+    ranks: range
+
+    def matches(self, parameter: Parameter) -> bool:
+        return parameter.tensor.ndim in self.ranks
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class _Restored(Selector):
+    shapes: dict[str, tuple[int, ...]]
+
+    def matches(self, parameter: Parameter) -> bool:
+        return any(self.shapes.get(name) == parameter.tensor.shape for name in parameter.names)
+
+    def __repr__(self) -> str:
+        return f"gw.restored(<{len(self.shapes)} tensors>)"
+
+
+@dataclass(frozen=True, repr=False)
+class _Combined(Selector):
+    symbol: str
+    parts: tuple[Selector, ...]
+
+    def matches(self, parameter: Parameter) -> bool:
+        return (all if self.symbol == "&" else any)(p.matches(parameter) for p in self.parts)
+
+    def leaves(self) -> Iterator[Selector]:
+        return (leaf for part in self.parts for leaf in part.leaves())
+
+    def __repr__(self) -> str:
+        return "(" + f" {self.symbol} ".join(map(repr, self.parts)) + ")"
+
+
+@dataclass(frozen=True, repr=False)
+class _Not(Selector):
+    part: Selector
+
+    def matches(self, parameter: Parameter) -> bool:
+        return not self.part.matches(parameter)
+
+    def leaves(self) -> Iterator[Selector]:
+        return self.part.leaves()
+
+    def __repr__(self) -> str:
+        return f"~{self.part!r}"
+
+
+everything: Selector = _ByRank("everything", range(2**31))
+vectors: Selector = _ByRank("gw.vectors", range(2))
+matrices: Selector = _ByRank("gw.matrices", range(2, 2**31))

@@ -1,0 +1,148 @@
+"""The decorators that turn a formula into a transform of each stage."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, overload
+
+from gradweld.ir.program import State
+from gradweld.recipe.arguments import REQUIRED, NonNegative
+from gradweld.recipe.selectors import On, everything, select
+from gradweld.recipe.transform import Arguments, Definition, Function, Stage, returned
+from gradweld.trace.frame import Frame, StateView
+
+Decorator = Callable[[Function], Definition]
+_Parameter = inspect.Parameter
+_POSITIONAL = _Parameter.POSITIONAL_OR_KEYWORD
+
+
+class Gradient(Definition):
+    stage = Stage.GRADIENT
+    leading = ("g", "p", "s")
+
+    def apply(self, frame: Frame, s: StateView, arguments: Arguments) -> None:
+        frame.g = returned(self.function(frame.g, frame.p, s, **arguments), "the new gradient")
+
+
+class Rule(Definition):
+    stage = Stage.RULE
+    exclusive = True
+    leading = ("g", "p", "s")
+
+    def __init__(self, function: Function, *args: Any, **defaults: Any) -> None:
+        self._defaults = {"lr": REQUIRED, "weight_decay": 0, "lr_scale": 1.0} | defaults
+        self._own = list(inspect.signature(function).parameters)[len(self.leading) :]
+        super().__init__(function, *args)
+
+    def apply(self, frame: Frame, s: StateView, arguments: Arguments) -> None:
+        lr = arguments["lr"] * arguments["lr_scale"]
+        own = {name: lr if name == "lr" else arguments[name] for name in self._own}
+        step = returned(self.function(frame.g, frame.p, s, **own), "a direction")
+        if "weight_decay" not in own:
+            # A product, as in torch: p - lr * weight_decay * p rounds differently in fp32.
+            frame.p = frame.p * (1 - lr * arguments["weight_decay"])
+        frame.p = frame.p - (step if "lr" in own else lr * step)
+
+    def _parameters(self) -> list[inspect.Parameter]:
+        own = {parameter.name: parameter for parameter in super()._parameters()}
+        for name, default in self._defaults.items():
+            kind = _Parameter.KEYWORD_ONLY if name == "lr_scale" else _POSITIONAL
+            parameter = own.get(name, _Parameter(name, kind, default=default))
+            if not hasattr(parameter.annotation, "__metadata__"):
+                parameter = parameter.replace(annotation=NonNegative)
+            own[name] = parameter
+        lr = own.pop("lr").replace(kind=_POSITIONAL)
+        if any(p.default is REQUIRED for p in own.values()):
+            own = {name: p.replace(kind=_Parameter.KEYWORD_ONLY) for name, p in own.items()}
+        return [lr, *sorted(own.values(), key=lambda p: p.kind)]
+
+
+class Constraint(Definition):
+    stage = Stage.CONSTRAINT
+    leading = ("p", "s")
+
+    def apply(self, frame: Frame, s: StateView, arguments: Arguments) -> None:
+        frame.p = returned(self.function(frame.p, s, **arguments), "the new weight")
+
+
+class Average(Definition):
+    stage = Stage.AVERAGE
+    exclusive = True
+    leading = ("before", "p", "s")
+
+    def apply(self, frame: Frame, s: StateView, arguments: Arguments) -> None:
+        self.function(frame.before, frame.p, s, **arguments)
+
+
+def _decorate(
+    kind: type[Definition],
+    function: Function | None,
+    state: Sequence[str | State],
+    on: On | None,
+    **defaults: Any,
+) -> Any:
+    def decorator(function: Function) -> Definition:
+        return kind(function, state, everything if on is None else select(on), **defaults)
+
+    return decorator if function is None else decorator(function)
+
+
+@overload
+def rule(function: Function, /) -> Definition: ...
+@overload
+def rule(
+    *,
+    state: Sequence[str | State] = (),
+    on: On | None = None,
+    lr: float | None = None,
+    weight_decay: float = 0,
+) -> Decorator: ...
+def rule(
+    function: Function | None = None,
+    /,
+    *,
+    state: Sequence[str | State] = (),
+    on: On | None = None,
+    lr: float | None = None,
+    weight_decay: float = 0,
+) -> Any:
+    """Makes an update rule of a function `(g, p, s, ...)` that returns a direction d.
+
+    The engine then does p <- p - lr * (d + weight_decay * p). A function that names `lr` among
+    its arguments receives it, and returns the whole step. One that names `weight_decay` gets no
+    decay from the engine.
+
+    `state` names tensors that start at zero, which the function reads and assigns on `s`.
+    `on`, `lr` and `weight_decay` set the defaults of those arguments.
+    """
+    rate = REQUIRED if lr is None else lr
+    return _decorate(Rule, function, state, on, lr=rate, weight_decay=weight_decay)
+
+
+@overload
+def gradient(function: Function, /) -> Definition: ...
+@overload
+def gradient(*, state: Sequence[str | State] = (), on: On | None = None) -> Decorator: ...
+def gradient(
+    function: Function | None = None, /, *, state: Sequence[str | State] = (), on: On | None = None
+) -> Any:
+    """Makes a gradient transform of a function `(g, p, s, ...)` that returns the new gradient."""
+    return _decorate(Gradient, function, state, on)
+
+
+@overload
+def constraint(function: Function, /) -> Definition: ...
+@overload
+def constraint(*, state: Sequence[str | State] = (), on: On | None = None) -> Decorator: ...
+def constraint(
+    function: Function | None = None, /, *, state: Sequence[str | State] = (), on: On | None = None
+) -> Any:
+    """Makes a constraint of a function `(p, s, ...)` that returns the new weight."""
+    return _decorate(Constraint, function, state, on)
+
+
+def defines(
+    kind: type[Definition], *state: str | State, on: On | None = None, **lr: Any
+) -> Decorator:
+    """The decorator for built-in transforms that have a `Definition` class of their own."""
+    decorator: Decorator = _decorate(kind, None, state, on, **lr)
+    return decorator

@@ -1,0 +1,190 @@
+"""Transforms, and the definitions that make them: `gw.adamw` is a definition, and calling it
+gives a transform."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, ClassVar
+
+import torch
+
+from gradweld.errors import RecipeError
+from gradweld.ir import node as ir
+from gradweld.ir.program import State
+from gradweld.recipe.arguments import REQUIRED, Argument, nearest
+from gradweld.recipe.parameters import Parameter
+from gradweld.recipe.selectors import On, Selector, everything, select
+from gradweld.trace.frame import Frame, StateView
+from gradweld.trace.value import Value
+
+Function = Callable[..., Any]
+Arguments = Mapping[str, Any]
+
+
+class Stage(IntEnum):
+    GRADIENT = 0
+    RULE = 1
+    CONSTRAINT = 2
+    AVERAGE = 3
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Transform:
+    """One entry of a recipe."""
+
+    definition: Definition
+    arguments: Arguments
+    on: Selector
+
+    def __repr__(self) -> str:
+        known = self.definition.arguments
+        shown = {k: v for k, v in self.arguments.items() if show(v) != show(known[k].default)}
+        if self.on is not self.definition.on:
+            shown["on"] = self.on
+        return show_call(self.definition.__name__, shown)
+
+
+class Definition:
+    """A traced function with its signature. A subclass says what its result is used for.
+
+    The hooks other than `apply` serve the few built-in transforms that are more than a formula.
+    """
+
+    stage: ClassVar[Stage]
+    # The arguments that the engine passes before the user's own.
+    leading: ClassVar[tuple[str, ...]]
+    # A parameter has at most one of this class, so its state's keys need no prefix.
+    exclusive: ClassVar[bool] = False
+    # It keeps the gradient for a later call.
+    holds: ClassVar[bool] = False
+    __name__: str
+    __qualname__: str
+
+    def __init__(
+        self, function: Function, state: Sequence[str | State] = (), on: Selector = everything
+    ) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.function = function
+        self.state = self._checked_state(state)
+        self.on = on
+        # Gives the weights to evaluate with, as `view(p, s, **arguments)`.
+        self.view: Function | None = None
+        parameters = self._parameters()
+        self.arguments = {parameter.name: Argument.of(parameter) for parameter in parameters}
+        self.__signature__ = inspect.Signature(
+            [parameter.replace(annotation=REQUIRED) for parameter in parameters]
+            + [inspect.Parameter("on", inspect.Parameter.KEYWORD_ONLY, default=None)]
+        )
+
+    def __call__(self, *args: Any, on: On | None = None, **kwargs: Any) -> Transform:
+        name = self.__name__
+        for key in kwargs.keys() - self.arguments.keys():
+            hint = nearest(key, [*self.arguments, "on"])
+            raise RecipeError(f"{name} has no argument {key!r}. The nearest are {hint}")
+        try:
+            bound = self.__signature__.bind(*args, **kwargs)
+        except TypeError as error:
+            raise RecipeError(f"{name}: {error}. Write {name}{self.__signature__}") from None
+        bound.apply_defaults()
+        values = {k: spec.checked(bound.arguments[k], name) for k, spec in self.arguments.items()}
+        return Transform(self, values, self.selector(values) if on is None else select(on))
+
+    def __repr__(self) -> str:
+        return f"<transform {self.__name__}{self.__signature__}>"
+
+    def __reduce__(self) -> str:
+        # The decorator took the function's name, so pickle must look this object up instead.
+        return self.__qualname__
+
+    def evaluated_as(self, view: Function) -> Function:
+        """Decorates the function that gives this transform's weights for `averaged()`."""
+        self.view = view
+        return view
+
+    def selector(self, arguments: Arguments) -> Selector:
+        """What the transform acts on when `on=` is left out."""
+        return self.on
+
+    def states(self, ndim: int) -> Sequence[State]:
+        return self.state
+
+    def partners(self, arguments: Arguments, named: Mapping[str, Parameter]) -> dict[str, str]:
+        """For each parameter whose update reads another one, the other's name."""
+        return {}
+
+    def initial(self, arguments: Arguments, parameter: Parameter, seed: int) -> Arguments:
+        """The state that does not start at zero, by declared name: numbers or whole tensors."""
+        return {}
+
+    def due(self, arguments: Arguments, updates: int) -> bool:
+        """Whether a periodic transform's turn comes with the update after `updates`."""
+        return False
+
+    def prepare(self, frame: Frame, s: StateView, arguments: Arguments) -> None:
+        """Traced before the update's first transform."""
+
+    def apply(self, frame: Frame, s: StateView, arguments: Arguments) -> None:
+        raise NotImplementedError
+
+    def finish(self, frame: Frame, s: StateView, arguments: Arguments) -> None:
+        """Traced after the update's last transform."""
+
+    def deliver(self, arguments: Arguments, name: str, outputs: dict[str, torch.Tensor]) -> None:
+        """Receives the tensors that a trace passed to `frame.output`, once the step is written."""
+
+    def _parameters(self) -> list[inspect.Parameter]:
+        parameters = list(inspect.signature(self.function).parameters.values())
+        leading, own = parameters[: len(self.leading)], parameters[len(self.leading) :]
+        if (
+            len(leading) < len(self.leading)
+            or any(p.kind > p.POSITIONAL_OR_KEYWORD for p in leading)
+            or any(p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in own)
+            or any(p.name in ("on", "params", "lr_scale") for p in own)
+        ):
+            raise RecipeError(
+                f"{self.__name__} must take ({', '.join(self.leading)}) and then named arguments "
+                "other than on, params and lr_scale"
+            )
+        return own
+
+    def _checked_state(self, state: Sequence[str | State]) -> tuple[State, ...]:
+        storage: Any = "moment" if self.stage is Stage.RULE else "full"
+        states = tuple(s if isinstance(s, State) else State(s, storage=storage) for s in state)
+        keys = [s.key for s in states]
+        if (
+            isinstance(state, str)
+            or len(set(keys)) < len(keys)
+            or not all(isinstance(k, str) and k.isidentifier() and k[0] != "_" for k in keys)
+            or "step" in keys
+        ):
+            raise RecipeError(
+                f"{self.__name__}: state must be a list of distinct names such as ['exp_avg'], "
+                f"without 'step', which is always there; got {state!r}"
+            )
+        return states
+
+
+def returned(result: Any, what: str) -> Value:
+    if not isinstance(result, Value | int | float):
+        raise RecipeError(f"it must return {what}; got {type(result).__name__}")
+    return +result if isinstance(result, Value) else Value(ir.const(result))
+
+
+def show(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"({', '.join(map(show, value))})"
+    if isinstance(value, float):
+        return f"{value:.10g}"
+    if isinstance(value, Mapping):
+        return f"<{len(value)} entries>"
+    if isinstance(value, torch.Tensor):
+        return show(float(value)) if value.numel() == 1 else "<tensor>"
+    return value.__name__ if inspect.isroutine(value) else repr(value)
+
+
+def show_call(name: str, arguments: Arguments) -> str:
+    return f"{name}({', '.join(f'{key}={show(value)}' for key, value in arguments.items())})"

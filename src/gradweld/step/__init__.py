@@ -1,0 +1,1 @@
+"""The optimizer: windows, counters, state and checkpoints around a launch."""

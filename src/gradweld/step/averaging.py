@@ -1,0 +1,77 @@
+"""Evaluating with the averaged weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from gradweld.errors import RecipeError
+from gradweld.ir.program import CALL_WEIGHT
+from gradweld.launch import routes
+from gradweld.launch.run import Run
+from gradweld.plan.passes import Planner
+from gradweld.plan.timeline import Timeline
+from gradweld.step.engine import Engine
+from gradweld.step.interrupts import uninterrupted
+
+
+def averages(engine: Engine) -> dict[torch.Tensor, torch.Tensor]:
+    """A new tensor for each parameter that has an average."""
+    roster = engine.roster
+    if not any(t.definition.view for t in roster.recipe.transforms.values()):
+        raise RecipeError("the recipe keeps no average. Add gw.ema(0.999) at its end")
+    inputs = engine.inputs(advance=False)
+    inputs.shared[CALL_WEIGHT.attr] = np.float64(1)
+    views = {s: view for s in roster.programs.states if (view := roster.programs.view(s))}
+    slots = [slot for slot in roster.slots if slot.signature in views and slot.state]
+    if engine.swapped:
+        return {slot.tensor: slot.tensor.detach().clone() for slot in slots}
+    planner = Planner(Timeline(views.values(), late_scale=False))
+    for slot in slots:
+        roster.conform(slot)
+    ways = [routes.route(slot, views[slot.signature], None, planner, "torch") for slot in slots]
+    run = Run(routes.batches(slots, ways), (), planner.timeline)
+    with torch.no_grad(), np.errstate(all="ignore"):
+        run.memory.bind(())
+        run.measure(inputs, guarded=False)
+        return {item.tensor: value.to(item.tensor.dtype) for item, _, value in run.exports}
+
+
+@contextmanager
+def swapped_in(engine: Engine) -> Iterator[None]:
+    engine.refuse_if_swapped("averaged()")
+    values = averages(engine)
+    live = {tensor: tensor.detach().clone() for tensor in values}
+    try:
+        _swap(engine, values, swapped=True)
+        del values
+        yield
+    finally:
+        _swap(engine, live, swapped=False)
+
+
+def model_state(engine: Engine) -> dict[str, Any]:
+    roster = engine.roster
+    if roster.model is not None:
+        state = roster.model.state_dict(keep_vars=True)
+    elif roster.named:
+        state = {name: p.tensor for p in roster.parameters for name in p.names}
+    else:
+        raise RecipeError("averaged_state_dict() needs names. Give the optimizer the model itself")
+    values = averages(engine)
+    for name, value in state.items():
+        if isinstance(value, torch.Tensor):
+            state[name] = values[value] if value in values else value.detach()
+    return state
+
+
+def _swap(engine: Engine, values: dict[torch.Tensor, torch.Tensor], swapped: bool) -> None:
+    with uninterrupted(), torch.no_grad():
+        for tensor, value in values.items():
+            tensor.copy_(value)
+        torch.clear_autocast_cache()
+        engine.swapped = swapped

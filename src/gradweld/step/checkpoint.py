@@ -1,0 +1,225 @@
+"""Saving and loading. A load builds everything aside, and only then changes the optimizer."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from gradweld.errors import CheckpointError, RecipeError
+from gradweld.ir.node import SCALAR
+from gradweld.ir.program import HELD, State
+from gradweld.recipe.chain import Signature
+from gradweld.recipe.transform import show
+from gradweld.step.groups import SCHEDULER_TRACES, GroupValues, plainly
+from gradweld.step.interrupts import uninterrupted
+from gradweld.step.progress import FORMAT, Progress
+from gradweld.step.roster import PROGRESS, RULE, Roster
+from gradweld.step.saved import Entry, Saved
+from gradweld.step.state import Slot, fitted
+
+_STRUCTURE = {"params", "param_names", PROGRESS, RULE}
+# Arguments that most rules have, and that so say nothing about which rule saved a group.
+_COMMON = {"lr", "lr_scale", "weight_decay", "maximize"}
+
+
+class Loaded(NamedTuple):
+    """What `load_state_dict(strict=False)` could not carry over, each as "parameter: key"."""
+
+    #: State that the checkpoint lacks. It starts afresh.
+    new: list[str]
+    #: State in the checkpoint that has no place in this optimizer.
+    dropped: list[str]
+
+
+def save(roster: Roster) -> dict[str, Any]:
+    counters = roster.store.counters
+    return {
+        # Tensors are shared with the optimizer, as in torch. Counters are views, so are copied.
+        "state": {
+            slot.number: {k: v.clone() if k in counters else v for k, v in slot.state.items()}
+            for slot in roster.slots
+        },
+        "param_groups": [
+            {key: copy.deepcopy(value) for key, value in group.items() if key != "params"}
+            | {"params": [slot.number for slot in members], PROGRESS: dict(vars(roster.progress))}
+            for group, (_, members) in zip(roster.param_groups, roster.groups, strict=True)
+        ],
+    }
+
+
+def load(roster: Roster, checkpoint: Any, strict: bool, hyperparameters: bool) -> Loaded:
+    try:
+        plan = _Load(roster, Saved(checkpoint), hyperparameters)
+    except RecipeError as error:
+        raise CheckpointError(f"the checkpoint does not fit: {error}") from error
+    if strict and plan.problems:
+        shown, more = plan.problems[:5], len(plan.problems) - 5
+        raise CheckpointError(
+            f"the checkpoint does not fit this optimizer: {'; '.join(shown)}"
+            + f"; and {more} more" * (more > 0)
+            + ". Load with strict=False to keep what applies"
+        )
+    if plan.differences:
+        warnings.warn(
+            f"the checkpoint's values replace the recipe's: {'; '.join(plan.differences)}. "
+            "Load with hyperparameters=False to keep the recipe's",
+            stacklevel=4,
+        )
+    with uninterrupted():
+        plan.commit()
+    return plan.result
+
+
+class _Load:
+    def __init__(self, roster: Roster, saved: Saved, hyperparameters: bool) -> None:
+        self.roster = roster
+        self.foreign = saved.progress is None
+        self.result = Loaded([], [])
+        self.problems: list[str] = []
+        self.differences: dict[str, None] = {}
+        matched, left = saved.match(roster)
+        for entry in left:
+            self.problems.append(f"{entry.name} is in the checkpoint but is not trained here")
+            self.result.dropped.extend(_labels(entry.name, entry.state or ()))
+
+        self.updates: list[dict[str, Any]] = []
+        forms = []
+        for (values, members), group in zip(roster.groups, roster.param_groups, strict=True):
+            sources = {id(matched[s].group): matched[s].group for s in members if s in matched}
+            if not members and len(saved.groups) == len(roster.groups):
+                sources = {0: saved.groups[len(forms)]}
+            usable = [source for source in sources.values() if self._same_rule(values, source)]
+            self.updates.append(self._values(values, usable) if hyperparameters and usable else {})
+            merged = {**values.declared, **group, **self.updates[-1]}
+            forms.append(values.form_for(values.checked(merged, values.definition.__name__)))
+        programs, signatures = roster.programs_for(roster.groups, forms)
+        self.states = {
+            slot: self._state(slot, signature, programs.states[signature], matched.get(slot))
+            for slot, signature in zip(roster.slots, signatures, strict=True)
+        }
+        self.progress = self._progress(saved.progress)
+
+    def commit(self) -> None:
+        roster = self.roster
+        vars(roster.progress).update(vars(self.progress))
+        for (values, _), group, update in zip(
+            roster.groups, roster.param_groups, self.updates, strict=True
+        ):
+            group.update(update)
+            values.written = {name: update.get(name, old) for name, old in values.written.items()}
+            values.read(group)
+        for slot, state in self.states.items():
+            roster.state[slot.tensor] = state
+        roster.rebuild()
+
+    def _same_rule(self, values: GroupValues, source: Mapping[str, Any]) -> bool:
+        name, own = values.definition.__name__, values.initial().keys() - _COMMON
+        if isinstance(source.get(RULE), Mapping):
+            theirs = source[RULE].get("name")
+        else:
+            theirs = name if not own or own & source.keys() else "another rule"
+        problem = f"it was saved by {theirs}, where this recipe has {name}"
+        if theirs != name and problem not in self.problems:
+            self.problems.append(problem)
+        return bool(theirs == name)
+
+    def _values(self, values: GroupValues, sources: list[Mapping[str, Any]]) -> dict[str, Any]:
+        """What a group takes from the saved groups that its parameters were in."""
+        name, ours, first = values.definition.__name__, values.record()["declared"], sources[0]
+        update = {
+            key: copy.deepcopy(value) for key, value in first.items() if key not in _STRUCTURE
+        }
+        for key in values.scheduled:
+            update.pop(SCHEDULER_TRACES.get(key, ""), None)
+        for key in (key for key in ours if key in first and key not in values.scheduled):
+            value = plainly(first[key])
+            if any(plainly(source.get(key, value)) != value for source in sources):
+                self.problems.append(
+                    f"parameters that share {name}'s {key} here had different ones"
+                )
+                del update[key]
+            elif value != ours[key] and not _was_driven(first, key):
+                self.differences[f"{name}'s {key} is {show(value)}, not {show(ours[key])}"] = None
+        return update
+
+    def _state(
+        self, slot: Slot, signature: Signature, states: tuple[State, ...], entry: Entry | None
+    ) -> dict[str, Any]:
+        saved = {k: v for k, v in ((entry and entry.state) or {}).items() if v is not None}
+        if entry is None:
+            self.problems.append(f"{slot.name} is not in the checkpoint")
+        elif not saved and (
+            self.foreign or entry.state is not None or not slot.tensor.requires_grad
+        ):
+            # It had no gradient yet, and so no state.
+            return {}
+        if self.foreign and saved.keys() == {"momentum_buffer"}:
+            # torch's SGD and Muon count no steps. That the first has been made is what matters.
+            saved["step"] = 1
+
+        loaded = {}
+        for state in states:
+            value = saved.pop(state.key, None)
+            if value is None:
+                self.result.new.extend(_labels(slot.name, [state.key]))
+                self.problems += [f"{state.key} of {slot.name} is missing"] * (entry is not None)
+            elif (tensor := self._tensor(slot, state, value)) is not None:
+                loaded[state.key] = tensor
+            else:
+                self.result.new.extend(_labels(slot.name, [state.key]))
+                self.result.dropped.extend(_labels(slot.name, [state.key]))
+        # A momentum that was set to 0 leaves its buffer behind, as in torch.
+        rule = self.roster.groups[slot.group][0].definition
+        for state in (
+            s for s in rule.states(signature.ndim) if s.key in saved and not self.foreign
+        ):
+            if (tensor := self._tensor(slot, state, saved[state.key])) is not None:
+                loaded[state.key] = tensor
+                del saved[state.key]
+        self.problems += [f"{key} of {slot.name} has no place here" for key in saved]
+        self.result.dropped.extend(_labels(slot.name, saved))
+        if loaded or slot.tensor.requires_grad:
+            missing = [state for state in states if state.key not in loaded]
+            starts = self.roster.initial(slot, signature) if missing else {}
+            loaded |= {s.key: fitted(slot, s, starts.get(s.key, 0.0), False) for s in missing}
+        return loaded
+
+    def _tensor(self, slot: Slot, state: State, value: Any) -> Any:
+        kinds = (torch.Tensor, int, float) if state.extent == SCALAR else torch.Tensor
+        try:
+            if not isinstance(value, kinds) or getattr(value, "is_meta", False):
+                raise RecipeError(f"{state.key} of {slot.name} is not a tensor with values")
+            # Trainers load what they have just saved; that needs no copy.
+            return fitted(slot, state, value, copy=value is not slot.state.get(state.key))
+        except RecipeError as error:
+            self.problems.append(str(error))
+            return None
+
+    def _progress(self, saved: Progress | None) -> Progress:
+        settings = self.roster.settings
+        progress = saved or Progress(FORMAT, settings.first_scale)
+        # torch counts only for each parameter, and may have gone on from a checkpoint of ours.
+        steps = [int(state.get("step", 0)) for state in self.states.values()]
+        progress = replace(progress, updates=max(progress.updates, *steps, 0))
+        if settings.dynamic is None or not progress.loss_scale:
+            progress = replace(progress, loss_scale=settings.first_scale)
+        if not any(HELD.key in state for state in self.states.values()) and self.states:
+            progress = replace(progress, held_calls=0, held_weight=0.0)
+        return progress
+
+
+def _was_driven(group: Mapping[str, Any], key: str) -> bool:
+    """Whether a scheduler, and not the recipe of that time, wrote this value."""
+    declared = group[RULE].get("declared", {}).get(key) if RULE in group else None
+    if declared is not None:
+        return bool(plainly(group[key]) != plainly(declared))
+    return SCHEDULER_TRACES.get(key) in group
+
+
+def _labels(name: str, keys: Any) -> list[str]:
+    return [f"{name}: {key}" for key in keys]

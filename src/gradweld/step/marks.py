@@ -1,0 +1,70 @@
+"""Marks on gradients, which tell later whether anything has touched them."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+
+import torch
+
+Gradients = Sequence[torch.Tensor | None]
+
+_SAMPLE, _TRIES = 16, 8
+
+
+class Marks:
+    """Identity and version of each gradient. They keep no gradient alive.
+
+    An edit through `.data` changes neither, so one gradient on the host, the witness, also
+    leaves a sample of its values. Such edits are made in a loop over all parameters.
+    """
+
+    def __init__(self, gradients: Gradients) -> None:
+        self._references = [None if g is None else weakref.ref(g) for g in gradients]
+        self._versions = [None if g is None else g._version for g in gradients]
+        self.witness: int | None = None
+        self._sample = b""
+        present = [i for i, version in enumerate(self._versions) if version is not None]
+        # From the end, as the first parameter is often an embedding, whose gradient is mostly 0.
+        for self.witness in present[: -_TRIES - 1 : -1]:
+            self._sample = _sample(gradients[self.witness])
+            if any(self._sample):
+                break
+
+    def same(self, gradients: Gradients, i: int) -> bool:
+        gradient, reference = gradients[i], self._references[i]
+        if gradient is None or reference is None:
+            return gradient is None and reference is None
+        if reference() is not gradient or gradient._version != self._versions[i]:
+            return False
+        return i != self.witness or _sample(gradient) == self._sample
+
+    def all_same(self, gradients: Gradients) -> bool:
+        return (
+            self._versions == [None if g is None else g._version for g in gradients]
+            and len(self.survivors(gradients)) == len(gradients) - self._versions.count(None)
+            and (self.witness is None or self.same(gradients, self.witness))
+        )
+
+    def survivors(self, gradients: Gradients) -> list[int]:
+        """Where the marked tensor is still the gradient, changed or not."""
+        pairs = enumerate(zip(self._references, gradients, strict=False))
+        return [i for i, (ref, g) in pairs if g is not None and ref is not None and ref() is g]
+
+    def first_changed(self, gradients: Gradients) -> int:
+        return next((i for i in range(len(self._versions)) if not self.same(gradients, i)), 0)
+
+
+def is_clear(gradient: torch.Tensor | None) -> bool:
+    if gradient is None:
+        return True
+    local = getattr(gradient, "_local_tensor", gradient)
+    return not (local.coalesce().values() if local.is_sparse else local).any()
+
+
+def _sample(gradient: torch.Tensor | None) -> bytes:
+    local = getattr(gradient, "_local_tensor", gradient)
+    # Reading from another device would wait for it.
+    if local is None or not local.is_cpu or local.is_sparse or not local.is_contiguous():
+        return b""
+    return local.detach().view(-1)[:_SAMPLE].double().numpy().tobytes()

@@ -1,0 +1,68 @@
+"""The optimizer's own counters, and the report of its last step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from gradweld.step.settings import DynamicScale
+
+# The version of the checkpoint's layout. docs/checkpoints.md describes it.
+FORMAT = 1
+
+_FP32 = torch.finfo(torch.float32)
+
+
+@dataclass(frozen=True)
+class Report:
+    """What the last `step()` or `flush()` did."""
+
+    #: The weights changed.
+    updated: bool = False
+    #: A gradient was not finite, so nothing changed.
+    skipped: bool = False
+    #: The first parameter with such a gradient.
+    culprit: str | None = None
+    #: The norm of this call's gradient, unscaled and before any transform. None if neither the
+    #: guard nor a clip measured it.
+    grad_norm: float | None = None
+    #: The window's weight over all replicas. None if none was declared.
+    weight: float | None = None
+    #: The factor that this step's gradients carried.
+    loss_scale: float = 1.0
+    #: The updates and skips so far.
+    updates: int = 0
+    skips: int = 0
+
+
+@dataclass
+class Progress:
+    """Every group holds `vars()` of this, since a distributed checkpoint saves only groups."""
+
+    format: int
+    loss_scale: float
+    updates: int = 0
+    skips: int = 0
+    skips_in_a_row: int = 0
+    # Since the dynamic loss scale last changed.
+    clean_steps: int = 0
+    # What `accumulate` holds.
+    held_calls: int = 0
+    held_weight: float = 0.0
+
+    def skip(self, dynamic: DynamicScale | None) -> None:
+        self.skips += 1
+        self.skips_in_a_row += 1
+        if dynamic is not None:
+            self.loss_scale = max(self.loss_scale * dynamic.backoff_factor, _FP32.tiny)
+            self.clean_steps = 0
+
+    def pass_guard(self, dynamic: DynamicScale | None) -> None:
+        self.skips_in_a_row = 0
+        if dynamic is not None:
+            self.clean_steps += 1
+            if self.clean_steps >= dynamic.growth_interval:
+                grown = self.loss_scale * dynamic.growth_factor
+                self.loss_scale = grown if grown <= _FP32.max else self.loss_scale
+                self.clean_steps = 0

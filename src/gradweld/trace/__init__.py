@@ -1,0 +1,1 @@
+"""Tracing: running a transform on symbolic values to get its IR."""

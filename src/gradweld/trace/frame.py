@@ -1,0 +1,124 @@
+"""The record of one parameter's update while its transforms are traced."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+from gradweld.errors import RecipeError
+from gradweld.ir import node as ir
+from gradweld.ir.node import ELEMENT, SCALAR, Node
+from gradweld.ir.program import CALL_WEIGHT, GRADIENT, PARTNER, SCALE, WEIGHT, Program, State
+from gradweld.trace.value import Number, Value, real, truth
+
+STEP = State("step", SCALAR)
+
+
+class Phase(NamedTuple):
+    """What kind of call a program is for."""
+
+    # A gradient arrived in this call. Without one, only what `accumulate` holds is applied.
+    fresh: bool = True
+    # `accumulate` keeps the gradient for later.
+    hold: bool = False
+    # The positions in the recipe of the periodic transforms whose turn it is.
+    due: frozenset[int] = frozenset()
+
+
+class Frame:
+    """`g` and `p` are the gradient and the weight as the transforms so far have left them."""
+
+    def __init__(self, ndim: int, phase: Phase, partnered: bool) -> None:
+        self.ndim = ndim
+        self.phase = phase
+        self.before = self.p = Value(ir.load(WEIGHT))
+        self.g = Value(ir.load(GRADIENT)) * Value(SCALE)
+        # Another parameter's weight, read after that one's update.
+        self.partner = Value(ir.load(PARTNER)) if partnered else None
+        self.gate = Value(CALL_WEIGHT) > 0
+        self.states: dict[State, Value] = {}
+        self.outputs: dict[Hashable, Node] = {}
+        # Lets a transform pass a value from its `prepare` to its later hooks.
+        self.notes: dict[Hashable, Value] = {}
+        self.step = self.read(STEP) + 1
+        self._position = 0
+        self._totals: dict[tuple[int, str], int] = {}
+
+    def read(self, state: State) -> Value:
+        return self.states.setdefault(state, Value(state.node))
+
+    def write(self, state: State, value: Number) -> None:
+        self.states[state] = Value(truth(value) if state.storage == "mask" else real(value))
+
+    def size(self, *dims: int) -> Value:
+        """The product of the whole tensor's sizes along `dims`."""
+        return Value(ir.given("size", dims))
+
+    def output(self, name: str, value: Value) -> None:
+        """Makes `value` available to the current transform's `deliver`."""
+        self.outputs[self._position, name] = value.node
+
+    def total_key(self, op: str) -> Hashable:
+        """Numbers a transform's global reductions alike in every program that it is part of."""
+        key = (self._position, op)
+        self._totals[key] = self._totals.get(key, 0) + 1
+        return (*key, self._totals[key])
+
+    @contextmanager
+    def tracing(self, position: int) -> Iterator[None]:
+        self._position = position
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+    def program(self) -> Program:
+        changed = [(s, value.node) for s, value in self.states.items() if value.node is not s.node]
+        stores = [(s.key, node) for s, node in changed if s.extent is ELEMENT]
+        if self.p.node is not self.before.node:
+            stores.insert(0, (WEIGHT, self.p.node))
+        return Program(
+            states=tuple(self.states),
+            stores=tuple(stores),
+            small_stores=tuple((s.key, node) for s, node in changed if s.extent is not ELEMENT),
+            outputs=tuple(self.outputs.items()),
+            gate=self.gate.node,
+        )
+
+
+_current: ContextVar[Frame] = ContextVar("frame")
+
+
+def current() -> Frame:
+    try:
+        return _current.get()
+    except LookupError:
+        raise RecipeError("gw.ops reductions work only inside a transform") from None
+
+
+class StateView:
+    """The `s` of a transform: its declared state by attribute, and the update count `step`."""
+
+    _frame: Frame
+    _states: Mapping[str, State]
+
+    def __init__(self, frame: Frame, states: Mapping[str, State]) -> None:
+        vars(self).update(_frame=frame, _states=states)
+
+    def __getattr__(self, name: str) -> Value:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self._frame.step if name == "step" else self._frame.read(self._declared(name))
+
+    def __setattr__(self, name: str, value: Number) -> None:
+        if name == "step":
+            raise RecipeError("s.step is counted by the optimizer and cannot be assigned")
+        self._frame.write(self._declared(name), value)
+
+    def _declared(self, name: str) -> State:
+        if name not in self._states:
+            raise RecipeError(f"s.{name} is not declared. Write state={[*self._states, name]}")
+        return self._states[name]

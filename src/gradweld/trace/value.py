@@ -1,0 +1,153 @@
+"""The symbolic number that a transform computes with."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any, NoReturn
+
+import numpy as np
+
+from gradweld.errors import RecipeError
+from gradweld.ir import node as ir
+from gradweld.ir.node import Node
+
+
+class Value:
+    """A traced tensor or number. It takes Python's operators and the functions in `gw.ops`."""
+
+    __slots__ = ("node",)
+    # Makes `numpy_scalar * value` reach `__rmul__`.
+    __array_ufunc__ = None
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+    def __add__(self, other: Number) -> Value:
+        return arithmetic("add", self, other)
+
+    def __radd__(self, other: Number) -> Value:
+        return arithmetic("add", other, self)
+
+    def __sub__(self, other: Number) -> Value:
+        return arithmetic("sub", self, other)
+
+    def __rsub__(self, other: Number) -> Value:
+        return arithmetic("sub", other, self)
+
+    def __mul__(self, other: Number) -> Value:
+        return arithmetic("mul", self, other)
+
+    def __rmul__(self, other: Number) -> Value:
+        return arithmetic("mul", other, self)
+
+    def __truediv__(self, other: Number) -> Value:
+        return arithmetic("div", self, other)
+
+    def __rtruediv__(self, other: Number) -> Value:
+        return arithmetic("div", other, self)
+
+    def __floordiv__(self, other: Number) -> Value:
+        return arithmetic("floor", self / other)
+
+    def __rfloordiv__(self, other: Number) -> Value:
+        return arithmetic("floor", other / self)
+
+    def __mod__(self, other: Number) -> Value:
+        return self - (self // other) * other
+
+    def __rmod__(self, other: Number) -> Value:
+        return other - (other // self) * self
+
+    def __pow__(self, exponent: Number) -> Value:
+        # A general power is a library call for each element; the usual ones need none.
+        if not isinstance(exponent, Value):
+            if exponent in (-0.5, -1, -2, -3, -4):
+                return 1 / self**-exponent
+            if exponent == 0.5:
+                return arithmetic("sqrt", self)
+            if exponent in (1, 2, 3, 4):
+                return +self if exponent == 1 else self ** (exponent - 1) * self
+        return arithmetic("pow", self, exponent)
+
+    def __rpow__(self, base: Number) -> Value:
+        return arithmetic("pow", base, self)
+
+    def __neg__(self) -> Value:
+        return arithmetic("neg", self)
+
+    def __pos__(self) -> Value:
+        return Value(real(self))
+
+    def __abs__(self) -> Value:
+        return arithmetic("abs", self)
+
+    def __lt__(self, other: Number) -> Value:
+        return arithmetic("lt", self, other)
+
+    def __le__(self, other: Number) -> Value:
+        return arithmetic("le", self, other)
+
+    def __gt__(self, other: Number) -> Value:
+        return arithmetic("lt", other, self)
+
+    def __ge__(self, other: Number) -> Value:
+        return arithmetic("le", other, self)
+
+    def __eq__(self, other: Number) -> Value:  # type: ignore[override]
+        return arithmetic("eq", self, other)
+
+    def __ne__(self, other: Number) -> Value:  # type: ignore[override]
+        return arithmetic("ne", self, other)
+
+    def __and__(self, other: Number) -> Value:
+        return Value(ir.apply("and", truth(self), truth(other)))
+
+    def __or__(self, other: Number) -> Value:
+        return Value(ir.apply("or", truth(self), truth(other)))
+
+    def __xor__(self, other: Number) -> Value:
+        return Value(ir.apply("xor", truth(self), truth(other)))
+
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+
+    def __invert__(self) -> Value:
+        return Value(ir.apply("not", truth(self)))
+
+    def __bool__(self) -> NoReturn:
+        raise RecipeError(
+            "a traced value has no truth value, so it cannot decide an `if`, `and`, `or`, `min` "
+            "or `max`. Write gw.ops.where(condition, a, b), `&`, `|` or gw.ops.minimum"
+        )
+
+    def __float__(self) -> NoReturn:
+        raise RecipeError("a traced value is not a Python number. Use the functions in gw.ops")
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
+        raise RecipeError(
+            f"torch's {function.__name__} cannot be traced. Use the functions in gw.ops, "
+            "and pass numbers as arguments of the transform"
+        )
+
+
+Number = Value | float
+
+
+def real(x: Number) -> Node:
+    """The node of `x` as a number; a condition counts as 0 or 1."""
+    if isinstance(x, Value):
+        return x.node if x.node.kind == "real" else ir.apply("to_real", x.node)
+    if isinstance(x, numbers.Real | np.bool_):
+        return ir.const(float(x))
+    raise RecipeError(f"expected a traced value or a number, got {type(x).__name__}")
+
+
+def truth(x: Number) -> Node:
+    """The node of `x` as a condition; a number is true unless it is 0."""
+    if isinstance(x, Value) and x.node.kind == "bool":
+        return x.node
+    return ir.apply("ne", real(x), ir.const(0.0))
+
+
+def arithmetic(op: str, *args: Number) -> Value:
+    return Value(ir.apply(op, *map(real, args)))
