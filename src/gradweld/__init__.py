@@ -1,6 +1,6 @@
 """gradweld: the update step of PyTorch training as one fused, declared recipe."""
 
-from gradweld import ops
+from gradweld import ops, schedules
 from gradweld.errors import CheckpointError, NonFiniteError, RecipeError
 from gradweld.optimizer import Optimizer
 from gradweld.recipe.directives import freeze, override
@@ -37,6 +37,7 @@ __all__ = [
     "restored",
     "rule",
     "scale_grad",
+    "schedules",
     "select",
     "sgd",
     "vectors",

@@ -1,0 +1,74 @@
+"""Timing contenders in turn, so that the machine's drift falls on all alike."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+
+Step = Callable[[], object]
+
+
+@dataclass
+class Race:
+    """The seconds that each contender took in each round."""
+
+    seconds: dict[str, list[float]]
+
+    def ratio(self, slow: str, fast: str) -> float:
+        pairs = zip(self.seconds[slow], self.seconds[fast], strict=True)
+        return statistics.median(a / b for a, b in pairs)
+
+    def times(self, *names: str) -> str:
+        return " / ".join(f"{statistics.median(self.seconds[n]) * 1e3:.3g}" for n in names) + " ms"
+
+
+def race(contenders: Mapping[str, Step], rounds: int, device: str = "cpu") -> Race:
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    order = list(contenders)
+    for turn in range(-2, rounds):
+        # Rotated, so that nobody always inherits the same neighbour's cache.
+        shift = turn % len(order)
+        for name in order[shift:] + order[:shift]:
+            _wait(device)
+            start = time.perf_counter()
+            contenders[name]()
+            _wait(device)
+            if turn >= 0:
+                seconds[name].append(time.perf_counter() - start)
+    return Race(seconds)
+
+
+def _wait(device: str) -> None:
+    if device != "cpu":
+        torch.accelerator.synchronize()
+
+
+def report(
+    work: str,
+    figure: float,
+    unit: str,
+    detail: str = "",
+    *,
+    at_least: float | None = None,
+    at_most: float | None = None,
+) -> None:
+    target = ""
+    if at_least is not None:
+        target = f">= {at_least:g} {'ok' if figure >= at_least else 'MISSED'}"
+    if at_most is not None:
+        target = f"<= {at_most:g} {'ok' if figure <= at_most else 'MISSED'}"
+    print(f"{work:<58}{figure:7.3g} {unit:<3}{target:<15}{detail}".rstrip(), flush=True)
+
+
+def report_speedup(work: str, result: Race, peer: str, at_least: float | None = None) -> None:
+    speedup, detail = result.ratio(peer, "gradweld"), result.times("gradweld", peer)
+    report(f"{work}: speed / {peer}", speedup, "x", detail, at_least=at_least)
+
+
+def report_overhead(work: str, result: Race, at_most: float | None = None) -> None:
+    ratio, detail = result.ratio("gradweld", "bytes"), result.times("gradweld", "bytes")
+    report(f"{work}: time / moving its bytes", ratio, "x", detail, at_most=at_most)
