@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 .PHONY: demo test test-slow lint bench clean
 
-demo: .venv/has-examples
+demo: .venv/has-demo
 	$(BIN)/python examples/demo.py $(ARGS)
 
 test: .venv/has-test

@@ -50,7 +50,11 @@ def run(device: str) -> None:
 
 
 def _gpt2(device: str) -> None:
-    work, elements, contenders = "GPT-2, clip + AdamW + EMA", workloads.count(GPT2), _full(GPT2, device)
+    work, elements, contenders = (
+        "GPT-2, clip + AdamW + EMA",
+        workloads.count(GPT2),
+        _full(GPT2, device),
+    )
     if device == "cpu":
         result = race(contenders | {"bytes": mover(elements, [(1, 0), (5, 4)])}, 30)
         report_speedup(work, result, "torch", 1.35)
@@ -83,7 +87,9 @@ def _training_step(device: str) -> None:
 
         def step() -> None:
             logits = model(tokens[:, :-1]) @ embed.weight.T
-            torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten()).backward()
+            torch.nn.functional.cross_entropy(
+                logits.flatten(0, 1), tokens[:, 1:].flatten()
+            ).backward()
             apply()
             model.zero_grad()
 

@@ -25,7 +25,9 @@ def run(device: str) -> None:
         limit = 0.5 if device == "cpu" else None
         report(f"{name}: tracing and compiling, cold", cold - warm, "s", detail, at_most=limit)
     if device == "cpu":
-        report("GPT-2: memory of a step, beyond the state", isolated(_step_memory), "MB", at_most=16)
+        report(
+            "GPT-2: memory of a step, beyond the state", isolated(_step_memory), "MB", at_most=16
+        )
 
 
 def isolated(function: Callable[..., Any], *args: Any) -> Any:

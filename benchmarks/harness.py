@@ -28,11 +28,9 @@ class Race:
 
 def race(contenders: Mapping[str, Step], rounds: int, device: str = "cpu") -> Race:
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
-    order = list(contenders)
     for turn in range(-2, rounds):
-        # Rotated, so that nobody always inherits the same neighbour's cache.
-        shift = turn % len(order)
-        for name in order[shift:] + order[:shift]:
+        # Nobody runs twice in a row, so each starts on cold caches, as after a backward pass.
+        for name in contenders:
             _wait(device)
             start = time.perf_counter()
             contenders[name]()

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import llvmlite.binding as llvm
 import numpy as np
 import torch
 
@@ -37,7 +36,10 @@ def mover(elements: int, passes: Sequence[tuple[int, int]]) -> Step:
 def _compile(reads: int, writes: int, sink: int) -> jit.Compiled:
     entry, body = [], []
     for n in range(reads):
-        entry += [f"%w{n} = getelementptr i64, ptr %job, i64 {2 + n}", f"%p{n} = load ptr, ptr %w{n}"]
+        entry += [
+            f"%w{n} = getelementptr i64, ptr %job, i64 {2 + n}",
+            f"%p{n} = load ptr, ptr %w{n}",
+        ]
         body += [
             f"%a{n} = getelementptr float, ptr %p{n}, i64 %i",
             f"%x{n} = load {_VECTOR}, ptr %a{n}, align 4",
@@ -74,7 +76,4 @@ def _compile(reads: int, writes: int, sink: int) -> jit.Compiled:
     done:
       ret void
     }}"""
-    machine = jit.machine(jit.host())
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(text), machine)
-    engine.finalize_object()
-    return jit.Compiled(engine)
+    return jit.assemble(text, jit.host())

@@ -1,6 +1,6 @@
 """gradweld: the update step of PyTorch training as one fused, declared recipe."""
 
-from gradweld import ops, schedules
+from gradweld import ops, optim, schedules
 from gradweld.errors import CheckpointError, NonFiniteError, RecipeError
 from gradweld.optimizer import Optimizer
 from gradweld.recipe.directives import freeze, override
@@ -9,9 +9,23 @@ from gradweld.recipe.stages import constraint, gradient, rule
 from gradweld.step.progress import Report
 from gradweld.step.settings import DynamicScale
 from gradweld.trace.value import Value
+from gradweld.transforms.accumulate import accumulate
+from gradweld.transforms.adafactor import adafactor
 from gradweld.transforms.average import ema
-from gradweld.transforms.gradient import clip_norm, clip_value, scale_grad
-from gradweld.transforms.rules import adam, adamw, sgd
+from gradweld.transforms.constraints import clamp, max_norm, standardize
+from gradweld.transforms.fast_weights import fast_weights
+from gradweld.transforms.gradient import (
+    adaptive_clip,
+    centralize,
+    clip_norm,
+    clip_value,
+    l2,
+    scale_grad,
+)
+from gradweld.transforms.modern import lamb, lars, lion, schedule_free_adamw
+from gradweld.transforms.muon import muon
+from gradweld.transforms.rules import adadelta, adagrad, adam, adamax, adamw, rmsprop, sgd
+from gradweld.transforms.sparse import sparse
 
 __version__ = "0.1.0"
 
@@ -23,22 +37,42 @@ __all__ = [
     "RecipeError",
     "Report",
     "Value",
+    "accumulate",
+    "adadelta",
+    "adafactor",
+    "adagrad",
     "adam",
+    "adamax",
     "adamw",
+    "adaptive_clip",
+    "centralize",
+    "clamp",
     "clip_norm",
     "clip_value",
     "constraint",
     "ema",
+    "fast_weights",
     "freeze",
     "gradient",
+    "l2",
+    "lamb",
+    "lars",
+    "lion",
     "matrices",
+    "max_norm",
+    "muon",
     "ops",
+    "optim",
     "override",
     "restored",
+    "rmsprop",
     "rule",
     "scale_grad",
+    "schedule_free_adamw",
     "schedules",
     "select",
     "sgd",
+    "sparse",
+    "standardize",
     "vectors",
 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -9,6 +10,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Literal, TypeVar, overload
 
 import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from gradweld.errors import RecipeError
 from gradweld.recipe.resolve import Recipe, RecipeLike
@@ -65,7 +67,7 @@ class Optimizer(torch.optim.Optimizer):
         roster = Roster(Recipe(recipe), settings, module)
         self._engine = Engine(roster)
         super().__init__([_NO_GROUP], {})
-        self._engine.add(model)
+        self._engine.roster.add(model)
         for values, _ in reversed(roster.groups):
             self.defaults |= values.initial()
 
@@ -81,18 +83,26 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def state(self) -> defaultdict[torch.Tensor, Any]:
-        return self._engine.roster.state
+        state: defaultdict[torch.Tensor, Any] = self._engine.roster.state
+        return state
 
     @state.setter
     def state(self, state: Mapping[torch.Tensor, Any]) -> None:
-        self._engine.roster.state = (
-            state if isinstance(state, defaultdict) else defaultdict(dict, state)
-        )
+        self._engine.roster.state = defaultdict(dict, state)
+        self._engine.roster.runs.expire()
 
     @property
     def report(self) -> Report:
         """What the last step did."""
+        self._engine.notice_outside_skip()
         return self._engine.report
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        # GradScaler asks this just before it calls `step`, or does not. With True, Lightning
+        # refuses to clip and Accelerate cannot see a skip.
+        self._engine.expect_outside_scaler()
+        return False
 
     def backward(
         self, loss: torch.Tensor, weight: float | torch.Tensor = 1, summed: bool = False
@@ -144,6 +154,25 @@ class Optimizer(torch.optim.Optimizer):
         _eagerly(self._engine.step)()
         return loss
 
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """torch wraps `step` for hooks and the profiler. With neither in use, skip the wrapper,
+        which takes a tenth of a small model's update."""
+        wrapped = torch.optim.Optimizer.profile_hook_step(func)
+
+        @functools.wraps(func)
+        def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            watched = (
+                self._optimizer_step_pre_hooks
+                or self._optimizer_step_post_hooks
+                or _global_optimizer_pre_hooks
+                or _global_optimizer_post_hooks
+                or torch._C._autograd._profiler_enabled()
+            )
+            return (wrapped if watched else func)(self, *args, **kwargs)
+
+        return step
+
     def flush(self) -> None:
         """Applies what `gw.accumulate` still holds, for a short last window."""
         _eagerly(self._engine.flush)()
@@ -158,7 +187,7 @@ class Optimizer(torch.optim.Optimizer):
             raise RecipeError(f"a parameter group is a dict; got {type(param_group).__name__}")
         if param_group is not _NO_GROUP:
             self._engine.refuse_if_swapped("add_param_group()")
-            self._engine.add([param_group])
+            self._engine.roster.add([param_group])
 
     def explain(self) -> str:
         """Which parameters get which transforms, and what a step costs in passes and bytes."""
@@ -214,11 +243,10 @@ class Optimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._engine.roster.restore()
-        self._engine.follow_roster()
 
 
 def _eagerly(function: Callable[..., None]) -> Callable[..., None]:
     """Keeps torch.compile out of a function. As a decorator it would import dynamo for all."""
     if torch.compiler.is_compiling():
-        function = torch.compiler.disable(function)
+        function = torch.compiler.disable(function)  # type: ignore[no-untyped-call]
     return function

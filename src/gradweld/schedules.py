@@ -116,13 +116,19 @@ def milestones(
     return Schedule("milestones", _milestones, arguments, per_epoch)
 
 
-def step(value: float, every: int, factor: float = 0.1, *, per_epoch: int | None = None) -> Schedule:
+def step(
+    value: float, every: int, factor: float = 0.1, *, per_epoch: int | None = None
+) -> Schedule:
     """`value`, times `factor` once more after each `every` counts. Equal to torch's StepLR."""
-    schedule = Schedule("step", _step, {"value": value, "every": every, "factor": factor}, per_epoch)
+    schedule = Schedule(
+        "step", _step, {"value": value, "every": every, "factor": factor}, per_epoch
+    )
     return schedule._require(every > 0, "every must be above 0")
 
 
-def piecewise(values: Sequence[float], at: Sequence[int], *, per_epoch: int | None = None) -> Schedule:
+def piecewise(
+    values: Sequence[float], at: Sequence[int], *, per_epoch: int | None = None
+) -> Schedule:
     """`values[0]` at first, and `values[i + 1]` from the count `at[i]` on."""
     values, at = _listed("values", values), _listed("at", at)
     schedule = Schedule("piecewise", _piecewise, {"values": values, "at": at}, per_epoch)
@@ -136,7 +142,12 @@ def inverse_time(value: float, decay: float, *, per_epoch: int | None = None) ->
 
 
 def polynomial(
-    value: float, total: float, power: float = 1.0, *, end: float = 0.0, per_epoch: int | None = None
+    value: float,
+    total: float,
+    power: float = 1.0,
+    *,
+    end: float = 0.0,
+    per_epoch: int | None = None,
 ) -> Schedule:
     """end + (value - end) * (1 - n / total) ** power, and then `end`. As torch's PolynomialLR."""
     arguments = {"value": value, "total": total, "power": power, "end": end}
@@ -155,7 +166,9 @@ def _warmup(
 ) -> Schedule:
     arguments = {"peak": peak, "warmup": warmup, "total": total, **rest}
     schedule = Schedule(name, formula, arguments, per_epoch)
-    return schedule._require(warmup <= total and total > 0, "total must be above 0, and includes warmup")
+    return schedule._require(
+        warmup <= total and total > 0, "total must be above 0, and includes warmup"
+    )
 
 
 def _listed(name: str, values: Any) -> tuple[Any, ...]:

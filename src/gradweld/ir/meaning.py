@@ -30,25 +30,30 @@ _SHARED: Table = {
     "add_product": lambda a, b, c: a + b * c,
     "sub_product": lambda a, b, c: a - b * c,
 }
-_SAME_NAME = ("sqrt", "exp", "log", "tanh", "floor", "minimum", "maximum", "where")
+_SAME_NAME = ("sqrt", "exp", "log", "tanh", "floor")
 
 NUMPY: Table = {
     **_SHARED,
     **{name: getattr(np, name) for name in _SAME_NAME},
-    "pow": np.power,
+    # On single numbers these skip numpy's machinery for arrays, which is slow when it is cold.
+    "pow": operator.pow,
+    "where": lambda c, a, b: np.where(c, a, b) if c.ndim else a if c else b,
+    "minimum": lambda a, b: np.minimum(a, b) if a.ndim or b.ndim else a if a < b or a != a else b,
+    "maximum": lambda a, b: np.maximum(a, b) if a.ndim or b.ndim else a if a > b or a != a else b,
     "to_real": lambda x: x.astype(np.float64),
 }
 
 TORCH: Table = {
     **_SHARED,
     **{name: getattr(torch, name) for name in _SAME_NAME},
-    "pow": torch.pow,
+    **{name: getattr(torch, name) for name in ("pow", "where", "minimum", "maximum")},
+    "to_real": lambda x: x,
     "to_bits": lambda x: x.to(torch.int32),
-    "as_bits": lambda x: x.view(torch.int32),
+    "as_bits": lambda x: x.float().view(torch.int32),
     "as_real": lambda x: x.view(torch.float32),
 }
 
 
 def on_tensors(op: str, args: list[torch.Tensor], real: torch.dtype) -> torch.Tensor:
-    result: torch.Tensor = args[0].to(real) if op == "to_real" else TORCH[op](*args)
-    return result
+    result: torch.Tensor = TORCH[op](*args)
+    return result.to(real) if op in ("to_real", "as_real") else result

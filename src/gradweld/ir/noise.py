@@ -10,6 +10,8 @@ from gradweld.ir import node as ir
 from gradweld.ir.node import ELEMENT, Node
 
 INDEX = ir.make("index", (), None, "bits", ELEMENT)
+# The lane of random regrowth. Rounding uses those after it.
+REGROWTH = 0
 
 
 def bits(lane: int) -> Node:

@@ -22,6 +22,10 @@ SCALE = ir.given("scale")
 CALL_WEIGHT = ir.given("weight")
 # The weight of the calls that `accumulate` holds.
 HELD_WEIGHT = ir.given("held weight")
+# The updates applied so far.
+UPDATES = ir.given("updates")
+# The machine epsilon of the arithmetic.
+EPSILON = ir.given("epsilon")
 
 
 class Total(NamedTuple):

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from gradweld.ir import node as ir
 from gradweld.ir import noise
 from gradweld.ir.node import REDUCTIONS, SCALAR, Node
+from gradweld.ir.program import EPSILON, UPDATES
 from gradweld.launch.item import Inputs, Item
 from gradweld.launch.layout import Strides
 from gradweld.launch.spaces import Array, Host
-from gradweld.plan.passes import Plan
+from gradweld.plan.passes import Plan, real_type
 
 _CONSTANTS: dict[str, Any] = {"real": np.float64, "bool": np.bool_, "bits": np.int32}
 
@@ -44,6 +47,10 @@ class Batch:
         self._identities = np.array([item.identity for item in items], np.uint64)
         self._shapes = [item.tensor.shape for item in items]
         self._constants: dict[Node, Array] = {}
+        self._scripts: dict[tuple[Node, ...], list[Any]] = {}
+        extents = {state.key: state.extent for state in plan.program.states}
+        self._small_keys = [(key, extents[key] == SCALAR) for key, _ in plan.program.small_stores]
+        self._small_nodes = tuple(node for _, node in plan.program.small_stores)
 
     def begin(self, inputs: Inputs, totals: dict[Hashable, Array]) -> None:
         self._inputs = inputs
@@ -52,10 +59,19 @@ class Batch:
 
     def value(self, node: Node) -> Array:
         """Any value that is not one per element. A pass must have given the sweeps under it."""
-        value = self.values.get(node)
-        if value is None:
-            value = self.values[node] = self._compute(node)
-        return value
+        return self.values[node] if node in self.values else self.evaluate((node,))[0]
+
+    def evaluate(self, nodes: tuple[Node, ...]) -> list[Array]:
+        # A flat list of calls, since a step runs on caches that the backward pass has emptied.
+        if nodes not in self._scripts:
+            order = ir.walk(nodes, lambda node: node.op != "total" and not ir.sweeps(node))
+            self._scripts[nodes] = [self._line(node) for node in order if not ir.sweeps(node)]
+        values = self.values
+        get = values.__getitem__
+        for node, function, args in self._scripts[nodes]:
+            if node not in values:
+                values[node] = function(*map(get, args)) if args else function(self)
+        return list(map(get, nodes))
 
     def each(self, node: Node) -> Array:
         """A value of scalar extent, as one number for each tensor."""
@@ -64,34 +80,35 @@ class Batch:
 
     def commit(self) -> None:
         """Writes the state that is not one per element."""
-        program = self.plan.program
-        if not self.value(program.gate):
+        if not self.value(self.plan.program.gate):
             return
-        extents = {state.key: state.extent for state in program.states}
-        for key, node in program.small_stores:
-            if extents[key] == SCALAR:
-                self._inputs.counters[key][self.numbers] = self.value(node).reshape(-1)
+        new = self.evaluate(self._small_nodes)
+        for (key, is_counter), value in zip(self._small_keys, new, strict=True):
+            if is_counter:
+                self._inputs.counters[key][self.numbers] = (
+                    value.reshape(-1) if value.ndim else value
+                )
             else:
                 targets = [item.state[key] for item in self.items]
-                value = torch.as_tensor(self.value(node), device=self.device)
+                value = torch.as_tensor(value, device=self.device)
                 torch._foreach_copy_(
                     targets, value.expand(len(targets), *targets[0].shape).unbind()
                 )
 
-    def _compute(self, node: Node) -> Array:
-        op = node.op
-        if op == "input":
-            return self._input(node)
-        if op == "const":
-            self._constants[node] = _CONSTANTS[node.kind](node.attr)
-            return self._constants[node]
-        if op == "total":
-            return self._totals[node.attr.key]
-        args = [self.value(arg) for arg in node.args]
-        if op not in REDUCTIONS:
-            return self.space.apply(op, args)
-        axes = tuple(1 + dim for dim in node.args[0].extent or () if dim not in (node.extent or ()))
-        return self.space.reduce(op, args[0] * args[0] if op == "sumsq" else args[0], axes)
+    def _line(self, node: Node) -> tuple[Node, Callable[..., Array], tuple[Node, ...]]:
+        """How to compute a node: from its arguments' values or, if it lists none, the batch."""
+        if node.op == "input":
+            return node, partial(Batch._input, node=node), ()
+        if node.op == "const":
+            self._constants[node] = constant = _CONSTANTS[node.kind](node.attr)
+            return node, lambda _: constant, ()
+        if node.op == "total":
+            return node, lambda batch: batch._totals[node.attr.key], ()
+        if node.op not in REDUCTIONS:
+            return node, self.space.function(node.op), node.args
+        axes = tuple(1 + d for d in node.args[0].extent or () if d not in (node.extent or ()))
+        reduce, square = self.space.reduce, node.op == "sumsq"
+        return node, lambda x: reduce(node.op, x * x if square else x, axes), node.args
 
     def _input(self, node: Node) -> Array:
         key, inputs = node.attr, self._inputs
@@ -106,12 +123,17 @@ class Batch:
             sizes = [_size(shape, key[1]) for shape in self._shapes]
             self._constants[node] = np.array(sizes, np.float64).reshape(self.column)
             return self._constants[node]
+        if node is UPDATES:
+            return np.float64(inputs.update)
+        if node is EPSILON:
+            return np.float64(torch.finfo(real_type(self.items[0].tensor.dtype)).eps)
         if key[0] == "noise":
             return noise.keys(self._identities, inputs.update, *key[1:]).reshape(self.column)
         if node.extent == SCALAR:
             counts = inputs.counters[key[1]][self.numbers]
             # Counters usually agree, and then all that follows from them is computed once.
-            return counts[0] if (counts == counts[0]).all() else counts.reshape(self.column)
+            agree = counts.tobytes() == counts[:1].tobytes() * len(counts)
+            return counts[0] if agree else counts.reshape(self.column)
         return self.space.adopt(torch.stack([item.state[key[1]] for item in self.items]))
 
 

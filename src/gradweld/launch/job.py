@@ -24,15 +24,13 @@ class Job:
         firsts = np.array([starts[stream] for stream in sweep.streams], np.int64)
         self.places = np.arange(count)[:, None] + firsts
         self.scalars = batch.space.empty((count, max(len(sweep.scalars), 1)), torch.float64)
-        self._columns = [
-            self.scalars[:, i].reshape(batch.column) for i in range(len(sweep.scalars))
-        ]
         self.units = [self._unit_buffer(kept) for kept in sweep.kernel.units]
 
     def fill(self) -> None:
         batch = self.batch
-        for column, node in zip(self._columns, self.sweep.scalars, strict=True):
-            batch.space.assign(column, batch.value(node))
+        values = batch.evaluate(self.sweep.scalars)
+        if values:
+            batch.space.assign_columns(self.scalars, values)
         for buffer, node in zip(self.units, self.sweep.units, strict=True):
             region = kept_region(batch.items[0].region, node.extent or ())
             batch.space.assign(buffer, batch.value(node)[(..., *region)])

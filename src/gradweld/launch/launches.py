@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 from collections.abc import Sequence
 
@@ -57,7 +58,7 @@ class TableLaunch(Launch):
 
     def __call__(self, memory: Memory) -> None:
         for partial, start in self._resets:
-            partial[...] = start
+            partial.fill(start)
         self.start(memory)
         if self._resets:
             for tiling in self._tilings:
@@ -77,10 +78,13 @@ class LlvmLaunch(TableLaunch):
         super().__init__(walk, jobs)
         self._run = threads.run
         self._compiled = jit.compile(walk, jit.host())
-        self._header = np.array([0, len(self.table), self.table.ctypes.data, 0], np.int64)
-        self._address = self._header.ctypes.data
+        count = len(self.table)
         elements = int(self.table[:, chunks.LINES] @ self.table[:, chunks.LENGTH])
-        self._most_threads = min(len(self.table), elements // self.chunk)
+        # Small tensors are taken several at a time: neighbours in the table are so in memory.
+        share = max(count * self.chunk // max(elements, 1), 1)
+        self._header = (ctypes.c_int64 * 5)(0, count, self.table.ctypes.data, 0, share)
+        self._address = ctypes.addressof(self._header)
+        self._most_threads = min(count, elements // self.chunk)
 
     def start(self, memory: Memory) -> None:
         self._header[0], self._header[3] = 0, memory.address

@@ -50,7 +50,7 @@ def copy_as(
     copy = torch.empty_strided(
         tensor.shape, strides, dtype=dtype or tensor.dtype, device=tensor.device
     )
-    return copy.copy_(tensor)
+    return copy.copy_(tensor.detach())
 
 
 def span(tensor: torch.Tensor) -> int:
@@ -59,6 +59,11 @@ def span(tensor: torch.Tensor) -> int:
         return tensor.nbytes
     steps = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return (steps + 1) * tensor.element_size()
+
+
+def outruns_storage(tensor: torch.Tensor) -> bool:
+    end = int(tensor.storage_offset()) * tensor.element_size() + span(tensor)
+    return tensor.numel() > 0 and end > tensor.untyped_storage().nbytes()
 
 
 def refuse_overlap(tensors: Sequence[torch.Tensor], describe: Callable[[int], str]) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from gradweld.launch import layout
 from gradweld.launch.batch import Batch
 from gradweld.launch.item import Item
 from gradweld.launch.layout import Strides
-from gradweld.launch.watch import Watch
+from gradweld.launch.watch import watch
 
 Gradients = Sequence[torch.Tensor | None]
 
@@ -30,22 +29,20 @@ class _Staged(NamedTuple):
 
 
 class Memory:
-    """One list of all tensors: for each batch and each of its streams, one for every item."""
+    """One list of all tensors: the gradients, the weights, the state, then the results of calls.
+
+    Whoever puts another tensor in an item's state must drop this object.
+    """
 
     def __init__(self, batches: Sequence[Batch], gradients: Gradients) -> None:
         self.starts: dict[Batch, dict[str | Node, int]] = {batch: {} for batch in batches}
         self.tensors: list[Any] = []
-        self._columns: list[Callable[[Gradients], Any]] = []
         self._owners: list[tuple[Item, str]] = []
         self._staged: list[_Staged] = []
         self._originals: list[torch.Tensor] = []
-        for batch in batches:
-            for name in batch.plan.streams:
-                self.starts[batch][name] = len(self._owners)
-                self._columns.append(_column(batch.items, name))
-                self._owners += [(item, name) for item in batch.items]
-        # The results of calls come last, and exist only during a step.
-        size = len(self._owners)
+        self._first_weight = self._add(batches, lambda name: name == GRADIENT)
+        self._first_state = self._add(batches, lambda name: name in (WEIGHT, PARTNER))
+        size = self._add(batches, lambda name: name not in (GRADIENT, WEIGHT, PARTNER))
         for batch in batches:
             for call in (call for each in batch.plan.rounds for call in each.calls):
                 self.starts[batch][call] = size
@@ -53,34 +50,37 @@ class Memory:
         self._room = [None] * (size - len(self._owners))
         self.pointers = np.zeros(size, np.int64)
         self.address: int = self.pointers.ctypes.data
-        self._last: list[int] = []
 
-        tensors = self._gather(gradients)
-        self._watch = Watch(tensors)
-        # Gradients move on every step. When the others move, they are checked anew.
-        self._lasting = np.flatnonzero(
-            [name not in (GRADIENT, PARTNER) for _, name in self._owners]
-        )
-        self._checked = np.full(len(self._lasting), -1)
-        self._filled = np.array([tensor.numel() > 0 for tensor in tensors], bool)
+        self._numbers = [item.number for item, _ in self._owners[: self._first_weight]]
+        lasting = [item.stream(name) for item, name in self._owners[self._first_weight :]]
+        split = self._first_state - self._first_weight
+        self._weights, self._states = lasting[:split], lasting[split:]
+        given = self._given(gradients)
+        tensors = given + self._states
+        self._check_writable(tensors)
+        self._watch = watch(given, self._states)
+        self._places = self._watch.pointers[self._first_weight :].tobytes()
+        self._filled = np.count_nonzero(self._watch.pointers)
         for batch in batches:
             if batch.backend != "torch":
                 self._plan_copies(batch, tensors)
+        in_torch = any(batch.backend == "torch" or batch.plan.exports for batch in batches)
+        self._in_torch = bool(in_torch or self._staged or self._room)
 
     def bind(self, gradients: Gradients) -> bool:
         """Takes this step's tensors, or says that they no longer fit."""
-        try:
-            tensors = self._gather(gradients)
-        except KeyError:
+        given, pointers = self._given(gradients), self._watch.pointers
+        # Gradients move on every step. Anything else that has moved needs a closer look.
+        if (
+            not self._watch.holds(given)
+            or pointers[self._first_weight :].tobytes() != self._places
+            or np.count_nonzero(pointers) < self._filled
+        ):
             return False
-        if not self._watch.holds(tensors):
-            return False
-        pointers = list(map(torch.Tensor.data_ptr, tensors))
-        if pointers != self._last:
-            self._check(tensors, np.array(pointers, np.int64))
-            self.pointers[: len(pointers)] = self._last = pointers
+        self.pointers[: len(pointers)] = pointers
+        # Compiled kernels need only the pointers, and the gradients kept alive.
+        self.tensors = tensors = given + self._states + self._room if self._in_torch else given
         self._originals = [tensors[staged.place] for staged in self._staged]
-        self.tensors = tensors + self._room
         for staged in self._staged:
             self.put(staged.place, layout.copy_as(tensors[staged.place], staged.strides))
         return True
@@ -92,23 +92,26 @@ class Memory:
     def copy_back(self) -> None:
         for staged, original in zip(self._staged, self._originals, strict=True):
             if staged.written:
-                original.copy_(self.tensors[staged.place])
+                original.detach().copy_(self.tensors[staged.place])
 
     def refresh_partners(self) -> None:
         """Copies again the partners that were staged, now that their weights are written."""
         for staged, original in zip(self._staged, self._originals, strict=True):
             if self._owners[staged.place][1] == PARTNER:
-                self.tensors[staged.place].copy_(original)
+                self.tensors[staged.place].copy_(original.detach())
 
     def release(self) -> None:
-        """Lets go of the gradients, so that `zero_grad` frees them."""
         self.tensors, self._originals = [], []
 
-    def _gather(self, gradients: Gradients) -> list[Any]:
-        tensors: list[Any] = []
-        for column in self._columns:
-            tensors += column(gradients)
-        return tensors
+    def _add(self, batches: Sequence[Batch], wanted: Callable[[str], bool]) -> int:
+        for batch in batches:
+            for name in filter(wanted, batch.plan.streams):
+                self.starts[batch][name] = len(self._owners)
+                self._owners += [(item, name) for item in batch.items]
+        return len(self._owners)
+
+    def _given(self, gradients: Gradients) -> list[Any]:
+        return [*map(gradients.__getitem__, self._numbers), *self._weights]
 
     def _plan_copies(self, batch: Batch, tensors: list[torch.Tensor]) -> None:
         written = {name for name, _ in batch.plan.program.stores}
@@ -119,31 +122,12 @@ class Memory:
                 if not layout.lies_as(tensors[place], strides):
                     self._staged.append(_Staged(place, strides, name in written))
 
-    def _check(self, tensors: list[torch.Tensor], pointers: np.ndarray) -> None:
-        missing = np.flatnonzero((pointers == 0) & self._filled).tolist()
-        moved = not np.array_equal(pointers[self._lasting], self._checked)
-        lasting = self._lasting.tolist() if moved else []
-        for i in missing + [i for i in lasting if _outruns_storage(tensors[i])]:
+    def _check_writable(self, tensors: list[torch.Tensor]) -> None:
+        for i in (i for i, tensor in enumerate(tensors) if layout.outruns_storage(tensor)):
             raise RecipeError(f"{self._describe(i)} has no memory: its storage was freed or shrunk")
-        layout.refuse_overlap([tensors[i] for i in lasting], lambda i: self._describe(lasting[i]))
-        self._checked = pointers[self._lasting]
+        places = [i for i, (_, name) in enumerate(self._owners) if name not in (GRADIENT, PARTNER)]
+        layout.refuse_overlap([tensors[i] for i in places], lambda i: self._describe(places[i]))
 
     def _describe(self, place: int) -> str:
         item, name = self._owners[place]
         return item.name if name == WEIGHT else f"{name} of {item.name}"
-
-
-def _column(items: Sequence[Item], name: str) -> Callable[[Gradients], Any]:
-    if name == GRADIENT:
-        numbers = [item.number for item in items]
-        return lambda gradients: map(gradients.__getitem__, numbers)
-    if name in (WEIGHT, PARTNER):
-        tensors = [item.stream(name) for item in items]
-        return lambda _: tensors
-    states, get = [item.state for item in items], operator.itemgetter(name)
-    return lambda _: map(get, states)
-
-
-def _outruns_storage(tensor: torch.Tensor) -> bool:
-    end = int(tensor.storage_offset()) * tensor.element_size() + layout.span(tensor)
-    return tensor.numel() > 0 and end > tensor.untyped_storage().nbytes()

@@ -10,21 +10,21 @@ import numpy as np
 import torch
 
 from gradweld.ir.node import ELEMENT, Node
-from gradweld.ir.program import SCALE, WEIGHT
+from gradweld.ir.program import SCALE, WEIGHT, Total
 from gradweld.launch import layout
 from gradweld.launch.batch import Batch
 from gradweld.launch.item import Inputs, Item
 from gradweld.launch.job import Job
 from gradweld.launch.launches import launches
 from gradweld.launch.memory import Gradients, Memory
-from gradweld.launch.spaces import Array
+from gradweld.launch.spaces import HOST, Array
 from gradweld.lower import reference
 from gradweld.plan import guard
 from gradweld.plan.timeline import Timeline
 
 
 class Run:
-    """Use it as `memory.bind`, `measure`, `write`, `memory.release`. Only `write` changes anything."""
+    """Use: `memory.bind`, `measure`, `write`, `memory.release`. Only `write` changes anything."""
 
     def __init__(self, batches: Sequence[Batch], gradients: Gradients, timeline: Timeline) -> None:
         self.batches = batches
@@ -45,6 +45,10 @@ class Run:
                     for n, sweep in this.calls.items()
                 ]
             )
+        self._terms = [
+            [(total, _terms(batches, r, total)) for total in totals]
+            for r, totals in enumerate(timeline.totals)
+        ]
         self._launches = [launches(jobs) for jobs in self._jobs]
         self._exporters = [
             Job(b, b.plan.exports, memory.starts[b]) for b in batches if b.plan.exports
@@ -88,9 +92,6 @@ class Run:
             self._launch(r)
         self.memory.copy_back()
         for batch in self.batches:
-            # Evaluated in full before any is written, since each may read another.
-            for _, node in batch.plan.program.small_stores:
-                batch.value(node)
             batch.commit()
         written = [ts for b, ts in self._written.items() if b.value(b.plan.program.gate)]
         # A write through a pointer is invisible to a pending backward pass and to autocast.
@@ -116,19 +117,11 @@ class Run:
     def _launch(self, r: int) -> None:
         for launch in self._launches[r]:
             launch(self.memory)
-        for total in self._timeline.totals[r]:
-            terms = [
-                batch.space.reduce(total.op, batch.each(node.args[0]), (0,))[0]
-                for batch in self.batches
-                for node in batch.plan.rounds[r].totals
-                if node.attr == total
-            ]
-            if total.op == "max":
-                self._totals[total.key] = np.max(terms, initial=-np.inf)
-                continue
-            value = sum(terms, np.float64(0.0))
+        for total, terms in self._terms[r]:
+            value = HOST.total(total.op, [batch.each(term) for batch, term in terms])
             if total.unscaled:
                 value = value * self._inputs.shared[SCALE.attr] ** 2
+            # Programs may bring their terms of one sum with the scale or without.
             self._totals[total.key] = self._totals.get(total.key, 0.0) + value
 
     def _tensors(self, job: Job) -> Iterator[tuple[int, Item, list[torch.Tensor]]]:
@@ -138,13 +131,21 @@ class Run:
             operands = job.operands(index, self.memory.tensors)
             yield index, item, reference.run(job.sweep.kernel, operands)[1]
 
+    @torch.no_grad()
     def _call(self, node: Node, job: Job) -> None:
         batch, call = job.batch, node.attr
         for index, item, tensors in self._tensors(job):
             wide = iter(tensors)
-            args = [next(wide) if a.extent is ELEMENT else batch.each(a)[index] for a in node.args]
+            args = [
+                next(wide) if a.extent is ELEMENT else float(batch.each(a)[index])
+                for a in node.args
+            ]
             with torch.autocast(batch.device.type, enabled=False):
                 result = call.function(*args, *call.options)
             assert result.shape == item.tensor.shape
             result = layout.copy_as(result, layout.dense(item.tensor), call.dtype)
             self.memory.put(self.memory.starts[batch][node] + index, result)
+
+
+def _terms(batches: Sequence[Batch], r: int, total: Total) -> list[tuple[Batch, Node]]:
+    return [(b, n.args[0]) for b in batches for n in b.plan.rounds[r].totals if n.attr == total]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,11 +29,18 @@ class Host:
     def assign(self, target: Array, value: Array) -> None:
         target[...] = value
 
+    def assign_columns(self, target: Array, values: list[Array]) -> None:
+        """Fills column i of a matrix with `values[i]`: one number, or one for each row."""
+        target[...] = [0.0 if value.ndim else float(value) for value in values]
+        for column, value in enumerate(values):
+            if value.ndim:
+                target[:, column] = value.reshape(-1)
+
     def adopt(self, tensor: torch.Tensor) -> Array:
         return tensor.detach().cpu().double().numpy()
 
-    def apply(self, op: str, args: list[Array]) -> Array:
-        return meaning.NUMPY[op](*args)
+    def function(self, op: str) -> Callable[..., Array]:
+        return meaning.NUMPY[op]
 
     def permute(self, array: Array, order: Sequence[int]) -> Array:
         return array.transpose(order)
@@ -42,6 +49,12 @@ class Host:
         if op == "max":
             return x.max(axes, keepdims=True, initial=-np.inf)
         return x.sum(axes, keepdims=True)
+
+    def total(self, op: str, terms: list[Array]) -> Array:
+        """Reduces several vectors to one number."""
+        if op == "max":
+            return np.concatenate([*terms, [-np.inf]]).max()
+        return np.float64(sum([sum(term.tolist()) for term in terms]))
 
     def segments(self, op: str, x: Array, starts: Array) -> Array:
         """Reduces each run of `x` from one of `starts` to the next."""

@@ -2,47 +2,75 @@
 
 from __future__ import annotations
 
+import functools
+import operator
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
-try:
-    # torch.compile's own check, in C++: six times as fast as reading the same from Python.
-    from torch._C._dynamo.guards import TensorGuards
-except ImportError:
-    TensorGuards = None  # type: ignore[assignment,misc]
+_handle = operator.attrgetter("_cdata")
 
 
 class Watch:
-    """Remembers the type, dtype, device, shape and strides of each tensor in a list."""
+    """Remembers each tensor's dtype, device, shape and strides, and reads its pointer afresh.
 
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self._facts = list(map(_facts, tensors))
-        self._guards = _guards(tensors)
+    `given` tensors come anew with each check, and `kept` ones stay the same objects.
+    """
 
-    def holds(self, tensors: Sequence[Any]) -> bool:
-        if self._guards is not None and self._guards.check(*tensors):
-            return True
-        # The fast check also fails on what does not matter here, such as an autocast region.
-        if self._facts != list(map(_facts, tensors)):
-            return False
-        self._guards = _guards(tensors)
-        return True
+    def __init__(self, given: Sequence[torch.Tensor], kept: Sequence[torch.Tensor]) -> None:
+        self._kept = kept
+        self.pointers = np.zeros(len(given) + len(kept), np.int64)
+        self._expected = self._read(given)
+
+    def holds(self, given: Sequence[torch.Tensor]) -> bool:
+        return bool(self._read(given) == self._expected)
+
+    def _read(self, given: Sequence[torch.Tensor]) -> Any:
+        tensors = [*given, *self._kept]
+        if any(tensor.layout is not torch.strided for tensor in given):
+            return None
+        self.pointers[:] = [tensor.data_ptr() for tensor in tensors]
+        return [(t.dtype, t.device, t.shape, t.stride()) for t in tensors]
 
 
-def _facts(t: Any) -> Any:
-    if not isinstance(t, torch.Tensor) or t.layout is not torch.strided:
-        return None
-    return type(t), t.dtype, t.device, t.shape, t.stride(), t.is_neg()
+class CompiledWatch(Watch):
+    def __init__(self, given: Sequence[torch.Tensor], kept: Sequence[torch.Tensor]) -> None:
+        from gradweld.lower.llvm import survey
 
-
-def _guards(tensors: Sequence[torch.Tensor]) -> Any:
-    try:
-        return TensorGuards(
-            *tensors,
-            dynamic_dims_sizes=[list(t.shape) for t in tensors],
-            dynamic_dims_strides=[list(t.stride()) for t in tensors],
+        count, ndim = len(given) + len(kept), max((t.ndim for t in (*given, *kept)), default=0)
+        self._handles = np.zeros(survey.padded(count), np.int64)
+        self._handles[len(given) : count] = list(map(_handle, kept))
+        # torch refuses to swap the insides of a tensor that has a weak reference, which would
+        # leave its handle dangling.
+        self._pins = list(map(weakref.ref, kept))
+        self._facts = bytearray(8 * count * survey.width(ndim))
+        self._kept, self.pointers = kept, np.zeros(count, np.int64)
+        arrays = self._handles, self.pointers, np.frombuffer(self._facts, np.uint8)
+        handles, pointers, facts = (array.ctypes.data for array in arrays)
+        self._survey = functools.partial(
+            survey.function()[0], handles, count, ndim, pointers, facts
         )
-    except TypeError:
-        return None
+        self._expected = bytes(self._read(given))
+
+    def _read(self, given: Sequence[torch.Tensor]) -> Any:
+        self._handles[: len(given)] = list(map(_handle, given))
+        return None if self._survey() else self._facts
+
+
+def watch(given: Sequence[torch.Tensor], kept: Sequence[torch.Tensor]) -> Watch:
+    return (CompiledWatch if _compiles() else Watch)(given, kept)
+
+
+@functools.cache
+def _compiles() -> bool:
+    """Whether the compiled loop is available here, and agrees with Python on a probe."""
+    try:
+        probe = torch.ones(3, 5, device="cpu")[1:]
+        trial = CompiledWatch([probe], [])
+    except Exception:
+        return False
+    found = trial.holds([probe]) and trial.pointers[0] == probe.data_ptr()
+    return bool(found) and not any(trial.holds([other]) for other in (probe.T, probe.double()))

@@ -33,6 +33,7 @@ class Operands:
         return tuple(part.stop - part.start for part in self.region)
 
 
+@torch.no_grad()
 def run(kernel: Kernel, operands: Operands) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     """Does the kernel's stores, and returns its reductions and its results."""
     wanted = {*(i for _, i in kernel.stores), *(i for _, i, _ in kernel.reductions)}

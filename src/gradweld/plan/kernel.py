@@ -94,7 +94,8 @@ def build(
 
     roots = [*(node for _, node in stores), *(node.args[0] for node in reductions), *results]
     for node in ir.walk(roots, inside):
-        op, args, attr = node.op, (), node.attr
+        op, attr = node.op, node.attr
+        args: tuple[Node, ...] = ()
         if op in ("load", "call"):
             op, attr = "load", number(streams, attr if op == "load" else node)
         elif node.extent == SCALAR and op != "const":
@@ -102,7 +103,7 @@ def build(
         elif node.extent:
             op, attr = "unit", number(units, node)
         else:
-            op, args = _contract(node)  # type: ignore[assignment]
+            op, args = _contract(node)
         places[node] = len(code)
         code.append(Instruction(op, node.kind, tuple(places[arg] for arg in args), attr))
 

@@ -11,7 +11,7 @@ import torch
 from gradweld.ir import node as ir
 from gradweld.ir.node import ELEMENT, Node
 from gradweld.ir.program import WEIGHT, Program
-from gradweld.plan import kernel
+from gradweld.plan import codecs, kernel
 from gradweld.plan.kernel import Pass
 from gradweld.plan.timeline import Timeline, round_at
 
@@ -64,7 +64,9 @@ class Planner:
         found = self._plans.get((program, dtypes))
         if found is None:
             types = dict(dtypes)
-            found = _plan(program, self.timeline, real_type(types[WEIGHT]), types)
+            found = _plan(
+                codecs.coded(program, types), self.timeline, real_type(types[WEIGHT]), types
+            )
             self._plans[program, dtypes] = found
         return found
 

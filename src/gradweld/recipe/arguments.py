@@ -10,6 +10,7 @@ import typing
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -81,7 +82,8 @@ class Argument:
 
     def checked(self, value: Any, owner: str) -> Any:
         """`value` in plain Python types. Schedules and tensors stay as they are."""
-        if self.is_object:
+        # The first test is the path of a scheduled number, on every step.
+        if (type(value) is float and self._takes_float and value in self.range) or self.is_object:  # type: ignore[operator]
             return value
         try:
             if self.choices is not None:
@@ -107,14 +109,18 @@ class Argument:
         off = Mark.ZERO_IS_OFF in self.marks and not callable(value) and value == 0
         return None if off else Mark.TRACED
 
-    @property
+    @cached_property
+    def _takes_float(self) -> bool:
+        return self.range is not None and not (self.whole or isinstance(self.default, tuple))
+
+    @cached_property
     def is_object(self) -> bool:
         return Mark.OBJECT in self.marks
 
     def numbers(self, value: Any, scheduled: bool) -> Iterator[tuple[int, float]]:
         """The traced numbers in a checked value that holds no schedule, each with its index."""
         for index, item in enumerate(value if isinstance(value, tuple) else (value,)):
-            if self.form(item) is Mark.TRACED or (scheduled and _is_number(item)):
+            if (scheduled and _is_number(item)) or self.form(item) is Mark.TRACED:
                 yield index, float(item)
 
     def scheduled(self, value: Any) -> bool:
@@ -168,6 +174,8 @@ class Argument:
 
 
 def _is_number(value: Any) -> bool:
+    if type(value) is float:
+        return True
     if isinstance(value, torch.Tensor):
         return value.numel() == 1
     return isinstance(value, numbers.Real) and not isinstance(value, bool)

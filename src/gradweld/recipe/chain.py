@@ -13,8 +13,8 @@ from gradweld.ir import node as ir
 from gradweld.ir.program import Program, State
 from gradweld.recipe.arguments import Mark
 from gradweld.recipe.resolve import Recipe
-from gradweld.recipe.transform import Arguments, Definition, returned
-from gradweld.trace.frame import STEP, Frame, Phase, StateView
+from gradweld.recipe.transform import Arguments, Definition, blamed, returned
+from gradweld.trace.frame import STEP, Frame, Phase, StateView, Trait
 from gradweld.trace.value import Value
 
 Form = tuple[tuple[str, Any], ...]
@@ -25,7 +25,7 @@ class Signature(NamedTuple):
 
     links: tuple[tuple[int, Form], ...]
     ndim: int
-    partnered: bool
+    traits: frozenset[Trait]
 
 
 class Link(NamedTuple):
@@ -60,7 +60,7 @@ def links_of(recipe: Recipe, signature: Signature) -> list[Link]:
 
 def trace(recipe: Recipe, signature: Signature, phase: Phase, name: str) -> Program:
     """The program for one kind of call. `name` is a parameter to cite in errors."""
-    frame = Frame(signature.ndim, phase, signature.partnered)
+    frame = Frame(signature.ndim, phase, signature.traits)
     links = links_of(recipe, signature)
 
     def run(hook: str, part: list[Link]) -> None:
@@ -81,7 +81,7 @@ def trace(recipe: Recipe, signature: Signature, phase: Phase, name: str) -> Prog
 
 def trace_view(recipe: Recipe, signature: Signature, name: str) -> Program | None:
     """A program whose one output is the weight to evaluate with, if any transform has one."""
-    frame = Frame(signature.ndim, Phase(), signature.partnered)
+    frame = Frame(signature.ndim, Phase(), signature.traits)
     for link in reversed(links_of(recipe, signature)):
         if link.definition.view is not None:
             with _tracing(frame, link, name) as s:
@@ -92,11 +92,9 @@ def trace_view(recipe: Recipe, signature: Signature, name: str) -> Program | Non
 
 @contextmanager
 def _tracing(frame: Frame, link: Link, name: str) -> Iterator[StateView]:
-    try:
-        with frame.tracing(link.position):
-            yield StateView(frame, link.states)
-    except (RecipeError, AttributeError, TypeError) as error:
-        raise RecipeError(f"{link.definition.__name__}, on {name}: {error}") from error
+    culprit = f"{link.definition.__name__}, on {name}"
+    with blamed(culprit, AttributeError, TypeError), frame.tracing(link.position):
+        yield StateView(frame, link.states)
 
 
 def _traced(position: int, key: str, form: Any, index: int = 0) -> Any:

@@ -25,6 +25,11 @@ class Parameter:
     names: list[str] = field(default_factory=list)
     owners: list[type] = field(default_factory=list)
 
+    def whole(self, tensor: torch.Tensor | None = None) -> torch.Tensor:
+        """All of the weight, or of a tensor that is sharded like it."""
+        tensor = (self.tensor if tensor is None else tensor).detach()
+        return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
 
 @dataclass
 class Source:
@@ -40,7 +45,7 @@ def collect(model: Any, first_number: int = 0) -> list[Source]:
     if isinstance(model, nn.Module):
         groups = [(list(_in_module(model, "")), {})]
     else:
-        items = list(model.items()) if isinstance(model, Mapping) else _ordered(model)
+        items: list[Any] = list(model.items()) if isinstance(model, Mapping) else _ordered(model)
         if not (items and all(isinstance(item, dict) for item in items)):
             items = [{"params": items}]
         groups = [_read_group(item) for item in items]

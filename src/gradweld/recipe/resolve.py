@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Union
+from itertools import pairwise
+from typing import Any, TypeAlias
+
+from torch.nn.modules.conv import _ConvNd
 
 from gradweld.errors import RecipeError
 from gradweld.recipe.arguments import nearest
 from gradweld.recipe.directives import Freeze, Override
 from gradweld.recipe.parameters import Parameter, Source
 from gradweld.recipe.selectors import ByClass, ByName, everything
-from gradweld.recipe.transform import Definition, Stage, Transform
+from gradweld.recipe.transform import Definition, Stage, Transform, blamed
+from gradweld.trace.frame import Trait
 
 Entry = Transform | Freeze | Override
-RecipeLike = Union[Entry, Sequence["RecipeLike"]]
+RecipeLike: TypeAlias = Entry | Sequence["RecipeLike"]
 
 
 @dataclass(eq=False)
@@ -24,6 +28,12 @@ class Member:
     parameter: Parameter
     chain: tuple[int, ...]
     partner: Parameter | None = None
+
+    @property
+    def traits(self) -> frozenset[Trait]:
+        convolution = any(issubclass(owner, _ConvNd) for owner in self.parameter.owners)
+        found = {Trait.PARTNERED: self.partner is not None, Trait.CONVOLUTION: convolution}
+        return frozenset(trait for trait, holds in found.items() if holds)
 
 
 @dataclass(eq=False)
@@ -108,7 +118,7 @@ class Recipe:
     def _check_order(self) -> None:
         given = list(self.transforms.values())
         right = sorted(given, key=lambda transform: transform.definition.stage)
-        for early, late in zip(given, given[1:], strict=False):
+        for early, late in pairwise(given):
             if late.definition.stage < early.definition.stage:
                 raise RecipeError(
                     f"{late.definition.__name__} must come before {early.definition.__name__}: "
@@ -159,12 +169,14 @@ class Recipe:
             found.update((position, "has", key) for key in arguments)
             if entry.values.keys() & arguments.keys():
                 overrides.append(position)
-        self._check_exclusive(parameter, chain)
+        self._check_chain(parameter, chain)
         return rule, tuple(overrides), tuple(chain)
 
-    def _check_exclusive(self, parameter: Parameter, chain: list[int]) -> None:
+    def _check_chain(self, parameter: Parameter, chain: list[int]) -> None:
         taken: dict[type, Transform] = {}
         for transform in (self.transforms[position] for position in chain):
+            with blamed(f"{transform.definition.__name__}, on {parameter.name}"):
+                transform.definition.accept(transform.arguments, parameter)
             if transform.definition.exclusive:
                 first = taken.setdefault(type(transform.definition), transform)
                 if first is not transform:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Union
 
@@ -77,6 +77,11 @@ def select(*on: On) -> Selector:
         "on= takes a glob, a compiled regex, a module class, a predicate (name, parameter) "
         f"or a list of these; got {type(one).__name__}"
     )
+
+
+def named(names: Iterable[str]) -> Selector:
+    """The parameters with exactly these names."""
+    return select(*(ByName(name, re.compile(re.escape(name))) for name in dict.fromkeys(names)))
 
 
 def restored(state_dict: Mapping[str, Any]) -> Selector:

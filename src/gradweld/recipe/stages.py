@@ -37,7 +37,7 @@ class Rule(Definition):
         lr = arguments["lr"] * arguments["lr_scale"]
         own = {name: lr if name == "lr" else arguments[name] for name in self._own}
         step = returned(self.function(frame.g, frame.p, s, **own), "a direction")
-        if "weight_decay" not in own:
+        if "weight_decay" not in own or own.get("decoupled_weight_decay") is True:
             # A product, as in torch: p - lr * weight_decay * p rounds differently in fp32.
             frame.p = frame.p * (1 - lr * arguments["weight_decay"])
         frame.p = frame.p - (step if "lr" in own else lr * step)
@@ -47,6 +47,8 @@ class Rule(Definition):
         for name, default in self._defaults.items():
             kind = _Parameter.KEYWORD_ONLY if name == "lr_scale" else _POSITIONAL
             parameter = own.get(name, _Parameter(name, kind, default=default))
+            if name == "lr" and parameter.default is REQUIRED:
+                parameter = parameter.replace(default=default)
             if not hasattr(parameter.annotation, "__metadata__"):
                 parameter = parameter.replace(annotation=NonNegative)
             own[name] = parameter

@@ -5,7 +5,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, ClassVar
@@ -91,7 +92,9 @@ class Definition:
             raise RecipeError(f"{name}: {error}. Write {name}{self.__signature__}") from None
         bound.apply_defaults()
         values = {k: spec.checked(bound.arguments[k], name) for k, spec in self.arguments.items()}
-        return Transform(self, values, self.selector(values) if on is None else select(on))
+        with blamed(name):
+            self.check(values)
+        return Transform(self, values, self.selector(values, None if on is None else select(on)))
 
     def __repr__(self) -> str:
         return f"<transform {self.__name__}{self.__signature__}>"
@@ -105,20 +108,29 @@ class Definition:
         self.view = view
         return view
 
-    def selector(self, arguments: Arguments) -> Selector:
-        """What the transform acts on when `on=` is left out."""
-        return self.on
+    def check(self, arguments: Arguments) -> None:
+        """Refuses what the arguments' annotations cannot."""
+
+    def selector(self, arguments: Arguments, on: Selector | None) -> Selector:
+        """What the transform acts on, given the user's `on=`."""
+        return self.on if on is None else on
+
+    def accept(self, arguments: Arguments, parameter: Parameter) -> None:
+        """Refuses a parameter that the transform cannot act on."""
 
     def states(self, ndim: int) -> Sequence[State]:
         return self.state
 
-    def partners(self, arguments: Arguments, named: Mapping[str, Parameter]) -> dict[str, str]:
+    def partners(self, arguments: Arguments, known: Mapping[str, Parameter]) -> dict[str, str]:
         """For each parameter whose update reads another one, the other's name."""
         return {}
 
     def initial(self, arguments: Arguments, parameter: Parameter, seed: int) -> Arguments:
         """The state that does not start at zero, by declared name: numbers or whole tensors."""
         return {}
+
+    def begin(self, weight: torch.Tensor, state: Mapping[str, Any], parameter: Parameter) -> None:
+        """May change the weight once, when the optimizer takes it on."""
 
     def due(self, arguments: Arguments, updates: int) -> bool:
         """Whether a periodic transform's turn comes with the update after `updates`."""
@@ -166,6 +178,16 @@ class Definition:
                 f"without 'step', which is always there; got {state!r}"
             )
         return states
+
+
+@contextmanager
+def blamed(culprit: str, *others: type[Exception]) -> Iterator[None]:
+    """Puts `culprit` before the message of a RecipeError, and turns `others` into one."""
+    caught: tuple[type[Exception], ...] = (RecipeError, *others)
+    try:
+        yield
+    except caught as error:
+        raise RecipeError(f"{culprit}: {error}") from error
 
 
 def returned(result: Any, what: str) -> Value:

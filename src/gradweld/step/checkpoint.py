@@ -13,14 +13,14 @@ import torch
 from gradweld.errors import CheckpointError, RecipeError
 from gradweld.ir.node import SCALAR
 from gradweld.ir.program import HELD, State
-from gradweld.recipe.chain import Signature
+from gradweld.recipe.chain import Form, Signature
 from gradweld.recipe.transform import show
 from gradweld.step.groups import SCHEDULER_TRACES, GroupValues, plainly
 from gradweld.step.interrupts import uninterrupted
 from gradweld.step.progress import FORMAT, Progress
 from gradweld.step.roster import PROGRESS, RULE, Roster
 from gradweld.step.saved import Entry, Saved
-from gradweld.step.state import Slot, fitted
+from gradweld.step.state import Slot
 
 _STRUCTURE = {"params", "param_names", PROGRESS, RULE}
 # Arguments that most rules have, and that so say nothing about which rule saved a group.
@@ -78,6 +78,7 @@ def load(roster: Roster, checkpoint: Any, strict: bool, hyperparameters: bool) -
 class _Load:
     def __init__(self, roster: Roster, saved: Saved, hyperparameters: bool) -> None:
         self.roster = roster
+        self._fitted = roster.store.fitted
         self.foreign = saved.progress is None
         self.result = Loaded([], [])
         self.problems: list[str] = []
@@ -88,7 +89,7 @@ class _Load:
             self.result.dropped.extend(_labels(entry.name, entry.state or ()))
 
         self.updates: list[dict[str, Any]] = []
-        forms = []
+        forms: list[Form] = []
         for (values, members), group in zip(roster.groups, roster.param_groups, strict=True):
             sources = {id(matched[s].group): matched[s].group for s in members if s in matched}
             if not members and len(saved.groups) == len(roster.groups):
@@ -123,6 +124,8 @@ class _Load:
             theirs = source[RULE].get("name")
         else:
             theirs = name if not own or own & source.keys() else "another rule"
+            coupled = source.get("decoupled_weight_decay") is False and source.get("weight_decay")
+            theirs = "adam" if theirs == "adamw" and coupled else theirs
         problem = f"it was saved by {theirs}, where this recipe has {name}"
         if theirs != name and problem not in self.problems:
             self.problems.append(problem)
@@ -186,7 +189,7 @@ class _Load:
         if loaded or slot.tensor.requires_grad:
             missing = [state for state in states if state.key not in loaded]
             starts = self.roster.initial(slot, signature) if missing else {}
-            loaded |= {s.key: fitted(slot, s, starts.get(s.key, 0.0), False) for s in missing}
+            loaded |= {s.key: self._fitted(slot, s, starts.get(s.key, 0.0)) for s in missing}
         return loaded
 
     def _tensor(self, slot: Slot, state: State, value: Any) -> Any:
@@ -195,7 +198,7 @@ class _Load:
             if not isinstance(value, kinds) or getattr(value, "is_meta", False):
                 raise RecipeError(f"{state.key} of {slot.name} is not a tensor with values")
             # Trainers load what they have just saved; that needs no copy.
-            return fitted(slot, state, value, copy=value is not slot.state.get(state.key))
+            return self._fitted(slot, state, value, copy=value is not slot.state.get(state.key))
         except RecipeError as error:
             self.problems.append(str(error))
             return None

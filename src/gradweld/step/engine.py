@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import operator
 import warnings
-from collections import OrderedDict
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -33,17 +34,13 @@ class Engine:
 
     def __init__(self, roster: Roster) -> None:
         self.roster = roster
-        self.window = Window()
+        self.window = Window(roster.slots, roster.tensors)
         self.report = Report(loss_scale=roster.progress.loss_scale)
         # Inside `averaged()`.
         self.swapped = False
-        self._runs: OrderedDict[Any, Run] = OrderedDict()
-        self._edition = 0
         self._sparse_gradients = False
+        self._scaler_waiting = False
         self._warned: set[str] = set()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_runs": OrderedDict()}
 
     def refuse_if_swapped(self, action: str) -> None:
         if self.swapped:
@@ -52,24 +49,30 @@ class Engine:
                 "weights. Leave the `with` block first"
             )
 
-    def follow_roster(self) -> None:
-        if self._edition != self.roster.edition:
-            self._edition = self.roster.edition
-            self._runs.clear()
-            self.window.follow(self.roster.slots)
-
-    def add(self, given: Any) -> None:
-        self.roster.add(given)
-        self.follow_roster()
-
     def load(self, saved: Any, strict: bool, hyperparameters: bool) -> checkpoint.Loaded:
         self.inputs(advance=False)
         loaded = checkpoint.load(self.roster, saved, strict, hyperparameters)
-        self.follow_roster()
         self.report = self._report()
         return loaded
 
+    def expect_outside_scaler(self) -> None:
+        self._scaler_waiting = any(gradient is not None for gradient in self.window.gradients())
+
+    def notice_outside_skip(self) -> None:
+        """An outside GradScaler skips by not calling `step`. The report must not be the old one."""
+        if not self._scaler_waiting:
+            return
+        pairs = zip(self.roster.slots, self.window.gradients(), strict=True)
+        present = [(slot, gradient) for slot, gradient in pairs if gradient is not None]
+        culprit = next((s.name for s, g in present if not g.to_dense().isfinite().all()), None)
+        if culprit or not present:
+            self._scaler_waiting = False
+            self.roster.progress.skips += 1
+            self.report = self._report(skipped=True, culprit=culprit)
+
     def zero_grad(self, set_to_none: bool) -> None:
+        self.notice_outside_skip()
+        self._scaler_waiting = False
         roster = self.roster
         tensors = [tensor for group in roster.param_groups for tensor in group["params"]]
         for tensor in tensors + [parameter.tensor for parameter in roster.frozen + roster.idle]:
@@ -87,6 +90,7 @@ class Engine:
         gradients = self.window.gradients()
         claim = self.window.claim(gradients)
         self._check_claim(claim, gradients)
+        self._scaler_waiting = False
         self._apply(self._phase(fresh=True), gradients, claim, inputs)
 
     def flush(self) -> None:
@@ -104,7 +108,6 @@ class Engine:
     def inputs(self, advance: bool) -> Inputs:
         roster = self.roster
         shared, by_group = roster.numbers(advance)
-        self.follow_roster()
         shared = {key: np.float64(number) for key, number in shared.items()}
         return Inputs(shared, by_group, roster.store.counters, roster.progress.updates)
 
@@ -114,6 +117,11 @@ class Engine:
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def _check_claim(self, claim: Claim, gradients: Gradients) -> None:
+        if self._scaler_waiting and claim.weight is not None:
+            raise RecipeError(
+                "an outside GradScaler has changed the gradients of a weighted window. Drop it, "
+                'and give the optimizer loss_scale="dynamic"'
+            )
         unweighted = claim.weight is None and self.window.expects_weight
         unscaled = claim.scale is None and self.roster.settings.loss_scale is not None
         if (unweighted or unscaled) and any(gradient is not None for gradient in gradients):
@@ -139,14 +147,15 @@ class Engine:
 
     def _apply(self, phase: Phase, gradients: Gradients, claim: Claim, inputs: Inputs) -> None:
         settings, progress = self.roster.settings, self.roster.progress
-        weight = 1.0 if claim.weight is None else claim.weight
+        arrived = any(gradient is not None for gradient in gradients)
+        weight = arrived * (1.0 if claim.weight is None else claim.weight)
         loss_scale = claim.scale or progress.loss_scale
         scale = 0.0 if weight == 0 else 1 / (loss_scale * (weight if settings.average else 1))
         inputs.shared[SCALE.attr] = np.float64(scale)
-        inputs.shared[CALL_WEIGHT.attr] = np.float64(weight * phase.fresh)
+        inputs.shared[CALL_WEIGHT.attr] = np.float64(weight)
         inputs.shared[HELD_WEIGHT.attr] = np.float64(progress.held_weight)
 
-        with torch.no_grad(), np.errstate(all="ignore"):
+        with np.errstate(all="ignore"):
             run = self._bound_run(phase, gradients)
             try:
                 finite = run.measure(inputs, settings.guarded and phase.fresh and bool(run.batches))
@@ -160,7 +169,7 @@ class Engine:
                     return self._skip(run.culprit(), facts)
                 with uninterrupted():
                     updated = run.write()
-                    self._count(phase, weight, updated, any(g is not None for g in gradients))
+                    self._count(phase, weight, updated)
                     self.report = self._report(updated=updated, **facts)
                     if phase.fresh:
                         self.window.end()
@@ -168,14 +177,14 @@ class Engine:
                 run.memory.release()
         self._deliver(run)
 
-    def _count(self, phase: Phase, weight: float, updated: bool, arrived: bool) -> None:
+    def _count(self, phase: Phase, weight: float, updated: bool) -> None:
         progress = self.roster.progress
         progress.updates += updated
-        if arrived and weight:
+        if weight:
             progress.pass_guard(self.roster.settings.dynamic)
         if not phase.hold:
             progress.held_calls, progress.held_weight = 0, 0.0
-        elif arrived:
+        else:
             progress.held_calls += 1
             progress.held_weight += weight
 
@@ -218,10 +227,10 @@ class Engine:
         held = b""
         if not phase.hold and HELD.key in roster.store.counters:
             held = (roster.store.counters[HELD.key] > 0).tobytes()
-        key = (phase, bytes([gradient is None for gradient in gradients]), held)
+        key = (phase, bytes(map(operator.is_, gradients, repeat(None))), held)
         if self._sparse_gradients:
             gradients = self._densified(gradients)
-        run = self._runs.get(key)
+        run: Run | None = roster.runs.pop(key, None)
         if run is None or not run.memory.bind(gradients):
             gradients = self._densified(gradients)
             active = [
@@ -232,17 +241,19 @@ class Engine:
             run = self._new_run(phase, active, gradients)
             bound = run.memory.bind(gradients)
             assert bound
-        self._runs[key] = run
-        self._runs.move_to_end(key)
-        while len(self._runs) > _RUNS_KEPT:
-            self._runs.popitem(last=False)
+        roster.runs[key] = run
+        if len(roster.runs) > _RUNS_KEPT:
+            del roster.runs[next(iter(roster.runs))]
         return run
 
     def _densified(self, gradients: Gradients) -> Gradients:
         if all(g is None or g.layout is torch.strided for g in gradients):
             return gradients
         self._sparse_gradients = True
-        return [g if g is None or g.layout is torch.strided else g.to_dense() for g in gradients]
+        return [
+            g if g is None or g.layout is torch.strided else g.detach().to_dense()
+            for g in gradients
+        ]
 
     def _new_run(self, phase: Phase, slots: list[Slot], gradients: Gradients) -> Run:
         roster = self.roster

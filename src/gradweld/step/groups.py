@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +15,8 @@ from gradweld.recipe.transform import Arguments, Definition, show
 # What torch's schedulers leave in a group, by the value that they drive.
 SCHEDULER_TRACES = {"lr": "initial_lr", "betas": "max_momentum", "momentum": "max_momentum"}
 
+_UNSEEN = ...
+
 
 class Values:
     """The arguments of one transform. For a rule, there is one of these for each group."""
@@ -28,7 +29,7 @@ class Values:
         self.scheduled = [name for name, value in declared.items() if known[name].scheduled(value)]
         self.form: Form = form_of(definition, declared)
         self._numbers: dict[Key, float] = {}
-        self._last: Any = None
+        self._last: dict[str, Any] = {}
 
     def at(self, updates: int) -> dict[str, Any]:
         """The scheduled values after `updates` updates."""
@@ -40,23 +41,29 @@ class Values:
     def numbers(self, values: Arguments) -> dict[Key, float]:
         """Checks `values`, which hold no schedule, and gives the numbers that programs read."""
         known = self.definition.arguments
-        current = [values[name] for name in known]
-        if self._last is None or not all(map(operator.is_, current, self._last)):
-            checked = self.checked(values, self.definition.__name__)
-            self.form = self.form_for(checked)
-            self._numbers = {
-                ("argument", self.position, name, index): number
-                for name, spec in known.items()
-                for index, number in spec.numbers(checked[name], name in self.scheduled)
-            }
+        for name, spec in known.items():
+            value = values[name]
+            if value is self._last.get(name, _UNSEEN):
+                continue
+            checked = self._checked(name, value, self.definition.__name__)
+            scheduled = name in self.scheduled
+            for index, number in spec.numbers(checked, scheduled):
+                self._numbers["argument", self.position, name, index] = number
+            if not scheduled:
+                self.form = tuple((k, spec.form(checked) if k == name else f) for k, f in self.form)
             # A tensor or a list can change in place, and must be read every time.
-            self._last = None if any(map(_mutable, current)) else current
+            self._last[name] = _UNSEEN if _mutable(value) else value
         return self._numbers
 
     def checked(self, values: Arguments, owner: str) -> dict[str, Any]:
-        known = self.definition.arguments
-        checked = {name: spec.checked(values[name], owner) for name, spec in known.items()}
-        for name in (name for name, value in checked.items() if known[name].scheduled(value)):
+        return {
+            name: self._checked(name, values[name], owner) for name in self.definition.arguments
+        }
+
+    def _checked(self, name: str, value: Any, owner: str) -> Any:
+        spec = self.definition.arguments[name]
+        checked = spec.checked(value, owner)
+        if type(checked) is not float and spec.scheduled(checked):
             raise RecipeError(f"{owner}: a schedule for {name} belongs in the recipe")
         return checked
 

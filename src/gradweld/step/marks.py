@@ -51,6 +51,10 @@ class Marks:
         pairs = enumerate(zip(self._references, gradients, strict=False))
         return [i for i, (ref, g) in pairs if g is not None and ref is not None and ref() is g]
 
+    def first_lost(self, gradients: Gradients) -> int | None:
+        pairs = enumerate(zip(self._references, gradients, strict=False))
+        return next((i for i, (ref, g) in pairs if ref is not None and g is None), None)
+
     def first_changed(self, gradients: Gradients) -> int:
         return next((i for i in range(len(self._versions)) if not self.same(gradients, i)), 0)
 

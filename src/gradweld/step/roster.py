@@ -6,8 +6,10 @@ that either is as the last step left it.
 
 from __future__ import annotations
 
+import functools
+import itertools
 import operator
-from collections import defaultdict
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,6 +28,7 @@ from gradweld.step.programs import Programs
 from gradweld.step.progress import FORMAT, Progress
 from gradweld.step.settings import Settings
 from gradweld.step.state import Slot, Store, check_trainable
+from gradweld.step.tracked import Cache, Entries, States
 
 # The keys of a group that belong to gradweld.
 PROGRESS, RULE = "gradweld", "gradweld_rule"
@@ -38,7 +41,7 @@ class Roster:
         self.model = model
         self.progress = Progress(FORMAT, settings.first_scale)
         self.param_groups: list[dict[str, Any]] = []
-        self.state: defaultdict[torch.Tensor, Any] = defaultdict(dict)
+        self.state: Any = States(dict)
         # In the order of `param_groups`.
         self.slots: list[Slot] = []
         self.groups: list[tuple[GroupValues, list[Slot]]] = []
@@ -51,16 +54,16 @@ class Roster:
             for position, transform in recipe.transforms.items()
             if position not in recipe.rules
         }
-        self.store = Store()
-        # Counts the changes after which nothing built on the roster may be used again.
-        self.edition = 0
+        self.store = Store(0)
+        self.runs = Cache()
+        self.tensors: list[torch.Tensor] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("programs", "store")}
+        return {k: v for k, v in vars(self).items() if k not in ("programs", "store", "runs")}
 
     def restore(self) -> None:
         """Rebuilds what a copy or a pickle leaves out."""
-        self.store = Store()
+        self.runs = Cache()
         for group in self.param_groups:
             group[PROGRESS] = vars(self.progress)
         self.rebuild()
@@ -99,6 +102,10 @@ class Roster:
             if any("betas" in rule.arguments for rule in self.recipe.rules.values()):
                 values.borrow_betas(self.param_groups[-1])
         self.rebuild()
+        with torch.no_grad():
+            for slot in (slot for slot in slots if slot.state):
+                for transform in (self.recipe.transforms[i] for i in slot.member.chain):
+                    transform.definition.begin(slot.tensor, slot.state, slot.member.parameter)
         for parameter in assignment.stopped:
             parameter.tensor.requires_grad_(False)
 
@@ -113,7 +120,7 @@ class Roster:
             Signature(
                 tuple((position, forms[position]) for position in slot.member.chain),
                 slot.tensor.ndim,
-                slot.partner is not None,
+                slot.member.traits,
             )
             for slot in members
         ]
@@ -132,25 +139,30 @@ class Roster:
 
     def rebuild(self) -> None:
         """Traces the programs, and gives each parameter the state that they need."""
-        self._forms = None
-        self.edition += 1
+        self.runs.expire()
         forms = [values.form for values, _ in self.groups]
         self.programs, signatures = self.programs_for(self.groups, forms)
-        self.store.resize(len(self.slots))
+        self.store = Store(len(self.slots))
+        self.tensors[:] = [slot.tensor for slot in self.slots]
+        if not isinstance(self.state, States):
+            self.state = States(dict, self.state)
         for slot, signature in zip(self.slots, signatures, strict=True):
+            if not isinstance(self.state[slot.tensor], Entries):
+                self.state[slot.tensor] = Entries(self.state[slot.tensor])
             slot.signature, slot.state = signature, self.state[slot.tensor]
             if slot.tensor.requires_grad or slot.state:
                 self.conform(slot)
-        self._tensors = [slot.tensor for slot in self.slots]
-        self._states = [slot.state for slot in self.slots]
-        self._forms = forms
+        runs = weakref.ref(self.runs)
+        for tracked in (self.state, *map(self.state.get, self.tensors)):
+            tracked.changed = functools.partial(_expire, runs)
+        self._forms, self.runs.stale = forms, False
 
     def conform(self, slot: Slot) -> None:
         self.store.conform(slot, self.programs.states[slot.signature], lambda: self.initial(slot))
 
     def initial(self, slot: Slot, signature: Signature | None = None) -> dict[str, Any]:
         """The values of the state that does not start at zero."""
-        starts = {}
+        starts: dict[str, Any] = {}
         for link in chain.links_of(self.recipe, signature or slot.signature):
             values = self.others.get(link.position) or self.groups[slot.group][0]
             arguments = {**values.declared, **values.at(0)}
@@ -173,12 +185,7 @@ class Roster:
             if advance:
                 values.advance(group, updates)
             by_group.append(values.read(group))
-        if (
-            swapped
-            or self._forms != [values.form for values, _ in self.groups]
-            or not all(map(operator.is_, map(self.state.get, self._tensors), self._states))
-            or not self.store.intact()
-        ):
+        if swapped or self.runs.stale or self._forms != [v.form for v, _ in self.groups]:
             self.rebuild()
         return shared, by_group
 
@@ -208,9 +215,9 @@ class Roster:
             raise RecipeError(
                 "parameters were added to or taken from param_groups. Use add_param_group"
             )
-        tensors = [tensor for each in lists for tensor in each]
-        if all(map(operator.is_, tensors, self._tensors)):
+        if all(map(operator.is_, itertools.chain(*lists), self.tensors)):
             return False
+        tensors = list(itertools.chain(*lists))
         for slot, tensor in zip(self.slots, tensors, strict=True):
             if tensor.shape != slot.tensor.shape:
                 raise RecipeError(
@@ -255,3 +262,9 @@ class Roster:
                 raise RecipeError(f"{slot.name} is not a leaf tensor, so it gets no gradient")
             routes.choose(self.settings.backend, slot)
         layout.refuse_overlap([slot.tensor for slot in trained], lambda i: trained[i].name)
+
+
+def _expire(runs: weakref.ref[Cache]) -> None:
+    # A weak reference, as the runs hold the state: a cycle would keep it all until a collection.
+    if (cache := runs()) is not None:
+        cache.expire()

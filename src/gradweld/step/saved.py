@@ -76,7 +76,7 @@ class Saved:
             slots = {slot.member.parameter: slot for slot in roster.slots}
             return [slots[parameter] for parameter in roster.parameters if parameter in slots]
         raise CheckpointError(
-            f"without names on both sides, a checkpoint is matched by position, but its groups hold "
+            "without names on both sides a checkpoint is matched by position, but its groups hold "
             f"{theirs} parameters and this optimizer's hold {ours}"
         )
 
@@ -117,7 +117,7 @@ def _progress(groups: Sequence[Mapping[str, Any]]) -> Progress | None:
         for field in dataclasses.fields(Progress):
             value = record.get(field.name) if version == FORMAT else None
             kinds = int if field.type == "int" else int | float
-            if not isinstance(value, kinds) or not 0 <= value < math.inf:  # type: ignore[operator]
+            if not isinstance(value, kinds) or not 0 <= value < math.inf:
                 raise CheckpointError(f"the checkpoint is damaged: its {field.name} is {value!r}")
     if not records:
         return None

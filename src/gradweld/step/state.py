@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -20,6 +18,7 @@ from gradweld.launch.item import Item
 from gradweld.plan.passes import real_type
 from gradweld.recipe.chain import Signature
 from gradweld.recipe.resolve import Member
+from gradweld.step.arena import Arena
 
 _DTYPES = (torch.float32, torch.float64)
 
@@ -36,29 +35,11 @@ class Store:
     """Counters such as `step` are 0-d views into one fp64 table for each key, on the host, so
     that a step reads and advances thousands of them at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, size: int) -> None:
         self.counters: dict[str, npt.NDArray[np.float64]] = {}
-        # For each key of state that no kernel watches: the dicts, and what they should hold.
-        self._small: dict[str, dict[int, tuple[dict[str, Any], torch.Tensor]]] = {}
-        self._lists: list[tuple[str, list[dict[str, Any]], list[torch.Tensor]]] | None = None
-        self._size = 0
-
-    def resize(self, size: int) -> None:
-        """Starts new tables. `conform` moves each parameter's counters over."""
-        self.__init__()  # type: ignore[misc]
+        self._views: dict[tuple[str, int], torch.Tensor] = {}
         self._size = size
-
-    def intact(self) -> bool:
-        """Whether nobody has replaced or removed a counter or other small state."""
-        if self._lists is None:
-            self._lists = [
-                (key, [d for d, _ in pairs.values()], [t for _, t in pairs.values()])
-                for key, pairs in self._small.items()
-            ]
-        return all(
-            all(map(operator.is_, map(dict.get, dicts, repeat(key)), tensors))
-            for key, dicts, tensors in self._lists
-        )
+        self._arena = Arena()
 
     def conform(
         self, slot: Slot, states: Sequence[State], initial: Callable[[], dict[str, Any]]
@@ -66,27 +47,43 @@ class Store:
         """Allocates what is missing, and moves the rest to the weight's device, type and layout."""
         check_trainable(slot.tensor, slot.name)
         starts = initial() if any(state.key not in slot.state for state in states) else {}
-        values = {
-            state: fitted(slot, state, slot.state.get(state.key, starts.get(state.key, 0.0)), False)
-            for state in states
-        }
-        self.install(slot, values.items())
+        for state in states:
+            old = slot.state.get(state.key, starts.get(state.key, 0.0))
+            if state.extent != SCALAR:
+                new = self.fitted(slot, state, old)
+            elif (new := self._views.get((state.key, slot.number))) is not old:
+                new = self._counter(state.key, slot.number, self.fitted(slot, state, old))
+            if new is not slot.state.get(state.key):
+                # Not through the dict's own method: this is no outside change.
+                dict.__setitem__(slot.state, state.key, new)
 
-    def install(self, slot: Slot, values: Iterable[tuple[State, Any]]) -> None:
-        for state, value in values:
-            known = self._small.get(state.key, {}).get(slot.number)
-            if state.extent == SCALAR:
-                if state.key not in self.counters:
-                    self.counters[state.key] = np.zeros(self._size)
-                table = self.counters[state.key]
-                table[slot.number] = value
-                value = known[1] if known else torch.from_numpy(table[slot.number, ...])
-            slot.state[state.key] = value
-            if state.extent is not None and not (
-                known and known[0] is slot.state and known[1] is value
-            ):
-                self._small.setdefault(state.key, {})[slot.number] = slot.state, value
-                self._lists = None
+    def fitted(self, slot: Slot, state: State, value: Any, copy: bool = False) -> Any:
+        """A number or tensor as this state of this parameter; a counter as a float."""
+        weight, shape = slot.tensor, shape_of(state, slot.tensor)
+        given = isinstance(value, torch.Tensor)
+        if given and value.shape != shape and (shape or value.numel() != 1):
+            raise RecipeError(
+                f"{state.key} of {slot.name} has shape {tuple(value.shape)}, where the parameter, "
+                f"of shape {tuple(weight.shape)}, needs {shape}"
+            )
+        if state.extent == SCALAR:
+            return float(value)
+        dtype = torch.bool if state.storage == "mask" else real_type(weight.dtype)
+        strides = layout.dense(weight) if state.extent is None else layout.contiguous(shape)
+        fits = given and (value.dtype, value.device, value.shape) == (dtype, weight.device, shape)
+        if fits and not copy and layout.lies_as(value, strides):
+            return value
+        # State made in inference mode could never be written outside it.
+        with torch.inference_mode(False), torch.no_grad():
+            fresh = self._arena.empty(shape, strides, dtype, weight.device)
+            return fresh.copy_(value.reshape(shape)) if given else fresh.fill_(value)
+
+    def _counter(self, key: str, number: int, value: float) -> torch.Tensor:
+        if key not in self.counters:
+            self.counters[key] = np.zeros(self._size)
+        self.counters[key][number] = value
+        self._views[key, number] = torch.from_numpy(self.counters[key][number, ...])
+        return self._views[key, number]
 
 
 def shape_of(state: State, tensor: torch.Tensor) -> tuple[int, ...]:
@@ -94,27 +91,6 @@ def shape_of(state: State, tensor: torch.Tensor) -> tuple[int, ...]:
         return ()
     kept = range(tensor.ndim) if state.extent is None else state.extent
     return tuple(size if dim in kept else 1 for dim, size in enumerate(tensor.shape))
-
-
-def fitted(slot: Slot, state: State, value: Any, copy: bool) -> Any:
-    """A number or tensor as this state of this parameter; a counter as a float."""
-    weight, shape = slot.tensor, shape_of(state, slot.tensor)
-    if isinstance(value, torch.Tensor) and value.shape != shape and (shape or value.numel() != 1):
-        raise RecipeError(
-            f"{state.key} of {slot.name} has shape {tuple(value.shape)}, where the parameter, "
-            f"of shape {tuple(weight.shape)}, needs {shape}"
-        )
-    if state.extent == SCALAR:
-        return float(value)
-    dtype = torch.bool if state.storage == "mask" else real_type(weight.dtype)
-    strides = layout.dense(weight) if state.extent is None else layout.contiguous(shape)
-    if isinstance(value, torch.Tensor) and not copy:
-        if (value.dtype, value.device) == (dtype, weight.device) and layout.lies_as(value, strides):
-            return value
-    # State made in inference mode could never be written outside it.
-    with torch.inference_mode(False), torch.no_grad():
-        fresh = torch.empty_strided(shape, strides, dtype=dtype, device=weight.device)
-        return fresh.copy_(value) if isinstance(value, torch.Tensor) else fresh.fill_(value)
 
 
 def check_trainable(tensor: torch.Tensor, name: str) -> None:

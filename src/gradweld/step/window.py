@@ -54,24 +54,27 @@ class Claim(NamedTuple):
 
 
 class Window:
-    def __init__(self) -> None:
-        self.items: Sequence[Item] = ()
-        self.tensors: list[torch.Tensor] = []
+    weight: Any
+    # The backward passes so far.
+    calls: int
+    _scale: float | None
+    _held: Held | None
+    _marks: Marks | None
+    _fault: str | None
+    # Since the last mark: we were told of a backward pass; the hook saw one begin.
+    _announced: bool
+    _seen: bool
+
+    def __init__(self, items: Sequence[Item], tensors: Sequence[torch.Tensor]) -> None:
+        self.items, self.tensors = items, tensors
         # `add_weight` has been used, so a window without a weight is a slip.
         self.expects_weight = False
         self._hook: tuple[torch.Tensor, weakref.finalize[Any, Any]] | None = None
         self._reset()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __reduce__(self) -> Any:
         # Copies of parameters come without their gradients, so the copy's window is empty.
-        return {key: vars(self)[key] for key in ("items", "tensors", "expects_weight")}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__init__()  # type: ignore[misc]
-        vars(self).update(state)
-
-    def follow(self, items: Sequence[Item]) -> None:
-        self.items, self.tensors = items, [item.tensor for item in items]
+        return Window, (self.items, self.tensors), {"expects_weight": self.expects_weight}
 
     def gradients(self) -> list[torch.Tensor | None]:
         return list(map(_grad, self.tensors))
@@ -131,15 +134,9 @@ class Window:
             self._held, self._marks = Held.ZEROS, Marks(self.gradients())
 
     def _reset(self) -> None:
-        self.weight: Any = None
+        self.weight = self._scale = self._held = self._marks = self._fault = None
         self.calls = 0
-        self._scale: float | None = None
-        self._unscaled = False
-        self._held: Held | None = None
-        self._marks: Marks | None = None
-        self._fault: str | None = None
-        # Since the last mark: we were told of a backward pass; the hook saw one begin.
-        self._announced = self._seen = False
+        self._announced = self._seen = self._unscaled = False
 
     def _mark(self, held: Held, gradients: Gradients) -> None:
         self._held, self._marks = held, Marks(gradients)
@@ -187,11 +184,18 @@ class Window:
         gradients = self.gradients()
         same = marks.same(gradients, marks.witness)
         if not same and is_clear(gradients[marks.witness]):
-            self._reset()
+            # This backward pass may have reached others already, but what it has not must be clear.
+            left = (i for i in marks.survivors(gradients) if marks.same(gradients, i))
+            if (kept := next((i for i in left if not is_clear(gradients[i])), None)) is None:
+                self._reset()
+            else:
+                self._seen = True
+                self._blame(_CHANGED if self._held is Held.WEIGHTED else _REUSED, kept)
         elif self._held is Held.WEIGHTED:
             self._seen = True
-            if not same:
-                self._blame(_CHANGED, marks.witness)
+            lost = marks.first_lost(gradients) if same else marks.witness
+            if lost is not None:
+                self._blame(_CHANGED, lost)
         elif not is_clear(gradients[marks.witness]):
             self._seen = True
             self._blame(_REUSED, marks.witness)

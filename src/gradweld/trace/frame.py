@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from enum import Enum
 from typing import NamedTuple
+
+import torch
 
 from gradweld.errors import RecipeError
 from gradweld.ir import node as ir
-from gradweld.ir.node import ELEMENT, SCALAR, Node
-from gradweld.ir.program import CALL_WEIGHT, GRADIENT, PARTNER, SCALE, WEIGHT, Program, State
+from gradweld.ir.node import ELEMENT, SCALAR, Kind, Node
+from gradweld.ir.program import CALL_WEIGHT, GRADIENT, PARTNER, SCALE, WEIGHT, Call, Program, State
 from gradweld.trace.value import Number, Value, real, truth
 
 STEP = State("step", SCALAR)
@@ -27,16 +30,24 @@ class Phase(NamedTuple):
     due: frozenset[int] = frozenset()
 
 
+class Trait(Enum):
+    """What a transform may know of a parameter beside its number of dimensions."""
+
+    PARTNERED = "partnered"
+    CONVOLUTION = "convolution"
+
+
 class Frame:
     """`g` and `p` are the gradient and the weight as the transforms so far have left them."""
 
-    def __init__(self, ndim: int, phase: Phase, partnered: bool) -> None:
+    def __init__(self, ndim: int, phase: Phase, traits: frozenset[Trait]) -> None:
+        self.traits = traits
         self.ndim = ndim
         self.phase = phase
         self.before = self.p = Value(ir.load(WEIGHT))
         self.g = Value(ir.load(GRADIENT)) * Value(SCALE)
         # Another parameter's weight, read after that one's update.
-        self.partner = Value(ir.load(PARTNER)) if partnered else None
+        self.partner = Value(ir.load(PARTNER)) if Trait.PARTNERED in traits else None
         self.gate = Value(CALL_WEIGHT) > 0
         self.states: dict[State, Value] = {}
         self.outputs: dict[Hashable, Node] = {}
@@ -55,6 +66,26 @@ class Frame:
     def size(self, *dims: int) -> Value:
         """The product of the whole tensor's sizes along `dims`."""
         return Value(ir.given("size", dims))
+
+    @property
+    def due(self) -> bool:
+        """Whether it is the turn of the transform that is being traced."""
+        return self._position in self.phase.due
+
+    def sum_along(self, x: Value, dim: int) -> Value:
+        return Value(ir.reduce("sum", real(x), tuple(d for d in range(self.ndim) if d != dim)))
+
+    def call(
+        self,
+        function: Callable[..., torch.Tensor],
+        arguments: Sequence[Number],
+        options: tuple[Hashable, ...],
+        dtype: torch.dtype,
+    ) -> Value:
+        """`function(*arguments, *options)`, run in torch on whole tensors and plain floats."""
+        nodes = tuple(a.node if isinstance(a, Value) else real(a) for a in arguments)
+        kind: Kind = "bool" if dtype is torch.bool else "real"
+        return Value(ir.make("call", nodes, Call(function, options, dtype), kind, ELEMENT))
 
     def output(self, name: str, value: Value) -> None:
         """Makes `value` available to the current transform's `deliver`."""

@@ -3,7 +3,8 @@
 from typing import Literal
 
 from gradweld import ops
-from gradweld.recipe.arguments import Finite, Limit
+from gradweld.recipe.arguments import Finite, Limit, NonNegative, Positive
+from gradweld.recipe.selectors import matrices
 from gradweld.recipe.stages import gradient
 from gradweld.trace.frame import StateView
 from gradweld.trace.value import Value
@@ -34,3 +35,28 @@ def clip_norm(
 def clip_value(g: Value, p: Value, s: StateView, bound: Limit) -> Value:
     """Clamps each element of the gradient to [-bound, bound]."""
     return ops.clamp(g, -bound, bound)
+
+
+@gradient
+def adaptive_clip(
+    g: Value, p: Value, s: StateView, ratio: Positive, eps: NonNegative = 1e-3, dim: int = 0
+) -> Value:
+    """Limits each unit's gradient norm to ratio * max(its weight norm, eps) (Brock et al., 2021).
+
+    A unit is one index along `dim`; a vector is one unit.
+    """
+    limit = ratio * ops.maximum(ops.norm(p, "unit", dim), eps)
+    norm = ops.norm(g, "unit", dim)
+    return g * ops.where(norm > limit, limit / norm, 1)
+
+
+@gradient(on=matrices)
+def centralize(g: Value, p: Value, s: StateView, dim: int = 0) -> Value:
+    """Subtracts from each unit's gradient its mean (Yong et al., 2020)."""
+    return g - ops.mean(g, "unit", dim)
+
+
+@gradient
+def l2(g: Value, p: Value, s: StateView, coefficient: NonNegative) -> Value:
+    """g <- g + coefficient * p: an L2 term of the loss, which later transforms see and clip."""
+    return g + coefficient * p

@@ -73,7 +73,7 @@ class Builder:
         self._lines.append(f"  {text}")
 
     def let(self, type: str, text: str) -> Typed:
-        value = Typed(type, f"%{self._fresh()}")
+        value = Typed(type, f"%{self.fresh()}")
         self.do(f"{value.name} = {text}")
         return value
 
@@ -90,7 +90,7 @@ class Builder:
     @contextmanager
     def loop(self, stop: Typed, step: int, carried: Sequence[Typed] = ()) -> Iterator[Loop]:
         """Counts from 0 to `stop`, passing the `carried` values from one turn to the next."""
-        head, body, after = (self._fresh() for _ in range(3))
+        head, body, after = (self.fresh() for _ in range(3))
         starts, entry = [Typed("i64", "0"), *carried], self._label
         self.branch(head)
         self.block(head)
@@ -185,13 +185,17 @@ class Builder:
             name = f"llvm.masked.store.{_mangled(x.type)}.p0"
             self.call("void", name, x, address, _ALIGNMENT, mask)
 
+    def prefetch(self, address: Typed) -> None:
+        """A hint, which never faults: for reading, into all levels of the data cache."""
+        self.call("void", "llvm.prefetch.p0", address, *(Typed("i32", n) for n in "031"))
+
     def _shuffle(self, x: Typed, lanes: Sequence[int]) -> Typed:
         picks = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
         return self.let(
             f"<{len(lanes)} x {x.element}>", f"shufflevector {x}, {x.type} poison, {picks}"
         )
 
-    def _fresh(self) -> str:
+    def fresh(self) -> str:
         self._names += 1
         return f"v{self._names}"
 

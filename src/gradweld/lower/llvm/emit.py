@@ -1,7 +1,8 @@
 """Writing a kernel as LLVM IR, in explicit vectors.
 
-The function takes a pointer to four integers: a counter of the chunks taken so far, their number,
-and the addresses of the chunk table and of the pointer table. Any number of threads may run it.
+The function takes a pointer to five integers: a counter of the chunks taken so far, their number,
+the addresses of the chunk table and of the pointer table, and how many chunks to take at a time.
+Any number of threads may run it.
 """
 
 from __future__ import annotations
@@ -18,6 +19,8 @@ from gradweld.plan.kernel import Instruction
 
 # The same on every machine, since it fixes the order of a sum. LLVM splits it to fit registers.
 LANES = 16
+# Bytes to prefetch ahead. The hardware's own prefetcher stops at each page and each new tensor.
+_AHEAD = 2048
 
 
 def module(walk: Walk) -> str:
@@ -29,7 +32,7 @@ class _Place(NamedTuple):
 
     streams: list[Typed]
     smalls: list[Typed]
-    index: Typed
+    first_index: Typed
     index_step: Typed
 
 
@@ -46,16 +49,20 @@ class _Emitter:
 
     def emit(self) -> str:
         b = self.b
-        count, table, pointers = (b.word(Typed("ptr", "%job"), i) for i in (1, 2, 3))
+        count, table, pointers, share = (b.word(Typed("ptr", "%job"), i) for i in (1, 2, 3, 4))
         b.branch("next")
         b.block("next")
-        taken = b.let("i64", "atomicrmw add ptr %job, i64 1 monotonic")
-        b.branch("chunk", b.let("i1", f"icmp slt {taken}, {count.name}"), "done")
+        first = b.let("i64", f"atomicrmw add ptr %job, {share} monotonic")
+        b.branch("work", b.let("i1", f"icmp slt {first}, {count.name}"), "done")
         b.block("done")
         b.do("ret void")
-        b.block("chunk")
-        row = b.offset("i64", b.pointer(table), b.binary("mul", taken, self.walk.columns))
-        self._chunk(row, b.pointer(pointers))
+        b.block("work")
+        with b.loop(b.intrinsic("smin", share, b.binary("sub", count, first)), step=1) as loop:
+            number = b.binary("add", first, loop.counter)
+            row = b.offset("i64", b.pointer(table), b.binary("mul", number, self.walk.columns))
+            self._chunk(row, b.pointer(pointers))
+            b.branch("closed")
+            b.block("closed")
         b.branch("next")
         return b.function("void @kernel(ptr %job)")
 
@@ -67,7 +74,7 @@ class _Emitter:
             return b.load("double", b.offset("double", scalars, number))
 
         if kernel.gated:
-            b.branch("open", b.let("i1", f"fcmp une {scalar(0)}, 0.0"), "next")
+            b.branch("open", b.let("i1", f"fcmp une {scalar(0)}, 0.0"), "closed")
             b.block("open")
         for i, instruction in enumerate(kernel.code):
             wanted = self.types[instruction.kind]
@@ -162,7 +169,7 @@ class _Emitter:
     ) -> Typed:
         b = self.b
         if instruction.op == "index":
-            first = b.binary("add", place.index, b.binary("mul", at, place.index_step))
+            first = b.binary("add", place.first_index, b.binary("mul", at, place.index_step))
             steps = b.binary("mul", b.iota(), b.splat(b.convert(place.index_step, "i32")))
             return b.binary("add", b.splat(b.convert(first, "i32")), steps)
         if instruction.op == "load":
@@ -170,7 +177,10 @@ class _Emitter:
             entry, base = SCALAR_TYPES[dtype], place.streams[instruction.attr]
         else:
             entry, base = self.real, place.smalls[instruction.attr]
-        value = b.load(b.vector(entry), b.offset(entry, base, at), mask)
+        address = b.offset(entry, base, at)
+        if mask is None and instruction.op == "load":
+            b.prefetch(b.offset("i8", address, _AHEAD))
+        value = b.load(b.vector(entry), address, mask)
         return b.convert(value, self.types[instruction.kind])
 
     def _add(self, op: str, total: Typed, term: Typed) -> Typed:

@@ -42,18 +42,19 @@ def host() -> Target:
 
 @functools.lru_cache(maxsize=256)
 def compile(walk: Walk, target: Target) -> Compiled:
+    return assemble(emit.module(walk), target)
+
+
+def assemble(text: str, target: Target) -> Compiled:
+    """Compiles a module whose one function is named `kernel`."""
     # The IR is already vectorised and in SSA form, so LLVM's slow middle end has nothing to add.
     with _lock:
-        engine = llvm.create_mcjit_compiler(parse(walk, target), machine(target))
+        module = llvm.parse_assembly(text)
+        module.triple = target.triple
+        module.verify()
+        engine = llvm.create_mcjit_compiler(module, machine(target))
         engine.finalize_object()
         return Compiled(engine)
-
-
-def parse(walk: Walk, target: Target) -> Any:
-    module = llvm.parse_assembly(emit.module(walk))
-    module.triple = target.triple
-    module.verify()
-    return module
 
 
 def machine(target: Target) -> Any:

@@ -56,6 +56,8 @@ def compute(b: Builder, op: str, args: list[Typed], element: str = "") -> Typed:
         return b.binary("xor", x, b.constant("i1", 1))
     if op in ("to_real", "to_bits"):
         return b.convert(x, element)
-    if op in ("as_real", "as_bits"):
-        return b.let(x.retyped(element), f"bitcast {x} to {x.retyped(element)}")
+    if op == "as_real":
+        return b.convert(b.let(x.retyped("float"), f"bitcast {x} to {x.retyped('float')}"), element)
+    if op == "as_bits":
+        return b.let(x.retyped("i32"), f"bitcast {b.convert(x, 'float')} to {x.retyped('i32')}")
     raise NotImplementedError(f"the llvm back end has no op {op!r}")

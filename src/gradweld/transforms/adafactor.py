@@ -1,0 +1,63 @@
+"""Adafactor, whose state is one number per row and one per column."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+from gradweld import ops
+from gradweld.ir.program import EPSILON, State, sum_of_squares
+from gradweld.recipe.arguments import NonNegative, Range
+from gradweld.recipe.stages import Rule, defines
+from gradweld.trace.frame import StateView, current
+from gradweld.trace.value import Number, Value
+
+
+def _without(dim: int, ndim: int) -> tuple[int, ...]:
+    return tuple(d for d in range(ndim) if d != dim % ndim)
+
+
+class _Factored(Rule):
+    def states(self, ndim: int) -> Sequence[State]:
+        if ndim < 2:
+            return [State("variance", storage="moment")]
+        return [State("row_var", _without(-1, ndim)), State("col_var", _without(-2, ndim))]
+
+
+@defines(_Factored, lr=1e-2)
+def adafactor(
+    g: Value,
+    p: Value,
+    s: StateView,
+    lr: NonNegative,
+    beta2_decay: Annotated[Number, Range(high=0, ends="(]")] = -0.8,
+    eps: Annotated[tuple[Number | None, Number], Range(0, ends="[)")] = (None, 1e-3),
+    d: Annotated[Number, Range(1, ends="[)")] = 1.0,
+    *,
+    maximize: bool = False,
+) -> Value:
+    """Adafactor (Shazeer and Stern, 2018), as in torch: `lr` caps a step relative to rms(p).
+
+    Keeps `row_var` and `col_var` over a tensor's last two dimensions, or `variance` for a
+    vector. Decay is decoupled. `eps[0]=None` is the machine epsilon of the arithmetic.
+    """
+    frame = current()
+    tiny = Value(EPSILON) if eps[0] is None else eps[0]
+    share = s.step**beta2_decay
+
+    def mean_square(dim: int) -> Value:
+        squares = Value(sum_of_squares(g.node, _without(dim, frame.ndim)))
+        return squares / frame.size(dim % frame.ndim)
+
+    if frame.ndim < 2:
+        s.variance = variance = ops.lerp(s.variance, g * g, share)
+    else:
+        s.row_var = ops.lerp(s.row_var, mean_square(-1), share)
+        s.col_var = ops.lerp(s.col_var, mean_square(-2), share)
+        rows = frame.sum_along(s.row_var, frame.ndim - 2) / frame.size(frame.ndim - 2)
+        variance = s.row_var / ops.maximum(rows, tiny) * s.col_var
+    update = g / ops.sqrt(ops.maximum(variance, tiny * tiny))
+    size = ops.maximum(eps[1], _rms(p)) * ops.minimum(lr, ops.rsqrt(s.step))
+    return update * ((-size if maximize else size) / ops.maximum(1, _rms(update) / d))
+
+
+def _rms(x: Value) -> Value:
+    return ops.sqrt(ops.mean(x * x))

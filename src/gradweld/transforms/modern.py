@@ -1,0 +1,107 @@
+"""Rules that torch.optim lacks, and that need only elementwise ops and norms."""
+
+from typing import Annotated, Any
+
+from gradweld import ops
+from gradweld.ir.node import SCALAR
+from gradweld.ir.program import State
+from gradweld.recipe.arguments import Betas, NonNegative, Positive, Range
+from gradweld.recipe.stages import rule
+from gradweld.trace.frame import StateView
+from gradweld.trace.value import Number, Value
+from gradweld.transforms.rules import adam_direction
+
+
+@rule(state=["exp_avg"], lr=1e-4)
+def lion(g: Value, p: Value, s: StateView, betas: Betas = (0.9, 0.99)) -> Value:
+    """Lion (Chen et al., 2023): steps by the sign of a blend of gradient and momentum.
+
+    Keeps `exp_avg`. Decay is decoupled.
+    """
+    direction = ops.sign(ops.lerp(g, s.exp_avg, betas[0]))
+    s.exp_avg = ops.lerp(g, s.exp_avg, betas[1])
+    return direction
+
+
+@rule(state=["exp_avg", "exp_avg_sq"], lr=1e-3)
+def lamb(
+    g: Value,
+    p: Value,
+    s: StateView,
+    betas: Betas = (0.9, 0.999),
+    eps: NonNegative = 1e-6,
+    weight_decay: NonNegative = 0,
+    *,
+    trust_ratio: bool = True,
+) -> Value:
+    """LAMB (You et al., 2020): u = Adam's direction + weight_decay * p, scaled by |p| / |u|.
+
+    Keeps `exp_avg` and `exp_avg_sq`. `override(trust_ratio=False, on=...)` exempts tensors.
+    """
+    update = adam_direction(g, s, betas, eps) + weight_decay * p
+    return update * _trust(p, update, 1, 0) if trust_ratio else update
+
+
+@rule(state=["momentum_buffer"])
+def lars(
+    g: Value,
+    p: Value,
+    s: StateView,
+    lr: NonNegative,
+    momentum: NonNegative = 0.9,
+    weight_decay: NonNegative = 0,
+    trust_coefficient: Positive = 1e-3,
+    eps: NonNegative = 0,
+    *,
+    nesterov: bool = False,
+    trust_ratio: bool = True,
+) -> Value:
+    """LARS (You et al., 2017): u = g + weight_decay * p, scaled by trust_coefficient * |p| / |u|.
+
+    Keeps `momentum_buffer`, with the rate inside it as in the paper.
+    `override(trust_ratio=False, on=...)` exempts tensors.
+    """
+    update = g + weight_decay * p
+    step = update * (lr * _trust(p, update, trust_coefficient, eps) if trust_ratio else lr)
+    s.momentum_buffer = momentum * s.momentum_buffer + step
+    return step + momentum * s.momentum_buffer if nesterov else s.momentum_buffer
+
+
+def _trust(p: Value, update: Value, coefficient: Number, eps: Number) -> Value:
+    size, length = ops.norm(p), ops.norm(update)
+    return ops.where((size > 0) & (length > 0), coefficient * size / (length + eps), 1)
+
+
+@rule(
+    state=[State("z"), "exp_avg_sq", State("weight_sum", SCALAR), State("lr_max", SCALAR)],
+    lr=2.5e-3,
+)
+def schedule_free_adamw(
+    g: Value,
+    p: Value,
+    s: StateView,
+    lr: NonNegative,
+    betas: Annotated[tuple[Number, Number], Range(0, 1)] = (0.9, 0.999),
+    eps: NonNegative = 1e-8,
+    weight_decay: NonNegative = 0,
+    weight_lr_power: NonNegative = 2.0,
+) -> Value:
+    """Schedule-free AdamW (Defazio et al., 2024). Evaluate and export through `averaged()`.
+
+    z takes the steps, x is their running mean, and the model trains at y = lerp(z, x, betas[0]).
+    Keeps `z` and `exp_avg_sq`. It needs no decay of the rate, but does want a warm-up.
+    """
+    s.exp_avg_sq = betas[1] * s.exp_avg_sq + (1 - betas[1]) * g * g
+    root = eps + ops.sqrt(s.exp_avg_sq) * ops.rsqrt(1 - betas[1] ** s.step)
+    direction = g / root + weight_decay * p
+    z = ops.where(s.weight_sum > 0, s.z, p)
+    s.z = z - lr * direction
+    s.lr_max = ops.maximum(s.lr_max, lr)
+    s.weight_sum += s.lr_max**weight_lr_power
+    share = ops.where(s.weight_sum > 0, s.lr_max**weight_lr_power / s.weight_sum, 0)
+    return share * (p - z) + lr * (1 - betas[0] * (1 - share)) * direction
+
+
+@schedule_free_adamw.evaluated_as
+def _(p: Value, s: StateView, betas: tuple[Value, Value], **_: Any) -> Value:
+    return ops.where(s.weight_sum > 0, ops.lerp(p, s.z, 1 - 1 / betas[0]), p)
