@@ -1,0 +1,1 @@
+"""Replays trajectories recorded from other systems: `python -m tests.replay DIR`."""
