@@ -22,6 +22,12 @@ def shrink_columns(p, s, limit):
     return p * gw.ops.minimum(limit / gw.ops.norm(p, over="unit", dim=1), 1)
 
 
+@gw.gradient
+def signs(g, p, s):
+    """Muon rounds to bf16, which magnifies a last bit. Signs at momentum 0.5 are exact."""
+    return gw.ops.sign(g)
+
+
 RECIPES = {
     "sgd": lambda: [gw.sgd(lr=0.1)],
     "sgd_nesterov": lambda: [gw.sgd(lr=0.05, momentum=0.9, nesterov=True, weight_decay=0.01)],
@@ -55,5 +61,70 @@ RECIPES = {
         smooth(),
         unit_momentum(lr=0.05, weight_decay=0.1),
         shrink_columns(0.4, on=gw.matrices),
+    ],
+    "unit_gradients": lambda: [
+        gw.l2(0.05),
+        gw.centralize(),
+        gw.adaptive_clip(0.2),
+        gw.centralize(dim=1, on="conv.weight"),
+        gw.sgd(lr=0.2),
+    ],
+    # A period of 3 leaves a call in the buffer when a test saves, copies or skips.
+    "accumulate_between_clips": lambda: [
+        gw.clip_norm(0.8),
+        gw.accumulate(3),
+        gw.clip_norm(0.3),
+        gw.adamw(lr=gw.schedules.warmup_linear(0.05, 1, 10, start=0.02)),
+        gw.ema(0.9, debias=True),
+    ],
+    "accumulate_some": lambda: [
+        smooth(),
+        gw.accumulate(3, average=False, on="h*"),
+        gw.clip_norm(0.5),
+        gw.lars(lr=0.5, trust_coefficient=0.05, weight_decay=0.01),
+    ],
+    "classic_rules": lambda: [
+        gw.clip_norm(0.5),
+        gw.rmsprop(lr=0.002, eps=1e-4, momentum=0.5, centered=True, on="conv.*"),
+        gw.adagrad(lr=0.1, lr_decay=0.1, initial_accumulator_value=0.1, on="hidden.*"),
+        gw.adadelta(eps=1e-4, on="norm.*"),
+        gw.adamax(lr=0.01),
+    ],
+    "adafactor": lambda: [gw.clip_norm(0.5), gw.adafactor(lr=0.05, eps=(1e-7, 1e-3)), gw.ema(0.9)],
+    "muon": lambda: [
+        signs(on=gw.matrices),
+        gw.muon(lr=0.05, momentum=0.5),
+        gw.adamw(lr=0.01),
+        gw.max_norm(0.6),
+        gw.ema(0.9),
+    ],
+    "lion_clamped": lambda: [gw.lion(lr=0.01, weight_decay=0.1), gw.clamp(0.2, on=gw.matrices)],
+    "lamb_standardized": lambda: [
+        gw.clip_norm(0.5),
+        gw.lamb(lr=0.03, weight_decay=0.1),
+        gw.override(trust_ratio=False, on=gw.vectors),
+        gw.standardize(on="conv.weight"),
+        gw.max_norm(0.4, dim=1, on="h*.weight"),
+    ],
+    "schedule_free": lambda: [gw.schedule_free_adamw(lr=lambda n: 0.01 * min(n, 3), eps=1e-4)],
+    "fast_weights": lambda: [
+        gw.clip_norm(0.5),
+        gw.fast_weights(
+            lr=0.1, pairs={"hidden.bias": "norm.bias"}, momentum=0.5, weight_decay=0.3, on="*"
+        ),
+        gw.clamp(0.1, on="*.bias"),
+    ],
+    "rigl": lambda: [
+        gw.clip_norm(0.5),
+        gw.adamw(lr=0.01, eps=1e-4),
+        gw.sparse(0.5, every=3, until=12),
+        gw.max_norm(0.4),
+        gw.ema(0.9),
+    ],
+    "accumulated_set": lambda: [
+        gw.accumulate(3),
+        gw.adafactor(lr=0.1, eps=(1e-7, 1e-3)),
+        gw.sparse(0.5, "set", every=1, block=2, on="conv.weight"),
+        gw.sparse(0.5, "set", every=2, on="h*.weight"),
     ],
 }
