@@ -1,6 +1,6 @@
 """gradweld: the update step of PyTorch training as one fused, declared recipe."""
 
-from gradweld import ops, optim, schedules
+from gradweld import compat, ops, optim, schedules
 from gradweld.errors import CheckpointError, NonFiniteError, RecipeError
 from gradweld.optimizer import Optimizer
 from gradweld.recipe.directives import freeze, override
@@ -26,6 +26,7 @@ from gradweld.transforms.modern import lamb, lars, lion, schedule_free_adamw
 from gradweld.transforms.muon import muon
 from gradweld.transforms.rules import adadelta, adagrad, adam, adamax, adamw, rmsprop, sgd
 from gradweld.transforms.sparse import sparse
+from gradweld.verification import Verification, verify
 
 __version__ = "0.1.0"
 
@@ -37,6 +38,7 @@ __all__ = [
     "RecipeError",
     "Report",
     "Value",
+    "Verification",
     "accumulate",
     "adadelta",
     "adafactor",
@@ -49,6 +51,7 @@ __all__ = [
     "clamp",
     "clip_norm",
     "clip_value",
+    "compat",
     "constraint",
     "ema",
     "fast_weights",
@@ -75,4 +78,5 @@ __all__ = [
     "sparse",
     "standardize",
     "vectors",
+    "verify",
 ]

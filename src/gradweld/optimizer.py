@@ -5,16 +5,21 @@ from __future__ import annotations
 import functools
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, TypeVar, overload
 
 import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from gradweld.errors import RecipeError
+from gradweld.ranks import pipeline
+from gradweld.ranks.peers import Peers
+from gradweld.ranks.wrappers import Wrappers
+from gradweld.recipe import parameters
 from gradweld.recipe.resolve import Recipe, RecipeLike
 from gradweld.step import averaging, checkpoint, explain
+from gradweld.step.agreement import checked_ties
 from gradweld.step.checkpoint import Loaded
 from gradweld.step.engine import Engine
 from gradweld.step.progress import Report
@@ -47,6 +52,10 @@ class Optimizer(torch.optim.Optimizer):
         nonfinite: What a gradient with inf or NaN does to the step: "skip", "raise" or "ignore".
         max_skips: More skips than this in a row raise `NonFiniteError`.
         seed: Seeds all noise. torch's global generator is never used.
+        group: The ranks that share this model's data or shards, as a process group or a device
+            mesh. Found from DDP or from DTensors if left out; "local" says that there are none.
+        stages: The process group of a pipeline, with one rank for each stage.
+        tied: Lists of names that are one weight, with a copy on each of several stages.
         backend: "auto", "llvm" or "torch". A named back end never falls back silently.
     """
 
@@ -60,14 +69,27 @@ class Optimizer(torch.optim.Optimizer):
         nonfinite: Literal["skip", "raise", "ignore"] = "skip",
         max_skips: int = 100,
         seed: int = 0,
+        group: Any = None,
+        stages: Any = None,
+        tied: Sequence[Sequence[str]] | None = None,
         backend: Literal["auto", "llvm", "torch"] = "auto",
     ) -> None:
-        settings = Settings(average, loss_scale, nonfinite, max_skips, seed, backend)
         module = model if isinstance(model, torch.nn.Module) else None
-        roster = Roster(Recipe(recipe), settings, module)
+        Wrappers(module).reshard()
+        sources = parameters.collect(model)
+        tensors = [parameter.tensor for source in sources for parameter in source.parameters]
+        peers = Peers(module, tensors, group, stages)
+
+        def declared() -> tuple[Roster, list[tuple[str, ...]]]:
+            settings = Settings(average, loss_scale, nonfinite, max_skips, seed, backend)
+            if not average:
+                peers.check_replicas()
+            return Roster(Recipe(recipe), settings, module, peers), checked_ties(tied, peers)
+
+        roster, ties = peers.together(declared)
         self._engine = Engine(roster)
         super().__init__([_NO_GROUP], {})
-        self._engine.roster.add(model)
+        roster.add(sources, ties)
         for values, _ in reversed(roster.groups):
             self.defaults |= values.initial()
 
@@ -113,6 +135,7 @@ class Optimizer(torch.optim.Optimizer):
         mean over all the items of the window, however they were split.
         """
         window, scale = self._engine.window, self._engine.roster.progress.loss_scale
+        self._engine.roster.peers.check_known("a weight")
         weight = checked_weight(weight)
         seeded = scaled(loss, scale * ((weight > 0) if summed else weight))
         if seeded.numel() != 1:
@@ -123,7 +146,7 @@ class Optimizer(torch.optim.Optimizer):
         except BaseException:
             window.abandon_backward()
             raise
-        window.declare(weight)
+        self._engine.declare(weight)
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
         """The loss times the loss scale, for hosts that run the backward pass themselves."""
@@ -134,8 +157,45 @@ class Optimizer(torch.optim.Optimizer):
 
     def add_weight(self, weight: float | torch.Tensor) -> None:
         """Declares that the backward pass just made was of a loss summed over `weight` items."""
-        self._engine.window.declare(checked_weight(weight))
+        self._engine.roster.peers.check_known("a weight")
+        self._engine.declare(checked_weight(weight))
         self._engine.window.expects_weight = True
+
+    def no_sync(self, enabled: bool = True) -> AbstractContextManager[None]:
+        """A context for the forward and backward pass of a micro-batch that is not the last.
+
+        DDP and FSDP2 then keep its gradients local. In a single process it does nothing.
+        """
+        roster = self._engine.roster
+        if roster.model is None and not (roster.peers.known and roster.peers.group.size == 1):
+            raise RecipeError(
+                "no_sync() needs the wrapped model. Give the optimizer the model itself"
+            )
+        return roster.peers.wrappers.no_sync() if enabled else nullcontext()
+
+    def run_schedule(
+        self, schedule: Any, *args: Any, weight: float | torch.Tensor | None = None, **kwargs: Any
+    ) -> Any:
+        """Runs `schedule.step(*args, **kwargs)` of a pipeline, as one part of the window.
+
+        The schedule's `loss_fn` must return a loss summed over its items, and `weight` is their
+        number in this call. Only the last stage needs it. The loss scale is applied, and the
+        schedule's own division of the gradients is turned off.
+        """
+        peers, last = self._engine.roster.peers, pipeline.has_loss(schedule)
+        if not peers.pipelined:
+            raise RecipeError("run_schedule needs an optimizer that was built with stages=")
+        peers.check_known("a weight")
+        items = checked_weight(weight) if last else None
+        with pipeline.summing(schedule, self.scale):
+            output = schedule.step(*args, **kwargs)
+        if items is not None:
+            self.add_weight(items)
+            if losses := kwargs.get("losses"):
+                losses[:] = [
+                    loss.detach() / self._engine.roster.progress.loss_scale for loss in losses
+                ]
+        return output
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -187,7 +247,12 @@ class Optimizer(torch.optim.Optimizer):
             raise RecipeError(f"a parameter group is a dict; got {type(param_group).__name__}")
         if param_group is not _NO_GROUP:
             self._engine.refuse_if_swapped("add_param_group()")
-            self._engine.roster.add([param_group])
+            roster = self._engine.roster
+            if roster.peers.pipelined:
+                raise RecipeError(
+                    "a pipeline's stages agree on their parameters once, at the start"
+                )
+            roster.add(parameters.collect([param_group], len(roster.parameters)))
 
     def explain(self) -> str:
         """Which parameters get which transforms, and what a step costs in passes and bytes."""

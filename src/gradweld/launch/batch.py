@@ -37,7 +37,8 @@ class Batch:
         self.backend = backend
         self.strides = strides
         self.space = space
-        self.device = items[0].tensor.device
+        self.device = items[0].local.device
+        self.parts, self.counted = items[0].parts, items[0].counted
         # The shape of a value that is one number per tensor.
         self.column = (len(items), *[1] * len(strides or ()))
         self.numbers = np.array([item.number for item in items])

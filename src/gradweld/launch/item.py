@@ -11,6 +11,7 @@ import numpy.typing as npt
 import torch
 
 from gradweld.ir.program import PARTNER, WEIGHT
+from gradweld.ranks import shards
 
 Key = tuple[Any, ...]
 
@@ -27,14 +28,21 @@ class Item:
     # Seeds its noise.
     identity: int
     partner: Item | None = None
+    # False for all but one copy of a weight that is tied across pipeline stages.
+    counted: bool = True
+    # The part of the whole tensor that this process holds, and how many parts there are.
+    region: tuple[slice, ...] = ()
+    parts: int = 1
 
     @property
-    def region(self) -> tuple[slice, ...]:
-        """The part of the whole tensor that this process holds."""
-        return tuple(slice(0, size) for size in self.tensor.shape)
+    def local(self) -> torch.Tensor:
+        return shards.local(self.tensor)
+
+    def locate(self) -> None:
+        self.region, self.parts = shards.shard_of(self.tensor, self.name)
 
     def stream(self, name: str) -> torch.Tensor:
-        """The tensor behind any stream but the gradient."""
+        """The tensor behind any stream but the gradient. It may be a DTensor."""
         if name == PARTNER:
             assert self.partner is not None
             return self.partner.tensor

@@ -16,6 +16,7 @@ from gradweld.launch.batch import Batch
 from gradweld.launch.item import Item
 from gradweld.launch.layout import Strides
 from gradweld.launch.watch import watch
+from gradweld.ranks import shards
 
 Gradients = Sequence[torch.Tensor | None]
 
@@ -54,7 +55,8 @@ class Memory:
         self._numbers = [item.number for item, _ in self._owners[: self._first_weight]]
         lasting = [item.stream(name) for item, name in self._owners[self._first_weight :]]
         split = self._first_state - self._first_weight
-        self._weights, self._states = lasting[:split], lasting[split:]
+        self._weights, self._states = lasting[:split], list(map(shards.local, lasting[split:]))
+        self._sharded = any(map(shards.is_distributed, self._weights))
         given = self._given(gradients)
         tensors = given + self._states
         self._check_writable(tensors)
@@ -111,12 +113,16 @@ class Memory:
         return len(self._owners)
 
     def _given(self, gradients: Gradients) -> list[Any]:
-        return [*map(gradients.__getitem__, self._numbers), *self._weights]
+        weights = self._weights
+        if self._sharded:
+            # FSDP2 may give a parameter another local tensor.
+            weights = [getattr(weight, "_local_tensor", weight) for weight in weights]
+        return [*map(gradients.__getitem__, self._numbers), *weights]
 
     def _plan_copies(self, batch: Batch, tensors: list[torch.Tensor]) -> None:
         written = {name for name, _ in batch.plan.program.stores}
         for i, item in enumerate(batch.items):
-            strides = layout.dense(item.tensor)
+            strides = layout.dense(item.local)
             for name in batch.plan.streams:
                 place = self.starts[batch][name] + i
                 if not layout.lies_as(tensors[place], strides):

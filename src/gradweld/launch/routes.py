@@ -18,6 +18,7 @@ from gradweld.launch.item import Item
 from gradweld.launch.layout import Strides
 from gradweld.launch.spaces import HOST
 from gradweld.plan.passes import Plan, Planner
+from gradweld.ranks import shards
 
 BACKENDS = ("auto", "llvm", "torch")
 
@@ -34,15 +35,19 @@ class Route(NamedTuple):
 def route(
     item: Item, program: Program, gradient: torch.Tensor | None, planner: Planner, backend: str
 ) -> Route:
-    weight = item.tensor
-    streams = {s.key: item.state[s.key] for s in program.states if s.extent is ELEMENT}
+    weight = item.local
+    streams = {
+        s.key: shards.local(item.state[s.key]) for s in program.states if s.extent is ELEMENT
+    }
     streams |= {WEIGHT: weight, GRADIENT: weight if gradient is None else gradient}
     if item.partner is not None:
-        streams[PARTNER] = item.partner.tensor
+        streams[PARTNER] = item.partner.local
     plan = planner.plan(program, tuple((name, t.dtype) for name, t in streams.items()))
     chosen, detour = choose(backend, item)
     strides = layout.dense(weight)
-    shaped = plan.has_units or (plan.has_index and not weight.is_contiguous())
+    # Whether the elements lie as they do in the whole tensor, with nothing in between.
+    in_order = weight.is_contiguous() and weight.shape[1:] == item.tensor.shape[1:]
+    shaped = plan.has_units or (plan.has_index and not in_order)
     if chosen != "torch":
         for name in (name for name, t in streams.items() if not layout.lies_as(t, strides)):
             problem = "is strided" if name == WEIGHT else "lies otherwise than the weight"
@@ -61,16 +66,22 @@ def route(
 def batches(items: Sequence[Item], routes: Sequence[Route]) -> list[Batch]:
     members: dict[tuple[object, ...], tuple[Route, list[Item]]] = {}
     for item, way in zip(items, routes, strict=True):
-        key: tuple[object, ...] = (way.plan, way.backend, item.tensor.device)
+        key: tuple[object, ...] = (
+            way.plan,
+            way.backend,
+            item.local.device,
+            item.parts,
+            item.counted,
+        )
         if way.strides is not None:
-            key += (way.strides, item.tensor.shape)
+            key += (way.strides, item.tensor.shape, repr(item.region))
         members.setdefault(key, (way, []))[1].append(item)
     return [Batch(way.plan, each, way.backend, way.strides, HOST) for way, each in members.values()]
 
 
 def choose(backend: str, item: Item) -> tuple[str, str | None]:
     """The back end for a tensor's device, and why that is not a compiled one."""
-    device = item.tensor.device
+    device = item.local.device
     if backend == "torch":
         return backend, None
     problem = _llvm_problem() if device.type == "cpu" else f"it is on {device}"

@@ -39,6 +39,9 @@ class Host:
     def adopt(self, tensor: torch.Tensor) -> Array:
         return tensor.detach().cpu().double().numpy()
 
+    def on_host(self, array: Array) -> Array:
+        return array
+
     def function(self, op: str) -> Callable[..., Array]:
         return meaning.NUMPY[op]
 

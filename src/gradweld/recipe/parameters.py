@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from gradweld.errors import RecipeError
+from gradweld.ir import noise
 
 _WRAPPER_SEGMENTS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 _REPLICATORS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
@@ -24,11 +25,16 @@ class Parameter:
     name: str
     names: list[str] = field(default_factory=list)
     owners: list[type] = field(default_factory=list)
+    # The names of its copies on other pipeline stages.
+    aliases: list[str] = field(default_factory=list)
 
-    def whole(self, tensor: torch.Tensor | None = None) -> torch.Tensor:
-        """All of the weight, or of a tensor that is sharded like it."""
-        tensor = (self.tensor if tensor is None else tensor).detach()
-        return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    @property
+    def all_names(self) -> list[str]:
+        return self.names + self.aliases
+
+    def identity(self, seed: int) -> int:
+        """Seeds its noise, alike on every copy of a tied weight."""
+        return noise.identity(seed, min(self.all_names, default=self.name))
 
 
 @dataclass

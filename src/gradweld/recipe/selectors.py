@@ -101,7 +101,7 @@ class ByName(Selector):
     pattern: re.Pattern[str]
 
     def matches(self, parameter: Parameter) -> bool:
-        return any(map(self.pattern.fullmatch, parameter.names))
+        return any(map(self.pattern.fullmatch, parameter.all_names))
 
     def __repr__(self) -> str:
         return repr(self.pattern if self.text == self.pattern.pattern else self.text)
@@ -123,7 +123,7 @@ class _ByPredicate(Selector):
     predicate: Callable[[str, torch.Tensor], bool]
 
     def matches(self, parameter: Parameter) -> bool:
-        return any(self.predicate(name, parameter.tensor) for name in parameter.names or [""])
+        return any(self.predicate(name, parameter.tensor) for name in parameter.all_names or [""])
 
     def __repr__(self) -> str:
         return getattr(self.predicate, "__name__", "<predicate>")
@@ -146,7 +146,7 @@ class _Restored(Selector):
     shapes: dict[str, tuple[int, ...]]
 
     def matches(self, parameter: Parameter) -> bool:
-        return any(self.shapes.get(name) == parameter.tensor.shape for name in parameter.names)
+        return any(self.shapes.get(name) == parameter.tensor.shape for name in parameter.all_names)
 
     def __repr__(self) -> str:
         return f"gw.restored(<{len(self.shapes)} tensors>)"

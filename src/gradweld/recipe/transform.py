@@ -129,7 +129,7 @@ class Definition:
         """The state that does not start at zero, by declared name: numbers or whole tensors."""
         return {}
 
-    def begin(self, weight: torch.Tensor, state: Mapping[str, Any], parameter: Parameter) -> None:
+    def begin(self, weight: torch.Tensor, state: Mapping[str, Any]) -> None:
         """May change the weight once, when the optimizer takes it on."""
 
     def due(self, arguments: Arguments, updates: int) -> bool:

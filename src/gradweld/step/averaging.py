@@ -15,12 +15,13 @@ from gradweld.launch import routes
 from gradweld.launch.run import Run
 from gradweld.plan.passes import Planner
 from gradweld.plan.timeline import Timeline
+from gradweld.ranks import shards
 from gradweld.step.engine import Engine
 from gradweld.step.interrupts import uninterrupted
 
 
 def averages(engine: Engine) -> dict[torch.Tensor, torch.Tensor]:
-    """A new tensor for each parameter that has an average."""
+    """A new tensor, for this rank's part, of each parameter that has an average."""
     roster = engine.roster
     if not any(t.definition.view for t in roster.recipe.transforms.values()):
         raise RecipeError("the recipe keeps no average. Add gw.ema(0.999) at its end")
@@ -29,7 +30,7 @@ def averages(engine: Engine) -> dict[torch.Tensor, torch.Tensor]:
     views = {s: view for s in roster.programs.states if (view := roster.programs.view(s))}
     slots = [slot for slot in roster.slots if slot.signature in views and slot.state]
     if engine.swapped:
-        return {slot.tensor: slot.tensor.detach().clone() for slot in slots}
+        return {slot.tensor: slot.local.detach().clone() for slot in slots}
     planner = Planner(Timeline(views.values(), late_scale=False))
     for slot in slots:
         roster.conform(slot)
@@ -37,15 +38,15 @@ def averages(engine: Engine) -> dict[torch.Tensor, torch.Tensor]:
     run = Run(routes.batches(slots, ways), (), planner.timeline)
     with torch.no_grad(), np.errstate(all="ignore"):
         run.memory.bind(())
-        run.measure(inputs, guarded=False)
-        return {item.tensor: value.to(item.tensor.dtype) for item, _, value in run.exports}
+        run.measure(inputs)
+    return {item.tensor: part.to(item.tensor.dtype) for item, _, part in run.exports}
 
 
 @contextmanager
 def swapped_in(engine: Engine) -> Iterator[None]:
     engine.refuse_if_swapped("averaged()")
     values = averages(engine)
-    live = {tensor: tensor.detach().clone() for tensor in values}
+    live = {tensor: shards.local(tensor).detach().clone() for tensor in values}
     try:
         _swap(engine, values, swapped=True)
         del values
@@ -56,6 +57,7 @@ def swapped_in(engine: Engine) -> Iterator[None]:
 
 def model_state(engine: Engine) -> dict[str, Any]:
     roster = engine.roster
+    roster.peers.wrappers.reshard()
     if roster.model is not None:
         state = roster.model.state_dict(keep_vars=True)
     elif roster.named:
@@ -65,13 +67,19 @@ def model_state(engine: Engine) -> dict[str, Any]:
     values = averages(engine)
     for name, value in state.items():
         if isinstance(value, torch.Tensor):
-            state[name] = values[value] if value in values else value.detach()
+            state[name] = (
+                shards.like(value, values[value].contiguous())
+                if value in values
+                else value.detach()
+            )
     return state
 
 
 def _swap(engine: Engine, values: dict[torch.Tensor, torch.Tensor], swapped: bool) -> None:
     with uninterrupted(), torch.no_grad():
+        engine.roster.peers.wrappers.reshard()
         for tensor, value in values.items():
-            tensor.copy_(value)
+            shards.local(tensor).copy_(value)
+        torch.autograd.graph.increment_version(list(values))
         torch.clear_autocast_cache()
         engine.swapped = swapped

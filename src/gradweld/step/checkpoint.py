@@ -165,6 +165,7 @@ class _Load:
             # torch's SGD and Muon count no steps. That the first has been made is what matters.
             saved["step"] = 1
 
+        slot.locate()
         loaded = {}
         for state in states:
             value = saved.pop(state.key, None)

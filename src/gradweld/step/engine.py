@@ -3,30 +3,29 @@
 from __future__ import annotations
 
 import math
-import operator
 import warnings
-from itertools import repeat
+import zlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
 from gradweld.errors import NonFiniteError, RecipeError
-from gradweld.ir.program import CALL_WEIGHT, HELD, HELD_WEIGHT, SCALE
-from gradweld.launch import routes
+from gradweld.ir.program import HELD_WEIGHT, SCALE
 from gradweld.launch.item import Inputs
 from gradweld.launch.run import Run
-from gradweld.step import checkpoint
+from gradweld.launch.tally import Fault, Tally
+from gradweld.ranks import shards
+from gradweld.step import binding, checkpoint
+from gradweld.step import gradients as sources
+from gradweld.step.binding import Cast
 from gradweld.step.interrupts import uninterrupted
 from gradweld.step.marks import Gradients
 from gradweld.step.progress import Report
 from gradweld.step.roster import Roster
-from gradweld.step.state import Slot, check_trainable
 from gradweld.step.window import Claim, Window
 from gradweld.trace.frame import Phase
-
-# Which parameters have a gradient may change on every step, as with experts.
-_RUNS_KEPT = 8
 
 
 class Engine:
@@ -38,8 +37,10 @@ class Engine:
         self.report = Report(loss_scale=roster.progress.loss_scale)
         # Inside `averaged()`.
         self.swapped = False
+        # Shown each step's local gradients, with the factor that makes them the true ones.
+        self.observer: Callable[[Gradients, float, Tally], None] | None = None
         self._sparse_gradients = False
-        self._scaler_waiting = False
+        self._scaler_waiting = self._last_was_local = False
         self._warned: set[str] = set()
 
     def refuse_if_swapped(self, action: str) -> None:
@@ -81,17 +82,28 @@ class Engine:
             elif tensor.grad is not None:
                 # A gradient that is part of a graph, as after create_graph=True, must leave it.
                 (tensor.grad.detach_() if tensor.grad.requires_grad else tensor.grad).zero_()
+        roster.peers.wrappers.discard_unreduced()
         self.window.discard(zeroed=not set_to_none)
+
+    def declare(self, weight: Any) -> None:
+        """Adds the weight of the backward pass that has just run."""
+        peers = self.roster.peers
+        self.window.declare(weight, any(ddp.gradient_as_bucket_view for ddp in peers.wrappers.ddp))
+        # A pipeline's schedule runs every forward pass unsynchronised, and reduces by itself.
+        self._last_was_local = peers.wrappers.forward_was_local() and not peers.pipelined
 
     def step(self) -> None:
         self.refuse_if_swapped("step()")
         inputs = self.inputs(advance=True)
-        self.roster.check_untrained()
-        gradients = self.window.gradients()
-        claim = self.window.claim(gradients)
-        self._check_claim(claim, gradients)
-        self._scaler_waiting = False
-        self._apply(self._phase(fresh=True), gradients, claim, inputs)
+        gradients, error = self.window.gradients(), None
+        try:
+            claim = self._claim(gradients)
+        except RecipeError as refusal:
+            if self.roster.peers.alone:
+                raise
+            # The other ranks are about to wait for this one, which must go and tell them.
+            claim, error = Claim(None, None), refusal
+        self._apply(self._phase(fresh=True), gradients, claim, inputs, error)
 
     def flush(self) -> None:
         self.refuse_if_swapped("flush()")
@@ -100,10 +112,8 @@ class Engine:
         if not self.roster.progress.held_calls:
             self.report = self._report()
             return
-        inputs = self.inputs(advance=True)
-        self._apply(
-            self._phase(fresh=False), [None] * len(self.roster.slots), Claim(None, None), inputs
-        )
+        inputs, nothing = self.inputs(advance=True), [None] * len(self.roster.slots)
+        self._apply(self._phase(fresh=False), nothing, Claim(None, None), inputs, None)
 
     def inputs(self, advance: bool) -> Inputs:
         roster = self.roster
@@ -116,22 +126,22 @@ class Engine:
             self._warned.add(topic)
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
-    def _check_claim(self, claim: Claim, gradients: Gradients) -> None:
-        if self._scaler_waiting and claim.weight is not None:
+    def _claim(self, gradients: Gradients) -> Claim:
+        self.roster.check_untrained()
+        claim = self.window.claim(gradients)
+        waiting, self._scaler_waiting = self._scaler_waiting, False
+        if waiting and claim.weight is not None:
+            self._scaler_waiting = True
             raise RecipeError(
                 "an outside GradScaler has changed the gradients of a weighted window. Drop it, "
                 'and give the optimizer loss_scale="dynamic"'
             )
-        unweighted = claim.weight is None and self.window.expects_weight
-        unscaled = claim.scale is None and self.roster.settings.loss_scale is not None
-        if (unweighted or unscaled) and any(gradient is not None for gradient in gradients):
+        if self.roster.peers.wrappers.sums() and (claim.weight or not self.roster.settings.average):
             raise RecipeError(
-                "this window has gradients but no weight, though earlier ones had. Call "
-                "opt.add_weight(n) after each backward pass"
-                if unweighted
-                else "loss_scale is set, but a backward pass did not go through it. Write "
-                "opt.backward(loss) or opt.scale(loss).backward()"
+                "FSDP2's gradient divide factor is set, but weights and average=False rely on its "
+                "default, the mean over its ranks. Leave the factor alone"
             )
+        return claim
 
     def _phase(self, fresh: bool) -> Phase:
         recipe, progress = self.roster.recipe, self.roster.progress
@@ -145,48 +155,98 @@ class Engine:
         )
         return Phase(fresh, hold, due)
 
-    def _apply(self, phase: Phase, gradients: Gradients, claim: Claim, inputs: Inputs) -> None:
-        settings, progress = self.roster.settings, self.roster.progress
-        arrived = any(gradient is not None for gradient in gradients)
-        weight = arrived * (1.0 if claim.weight is None else claim.weight)
-        loss_scale = claim.scale or progress.loss_scale
-        scale = 0.0 if weight == 0 else 1 / (loss_scale * (weight if settings.average else 1))
-        inputs.shared[SCALE.attr] = np.float64(scale)
-        inputs.shared[CALL_WEIGHT.attr] = np.float64(weight)
+    def _apply(
+        self,
+        phase: Phase,
+        gradients: Gradients,
+        claim: Claim,
+        inputs: Inputs,
+        error: RecipeError | None,
+    ) -> None:
+        roster = self.roster
+        settings, progress = roster.settings, roster.progress
         inputs.shared[HELD_WEIGHT.attr] = np.float64(progress.held_weight)
+        if roster.sharded:
+            roster.peers.wrappers.reshard()
+            gradients = sources.localised(roster.slots, gradients)
+        if roster.pipeline.ties and phase.fresh:
+            gradients, untied = sources.tied(roster, gradients)
+            error = error or untied
 
         with np.errstate(all="ignore"):
-            run = self._bound_run(phase, gradients)
+            run, cast = self._bound_run(phase, gradients)
             try:
-                finite = run.measure(inputs, settings.guarded and phase.fresh and bool(run.batches))
-                squares = run.squared_norm if run.batches else None
+                tally = self._tally(phase, claim, cast, error)
+                if not roster.peers.alone:
+                    self._prepare_to_compare(tally, phase, cast, gradients, inputs)
+                finite = run.measure(inputs, tally, settings.guarded and phase.fresh)
+                if self.observer is not None and phase.fresh:
+                    self.observer(gradients, float(inputs.shared[SCALE.attr]), tally)
+                squares = run.squared_norm if tally.arrived else None
                 facts = {
                     "grad_norm": None if squares is None else math.sqrt(squares),
-                    "weight": claim.weight,
-                    "loss_scale": loss_scale,
+                    "weight": tally.weight,
+                    "loss_scale": tally.loss_scale,
                 }
                 if not finite:
-                    return self._skip(run.culprit(), facts)
+                    return self._skip(self._culprit(run, tally), facts)
                 with uninterrupted():
-                    updated = run.write()
-                    self._count(phase, weight, updated)
-                    self.report = self._report(updated=updated, **facts)
+                    run.write()
+                    self.report = self._report(updated=self._count(phase, tally), **facts)
                     if phase.fresh:
                         self.window.end()
             finally:
                 run.memory.release()
-        self._deliver(run)
+        if run.exports:
+            self._deliver(run)
 
-    def _count(self, phase: Phase, weight: float, updated: bool) -> None:
-        progress = self.roster.progress
+    def _tally(self, phase: Phase, claim: Claim, cast: Cast, error: RecipeError | None) -> Tally:
+        roster = self.roster
+        return Tally(
+            roster.peers,
+            roster.settings.average,
+            claim.scale or roster.progress.loss_scale,
+            claim.weight,
+            cast.arrived,
+            cast.direct,
+            cast.holding,
+            scaled=claim.scale is not None or roster.settings.loss_scale is None,
+            needs_weight=self.window.expects_weight or roster.peers.pipelined,
+            error=error,
+        )
+
+    def _prepare_to_compare(
+        self, tally: Tally, phase: Phase, cast: Cast, gradients: Gradients, inputs: Inputs
+    ) -> None:
+        roster = self.roster
+        numbers = [n for each in (inputs.shared, *inputs.by_group) for n in each.values()]
+        summary = np.array([*numbers, inputs.update, phase.hold, tally.loss_scale]).tobytes()
+        tally.fingerprint = zlib.crc32(summary + cast.absent)
+        tally.checksum = lambda: sources.checksum(roster.slots, gradients)
+        local = tally.weight is not None and self._last_was_local
+        if phase.fresh and (local or roster.peers.wrappers.holds_unreduced()):
+            tally.fault = Fault.UNSYNCHRONISED
+
+    def _culprit(self, run: Run, tally: Tally) -> str | None:
+        if self.roster.peers.stages.size > 1 and tally.culprit is not None:
+            return self.roster.pipeline.names[tally.culprit[0]][tally.culprit[1]]
+        culprit = run.culprit()
+        return culprit and culprit.name  # type: ignore[return-value]
+
+    def _count(self, phase: Phase, tally: Tally) -> bool:
+        """Counts a call that was written. True if it was an update."""
+        progress, weight = self.roster.progress, tally.call_weight
+        released = tally.holding and not phase.hold and weight + progress.held_weight > 0
+        updated = bool(released or (tally.direct and weight > 0))
         progress.updates += updated
         if weight:
             progress.pass_guard(self.roster.settings.dynamic)
-        if not phase.hold:
-            progress.held_calls, progress.held_weight = 0, 0.0
-        else:
+        if phase.hold:
             progress.held_calls += 1
             progress.held_weight += weight
+        else:
+            progress.held_calls, progress.held_weight = 0, 0.0
+        return updated
 
     def _skip(self, culprit: str | None, facts: dict[str, Any]) -> None:
         settings, progress = self.roster.settings, self.roster.progress
@@ -214,72 +274,20 @@ class Engine:
     def _deliver(self, run: Run) -> None:
         parcels: dict[tuple[int, int], dict[str, torch.Tensor]] = {}
         exports, run.exports = run.exports, []
-        for item, (position, name), tensor in exports:
-            parcels.setdefault((item.number, position), {})[name] = tensor
-        for (number, position), outputs in sorted(parcels.items()):
+        for item, (position, name), part in sorted(exports, key=lambda e: (e[0].number, e[1])):
+            whole = shards.whole(shards.like(item.tensor, part.contiguous()))
+            parcels.setdefault((item.number, position), {})[name] = whole
+        for (number, position), outputs in parcels.items():
             transform = self.roster.recipe.transforms[position]
             transform.definition.deliver(
                 transform.arguments, self.roster.slots[number].name, outputs
             )
 
-    def _bound_run(self, phase: Phase, gradients: Gradients) -> Run:
-        roster = self.roster
-        held = b""
-        if not phase.hold and HELD.key in roster.store.counters:
-            held = (roster.store.counters[HELD.key] > 0).tobytes()
-        key = (phase, bytes(map(operator.is_, gradients, repeat(None))), held)
+    def _bound_run(self, phase: Phase, gradients: Gradients) -> tuple[Run, Cast]:
         if self._sparse_gradients:
-            gradients = self._densified(gradients)
-        run: Run | None = roster.runs.pop(key, None)
-        if run is None or not run.memory.bind(gradients):
-            gradients = self._densified(gradients)
-            active = [
-                s
-                for s in roster.slots
-                if gradients[s.number] is not None or (held and held[s.number])
-            ]
-            run = self._new_run(phase, active, gradients)
-            bound = run.memory.bind(gradients)
-            assert bound
-        roster.runs[key] = run
-        if len(roster.runs) > _RUNS_KEPT:
-            del roster.runs[next(iter(roster.runs))]
-        return run
-
-    def _densified(self, gradients: Gradients) -> Gradients:
-        if all(g is None or g.layout is torch.strided for g in gradients):
-            return gradients
-        self._sparse_gradients = True
-        return [
-            g if g is None or g.layout is torch.strided else g.detach().to_dense()
-            for g in gradients
-        ]
-
-    def _new_run(self, phase: Phase, slots: list[Slot], gradients: Gradients) -> Run:
-        roster = self.roster
-        if phase.fresh:
-            waiting = [
-                s for s in roster.slots if s.tensor.requires_grad and gradients[s.number] is None
-            ]
-            roster.check_not_replaced(waiting)
-        planner, ways = roster.programs.planner(phase), []
-        for slot in slots:
-            gradient = gradients[slot.number]
-            roster.conform(slot)
-            if gradient is not None:
-                _check_gradient(slot, gradient)
-            program = roster.programs.program(slot.signature, phase, gradient is not None)
-            ways.append(routes.route(slot, program, gradient, planner, roster.settings.backend))
-        return Run(routes.batches(slots, ways), gradients, planner.timeline)
-
-
-def _check_gradient(slot: Slot, gradient: torch.Tensor) -> None:
-    check_trainable(gradient, f"the gradient of {slot.name}")
-    weight = slot.tensor
-    if (gradient.shape, gradient.device) != (weight.shape, weight.device):
-        raise RecipeError(
-            f"{slot.name} is {tuple(weight.shape)} on {weight.device}, but its gradient is "
-            f"{tuple(gradient.shape)} on {gradient.device}"
-        )
-    if weight.ndim != slot.signature.ndim:
-        raise RecipeError(f"{slot.name} changed its number of dimensions. Build a new optimizer")
+            gradients = sources.densified(gradients)
+        if (found := binding.reuse(self.roster, phase, gradients)) is not None:
+            return found
+        dense = sources.densified(gradients)
+        self._sparse_gradients |= dense is not gradients
+        return binding.build(self.roster, phase, dense)

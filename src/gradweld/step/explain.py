@@ -12,6 +12,7 @@ import torch
 from gradweld.launch import routes
 from gradweld.launch.routes import Route
 from gradweld.plan.kernel import Pass
+from gradweld.ranks import shards
 from gradweld.recipe.transform import show, show_call
 from gradweld.step.engine import Engine
 from gradweld.step.roster import Roster
@@ -37,8 +38,8 @@ def explain(engine: Engine) -> Explanation:
     ways = {}
     for slot in (slot for slot in roster.slots if slot.state):
         roster.conform(slot)
-        gradient = slot.tensor.grad
-        if gradient is not None and (gradient.is_sparse or gradient.shape != slot.tensor.shape):
+        gradient = None if slot.tensor.grad is None else shards.local(slot.tensor.grad)
+        if gradient is not None and (gradient.is_sparse or gradient.shape != slot.local.shape):
             gradient = None
         program = roster.programs.program(slot.signature, Phase())
         ways[slot] = routes.route(slot, program, gradient, planner, roster.settings.backend)
@@ -77,6 +78,10 @@ def _summary(roster: Roster, ways: dict[Slot, Route]) -> Iterator[str]:
         f"{passes} pass{'es' * (passes != 1)}, {moved / total:.3g} bytes moved and "
         f"{_state_bytes(ways) / total:.3g} bytes of state per parameter",
     )
+    if not (peers := roster.peers).alone:
+        replicas = f"{peers.replicas} replicas" if peers.replicas else "replicas unknown"
+        stage = f"; stage {peers.stages.rank} of {peers.stages.size}" * peers.pipelined
+        yield from _field("ranks", f"a group of {peers.group.size} ({replicas}){stage}")
     scale = "dynamic" if settings.dynamic else settings.loss_scale
     options = {"average": settings.average, "nonfinite": settings.nonfinite, "loss_scale": scale}
     yield from _field("options", ", ".join(f"{k}={show(v)}" for k, v in options.items()))

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 
 import torch
 
+from gradweld.ranks import shards
+
 Gradients = Sequence[torch.Tensor | None]
 
 _SAMPLE, _TRIES = 16, 8
@@ -19,7 +21,8 @@ class Marks:
     leaves a sample of its values. Such edits are made in a loop over all parameters.
     """
 
-    def __init__(self, gradients: Gradients) -> None:
+    def __init__(self, gradients: Gradients, bucketed: bool = False) -> None:
+        self._bucketed = bucketed
         self._references = [None if g is None else weakref.ref(g) for g in gradients]
         self._versions = [None if g is None else g._version for g in gradients]
         self.witness: int | None = None
@@ -36,10 +39,14 @@ class Marks:
         if gradient is None or reference is None:
             return gradient is None and reference is None
         if reference() is not gradient or gradient._version != self._versions[i]:
-            return False
+            # DDP with gradient_as_bucket_view moves gradients into its buckets, in a forward pass.
+            if not (self._bucketed and gradient._is_view() and reference() is not gradient):
+                return False
         return i != self.witness or _sample(gradient) == self._sample
 
     def all_same(self, gradients: Gradients) -> bool:
+        if self._bucketed:
+            return all(self.same(gradients, i) for i in range(len(self._versions)))
         return (
             self._versions == [None if g is None else g._version for g in gradients]
             and len(self.survivors(gradients)) == len(gradients) - self._versions.count(None)
@@ -62,12 +69,12 @@ class Marks:
 def is_clear(gradient: torch.Tensor | None) -> bool:
     if gradient is None:
         return True
-    local = getattr(gradient, "_local_tensor", gradient)
+    local = shards.local(gradient)
     return not (local.coalesce().values() if local.is_sparse else local).any()
 
 
 def _sample(gradient: torch.Tensor | None) -> bytes:
-    local = getattr(gradient, "_local_tensor", gradient)
+    local = None if gradient is None else shards.local(gradient)
     # Reading from another device would wait for it.
     if local is None or not local.is_cpu or local.is_sparse or not local.is_contiguous():
         return b""

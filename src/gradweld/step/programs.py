@@ -17,10 +17,11 @@ from gradweld.trace.frame import Phase
 
 class Programs:
     def __init__(
-        self, recipe: Recipe, settings: Settings, signatures: Mapping[Signature, str]
+        self, recipe: Recipe, settings: Settings, signatures: Mapping[Signature, str], alone: bool
     ) -> None:
         """`signatures` gives, for each, a parameter's name to cite in errors."""
         self._recipe = recipe
+        self._alone = alone
         self._settings = settings
         self._signatures = signatures
         self._calls: dict[Phase, tuple[dict[tuple[Signature, bool], Program], Planner]] = {}
@@ -63,5 +64,8 @@ class Programs:
                 guarded or all(guard.is_free(p) for (_, fresh), p in traced.items() if fresh)
             ):
                 traced = {key: guard.measured(p, key[1], guarded) for key, p in traced.items()}
-            self._calls[phase] = traced, Planner(Timeline(traced.values(), late_scale=False))
+            self._calls[phase] = (
+                traced,
+                Planner(Timeline(traced.values(), late_scale=not self._alone)),
+            )
         return self._calls[phase]

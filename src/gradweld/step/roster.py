@@ -16,13 +16,16 @@ from typing import Any
 import torch
 
 from gradweld.errors import RecipeError
-from gradweld.ir import noise
 from gradweld.launch import layout, routes
 from gradweld.launch.item import Key
+from gradweld.ranks import shards
+from gradweld.ranks.peers import Peers
 from gradweld.recipe import chain, parameters
 from gradweld.recipe.chain import Form, Signature
-from gradweld.recipe.parameters import Parameter
+from gradweld.recipe.parameters import Parameter, Source
 from gradweld.recipe.resolve import Assignment, Recipe, uncovered
+from gradweld.step import agreement
+from gradweld.step.agreement import Pipeline
 from gradweld.step.groups import GroupValues, Values
 from gradweld.step.programs import Programs
 from gradweld.step.progress import FORMAT, Progress
@@ -35,7 +38,11 @@ PROGRESS, RULE = "gradweld", "gradweld_rule"
 
 
 class Roster:
-    def __init__(self, recipe: Recipe, settings: Settings, model: torch.nn.Module | None) -> None:
+    def __init__(
+        self, recipe: Recipe, settings: Settings, model: torch.nn.Module | None, peers: Peers
+    ) -> None:
+        self.peers = peers
+        self.pipeline = Pipeline()
         self.recipe = recipe
         self.settings = settings
         self.model = model
@@ -68,25 +75,18 @@ class Roster:
             group[PROGRESS] = vars(self.progress)
         self.rebuild()
 
-    def add(self, given: Any) -> None:
+    def add(self, sources: list[Source], ties: Sequence[tuple[str, ...]] = ()) -> None:
         """Takes on more parameters. If it raises, it has changed nothing."""
-        sources = parameters.collect(given, len(self.parameters))
         new = [parameter for source in sources for parameter in source.parameters]
-        if not new and not self.parameters:
-            raise RecipeError("the optimizer got no parameters")
-        known = {id(parameter.tensor): parameter.name for parameter in self.parameters}
-        for parameter in (p for p in new if id(p.tensor) in known):
-            raise RecipeError(f"{known[id(parameter.tensor)]} is already in the optimizer")
-        parameters.check_names(self.parameters + new)
-        assignment = self.recipe.assign(sources)
-        if not self.parameters:
-            self.recipe.judge(assignment.coverage)
-
-        groups = self._new_groups(assignment)
+        agreement.add_aliases(new, ties)
+        assignment, groups, signatures = self.peers.together(lambda: self._resolve(sources, new))
         slots = [slot for _, members in groups for slot in members]
-        self._check(self.slots + slots)
-        everyone = self.groups + groups
-        self.programs_for(everyone, [values.form for values, _ in everyone])
+        if not self.parameters:
+            values = [values.initial() for values, members in groups for _ in members]
+            treatments = list(zip(signatures, values, strict=True))
+            self.pipeline = agreement.agree(
+                self.peers, self.recipe, self.settings, assignment.coverage, slots, treatments, ties
+            )
 
         self.groups += groups
         self.slots += slots
@@ -105,9 +105,30 @@ class Roster:
         with torch.no_grad():
             for slot in (slot for slot in slots if slot.state):
                 for transform in (self.recipe.transforms[i] for i in slot.member.chain):
-                    transform.definition.begin(slot.tensor, slot.state, slot.member.parameter)
+                    transform.definition.begin(slot.tensor, slot.state)
         for parameter in assignment.stopped:
             parameter.tensor.requires_grad_(False)
+
+    def _resolve(
+        self, sources: list[Source], new: list[Parameter]
+    ) -> tuple[Assignment, list[tuple[GroupValues, list[Slot]]], list[Signature]]:
+        if not new and not self.parameters and not self.peers.pipelined:
+            raise RecipeError("the optimizer got no parameters")
+        known = {id(parameter.tensor): parameter.name for parameter in self.parameters}
+        for parameter in (p for p in new if id(p.tensor) in known):
+            raise RecipeError(f"{known[id(parameter.tensor)]} is already in the optimizer")
+        parameters.check_names(self.parameters + new)
+        assignment = self.recipe.assign(sources)
+        if assignment.stopped and self.peers.wrappers.ddp:
+            raise RecipeError(
+                "freeze(stop_gradient=True) under DDP would leave it waiting for gradients that "
+                "never come. Turn requires_grad off before wrapping, or drop stop_gradient"
+            )
+        groups = self._new_groups(assignment)
+        everyone = self.groups + groups
+        self._check([slot for _, members in everyone for slot in members])
+        _, signatures = self.programs_for(everyone, [values.form for values, _ in everyone])
+        return assignment, groups, signatures
 
     @property
     def named(self) -> bool:
@@ -135,7 +156,9 @@ class Roster:
             signatures += self.signatures(members, values, form)
         for slot, signature in zip((s for _, ss in groups for s in ss), signatures, strict=True):
             names.setdefault(signature, slot.name)
-        return Programs(self.recipe, self.settings, names), signatures
+        if self.peers.pipelined:
+            names = self.pipeline.signatures | names
+        return Programs(self.recipe, self.settings, names, self.peers.alone), signatures
 
     def rebuild(self) -> None:
         """Traces the programs, and gives each parameter the state that they need."""
@@ -144,6 +167,7 @@ class Roster:
         self.programs, signatures = self.programs_for(self.groups, forms)
         self.store = Store(len(self.slots))
         self.tensors[:] = [slot.tensor for slot in self.slots]
+        self.sharded = any(map(shards.is_distributed, self.tensors))
         if not isinstance(self.state, States):
             self.state = States(dict, self.state)
         for slot, signature in zip(self.slots, signatures, strict=True):
@@ -227,6 +251,7 @@ class Roster:
         for slot, tensor, state in zip(self.slots, tensors, states, strict=True):
             slot.tensor = slot.member.parameter.tensor = tensor
             self.state[tensor] = self.state.get(tensor) or state
+        self.peers = Peers(self.model, tensors, *self.peers.given)
         return True
 
     def _new_groups(self, assignment: Assignment) -> list[tuple[GroupValues, list[Slot]]]:
@@ -243,7 +268,7 @@ class Roster:
                     tensor=parameter.tensor,
                     state={},
                     group=len(self.groups) + len(groups) - 1,
-                    identity=noise.identity(self.settings.seed, parameter.name),
+                    identity=parameter.identity(self.settings.seed),
                     member=member,
                 )
                 groups[-1][1].append(slot)
@@ -257,11 +282,12 @@ class Roster:
     def _check(self, slots: Sequence[Slot]) -> None:
         trained = [slot for slot in slots if slot.tensor.requires_grad]
         for slot in trained:
-            check_trainable(slot.tensor, slot.name)
+            check_trainable(slot.local, slot.name)
+            slot.locate()
             if not slot.tensor.is_leaf:
                 raise RecipeError(f"{slot.name} is not a leaf tensor, so it gets no gradient")
             routes.choose(self.settings.backend, slot)
-        layout.refuse_overlap([slot.tensor for slot in trained], lambda i: trained[i].name)
+        layout.refuse_overlap([slot.local for slot in trained], lambda i: trained[i].name)
 
 
 def _expire(runs: weakref.ref[Cache]) -> None:

@@ -28,6 +28,12 @@ class Saved:
         self.groups, states = _sections(checkpoint)
         # None for a checkpoint of torch's.
         self.progress = _progress(self.groups)
+        if any(group.keys() == {"params"} and group["params"] for group in self.groups):
+            raise CheckpointError(
+                "a group of the checkpoint has no values. In a distributed checkpoint, pipeline "
+                "stages overwrite each other's: save and load with "
+                "StateDictOptions(flatten_optimizer_state_dict=True)"
+            )
         keys = [key for group in self.groups for key in group["params"]]
         for key in states.keys() - keys:
             raise CheckpointError(f"the checkpoint has state for {key!r}, which is in no group")

@@ -16,6 +16,7 @@ from gradweld.ir.program import State
 from gradweld.launch import layout
 from gradweld.launch.item import Item
 from gradweld.plan.passes import real_type
+from gradweld.ranks import shards
 from gradweld.recipe.chain import Signature
 from gradweld.recipe.resolve import Member
 from gradweld.step.arena import Arena
@@ -45,7 +46,8 @@ class Store:
         self, slot: Slot, states: Sequence[State], initial: Callable[[], dict[str, Any]]
     ) -> None:
         """Allocates what is missing, and moves the rest to the weight's device, type and layout."""
-        check_trainable(slot.tensor, slot.name)
+        check_trainable(slot.local, slot.name)
+        slot.locate()
         starts = initial() if any(state.key not in slot.state for state in states) else {}
         for state in states:
             old = slot.state.get(state.key, starts.get(state.key, 0.0))
@@ -69,14 +71,35 @@ class Store:
         if state.extent == SCALAR:
             return float(value)
         dtype = torch.bool if state.storage == "mask" else real_type(weight.dtype)
-        strides = layout.dense(weight) if state.extent is None else layout.contiguous(shape)
-        fits = given and (value.dtype, value.device, value.shape) == (dtype, weight.device, shape)
-        if fits and not copy and layout.lies_as(value, strides):
+        if state.extent is not None:
+            # Small enough for every rank to keep whole.
+            return self._placed(value, shape, layout.contiguous(shape), dtype, slot, copy)
+        part = shards.part_for(weight, value, slot.region) if given else value
+        placed = self._placed(part, slot.local.shape, layout.dense(slot.local), dtype, slot, copy)
+        if given and placed is shards.local(value) and type(value) is _kind(weight):
             return value
+        return shards.like(weight, placed)
+
+    def _placed(
+        self,
+        value: Any,
+        shape: tuple[int, ...],
+        strides: layout.Strides,
+        dtype: torch.dtype,
+        slot: Slot,
+        copy: bool,
+    ) -> torch.Tensor:
+        device = slot.local.device
+        if isinstance(value, torch.Tensor) and not copy:
+            fits = (value.dtype, value.device, value.shape) == (dtype, device, shape)
+            if fits and layout.lies_as(value, strides):
+                return value
         # State made in inference mode could never be written outside it.
         with torch.inference_mode(False), torch.no_grad():
-            fresh = self._arena.empty(shape, strides, dtype, weight.device)
-            return fresh.copy_(value.reshape(shape)) if given else fresh.fill_(value)
+            fresh = self._arena.empty(shape, strides, dtype, device)
+            if isinstance(value, torch.Tensor):
+                return fresh.copy_(value.reshape(shape))
+            return fresh.fill_(value)
 
     def _counter(self, key: str, number: int, value: float) -> torch.Tensor:
         if key not in self.counters:
@@ -84,6 +107,10 @@ class Store:
         self.counters[key][number] = value
         self._views[key, number] = torch.from_numpy(self.counters[key][number, ...])
         return self._views[key, number]
+
+
+def _kind(weight: torch.Tensor) -> type:
+    return type(weight) if shards.is_distributed(weight) else torch.Tensor
 
 
 def shape_of(state: State, tensor: torch.Tensor) -> tuple[int, ...]:

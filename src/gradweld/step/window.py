@@ -98,7 +98,7 @@ class Window:
         """The backward pass failed, and may have left a part of its gradients."""
         self._announced = False
 
-    def declare(self, weight: Any) -> None:
+    def declare(self, weight: Any, bucketed: bool) -> None:
         """Called after a backward pass, with its weight."""
         gradients = self.gradients()
         if not self._announced:
@@ -107,7 +107,7 @@ class Window:
         self._raise_fault()
         self.weight = weight if self.weight is None else self.weight + weight
         self.calls += 1
-        self._mark(Held.WEIGHTED, gradients)
+        self._mark(Marks(gradients, bucketed))
 
     def claim(self, gradients: Gradients) -> Claim:
         """Checks the gradients that a step is about to use."""
@@ -138,8 +138,8 @@ class Window:
         self.calls = 0
         self._announced = self._seen = self._unscaled = False
 
-    def _mark(self, held: Held, gradients: Gradients) -> None:
-        self._held, self._marks = held, Marks(gradients)
+    def _mark(self, marks: Marks) -> None:
+        self._held, self._marks = Held.WEIGHTED, marks
         self._announced = self._seen = False
         if self._marks.witness is not None:
             self._listen(self.tensors[self._marks.witness])

@@ -12,6 +12,7 @@ from gradweld.errors import RecipeError
 from gradweld.ir import noise
 from gradweld.ir.node import ELEMENT
 from gradweld.ir.program import UPDATES, State
+from gradweld.ranks import shards
 from gradweld.recipe.arguments import Count, Fraction, Mark
 from gradweld.recipe.parameters import Parameter
 from gradweld.recipe.selectors import Selector, everything, matrices, named
@@ -67,9 +68,9 @@ class _Sparse(Constraint):
     def initial(self, arguments: Arguments, parameter: Parameter, seed: int) -> Arguments:
         if (mask := _given(arguments, parameter)) is not None:
             return {"mask": mask}
-        weight, block = parameter.whole().cpu(), arguments["block"]
+        weight, block = shards.whole(parameter.tensor).cpu(), arguments["block"]
         empty = _pooled(weight, block) == 0
-        generator = torch.Generator("cpu").manual_seed(noise.identity(seed, parameter.name))
+        generator = torch.Generator("cpu").manual_seed(parameter.identity(seed))
         order = torch.randperm(len(empty), generator=generator, device="cpu")
         # Blocks of zeros come last, so that weights loaded from a sparse run all survive.
         order = torch.cat([order[~empty[order]], order[empty[order]]])
@@ -77,10 +78,10 @@ class _Sparse(Constraint):
         active[order[: max(round(arguments["density"] * len(empty)), 1)]] = True
         return {"mask": _spread(active, weight.shape, block)}
 
-    def begin(self, weight: torch.Tensor, state: Mapping[str, Any], parameter: Parameter) -> None:
+    def begin(self, weight: torch.Tensor, state: Mapping[str, Any]) -> None:
         # A weight that is already as sparse may be a resumed one, whose mask is yet to be loaded.
-        if parameter.whole().count_nonzero() > parameter.whole(state["mask"]).count_nonzero():
-            weight.masked_fill_(~state["mask"], 0)
+        if shards.whole(weight).count_nonzero() > shards.whole(state["mask"]).count_nonzero():
+            shards.local(weight).masked_fill_(~shards.local(state["mask"]), 0)
 
     def due(self, arguments: Arguments, updates: int) -> bool:
         running = arguments["until"] is None or updates + 1 < arguments["until"]
@@ -152,7 +153,7 @@ def _regrown(
 ) -> torch.Tensor:
     active = _pooled(mask, block) > 0
     on, off = active.nonzero()[:, 0], (~active).nonzero()[:, 0]
-    fade = 1 if until is None else (1 + math.cos(math.pi * (updates + 1) / until)) / 2
+    fade = 1 if until is None else (1 + math.cos(math.pi * ((updates + 1) / until))) / 2
     count = min(math.ceil(fade * math.ceil(drop * len(on))), len(off))
     # Stable sorts, so that every rank breaks ties alike.
     active[on[_pooled(weight, block)[on].argsort(stable=True)[:count]]] = False
@@ -163,7 +164,7 @@ def _regrown(
 def _given(arguments: Arguments, parameter: Parameter) -> torch.Tensor | None:
     mask = arguments["mask"]
     if isinstance(mask, Mapping):
-        mask = next((mask[name] for name in parameter.names if name in mask), None)
+        mask = next((mask[name] for name in parameter.all_names if name in mask), None)
     return None if mask is None else mask != 0
 
 

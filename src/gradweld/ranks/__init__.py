@@ -1,0 +1,1 @@
+"""Ranks: shards, parallel wrappers and process groups, all from torch.distributed."""

@@ -1,0 +1,120 @@
+"""What the optimizer needs to know and ask of DDP and FSDP2."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from gradweld.errors import RecipeError
+
+# Parameters of each FSDP2 unit to look at for a gradient that was not reduced.
+_PROBES = 8
+
+
+class Wrappers:
+    def __init__(self, model: nn.Module | None) -> None:
+        modules = [] if model is None else list(model.modules())
+        if any(_is_a(module, "FullyShardedDataParallel") for module in modules):
+            raise RecipeError(_FSDP1)
+        self.ddp = [module for module in modules if isinstance(module, DistributedDataParallel)]
+        self._units: list[Any] = [
+            unit
+            for module in modules
+            if _is_a(module, "FSDPModule")
+            for unit in _units_of(module._get_fsdp_state())  # type: ignore[operator]
+        ]
+
+    @property
+    def replicas(self) -> int | None:
+        """The number of ranks over which the wrappers average, if there is a wrapper."""
+        sizes = [unit.mesh_info.mesh.size() for unit in self._units]
+        ddp = [module.process_group.size() for module in self.ddp]
+        return max(sizes, default=1) * max(ddp, default=1) if sizes or ddp else None
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        before = [(unit, unit.reduce_grads, unit.all_reduce_grads) for unit in self._units]
+        with ExitStack() as stack:
+            for module in self.ddp:
+                stack.enter_context(module.no_sync())  # type: ignore[no-untyped-call]
+            try:
+                for unit in self._units:
+                    unit.reduce_grads = unit.all_reduce_grads = False
+                yield
+            finally:
+                for unit, scatter, across in before:
+                    unit.reduce_grads, unit.all_reduce_grads = scatter, across
+
+    def forward_was_local(self) -> bool:
+        """Whether DDP's last forward pass was one whose backward pass does not synchronise."""
+        return any(not module.require_forward_param_sync for module in self.ddp)
+
+    def holds_unreduced(self) -> bool:
+        """Whether FSDP2 still keeps gradients that have not reached `.grad`."""
+        return any(
+            unit._partial_reduce_output is not None
+            or any(map(_unreduced, unit.fsdp_params[:_PROBES]))
+            for unit in self._units
+        )
+
+    def sums(self) -> bool:
+        """Whether FSDP2 was told to divide by something other than its number of ranks."""
+        return any(
+            u.gradient_divide_factor not in (None, u.mesh_info.mesh.size()) for u in self._units
+        )
+
+    def discard_unreduced(self) -> None:
+        if self.holds_unreduced():
+            for unit in self._units:
+                unit._partial_reduce_output = None
+                for parameter in filter(_unreduced, unit.fsdp_params):
+                    parameter.unsharded_accumulated_grad = parameter._unsharded_param.grad = None
+
+    def reshard(self) -> None:
+        """After a forward pass alone FSDP2 stays gathered, and ignores a write to its shards."""
+        for unit in self._units:
+            if not unit.is_sharded:
+                unit.reshard()
+
+
+def refuse_unsupported(tensors: Sequence[Any]) -> None:
+    if any(getattr(t, "_fsdp_flattened", False) or _is_a(t, "FlatParameter") for t in tensors):
+        raise RecipeError(_FSDP1)
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_filename.endswith("zero_redundancy_optimizer.py"):
+            raise RecipeError(
+                "ZeroRedundancyOptimizer is not supported: it shows each rank a part of the "
+                "parameters, without names, so norms and selectors would be wrong. Use FSDP2 "
+                "(fully_shard), which also shards the optimizer's state"
+            )
+        frame = frame.f_back
+
+
+_FSDP1 = (
+    "FSDP1 (FullyShardedDataParallel) is not supported: it flattens parameters, so their shapes "
+    "and names are lost. Use FSDP2 (torch.distributed.fsdp.fully_shard)"
+)
+
+
+def _is_a(thing: object, class_name: str) -> bool:
+    # By name, since importing FSDP takes long and is of no use where it is not in use.
+    return any(cls.__name__ == class_name for cls in type(thing).__mro__)
+
+
+def _units_of(state: Any) -> list[Any]:
+    if hasattr(state, "_fsdp_param_groups"):
+        return list(state._fsdp_param_groups)
+    return [state._fsdp_param_group] if state._fsdp_param_group else []
+
+
+def _unreduced(parameter: Any) -> bool:
+    gathered = getattr(parameter, "_unsharded_param", None)
+    return gathered is not None and (
+        gathered.grad is not None or parameter.unsharded_accumulated_grad is not None
+    )

@@ -1,0 +1,76 @@
+"""From what is in `.grad` to what the kernels read: dense, local, and summed over ties."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from gradweld.errors import RecipeError
+from gradweld.ranks import shards
+from gradweld.step.marks import Gradients
+from gradweld.step.roster import Roster
+from gradweld.step.state import Slot, check_trainable
+
+
+def densified(gradients: Gradients) -> Gradients:
+    """The same list if no gradient is sparse."""
+    if all(g is None or g.layout is torch.strided for g in gradients):
+        return gradients
+    return [
+        g if g is None or g.layout is torch.strided else g.detach().to_dense() for g in gradients
+    ]
+
+
+def localised(slots: Sequence[Slot], gradients: Gradients) -> list[torch.Tensor | None]:
+    result = []
+    for slot, gradient in zip(slots, gradients, strict=True):
+        spec = getattr(gradient, "_spec", None)
+        if spec is not None:
+            # The usual case, told apart without a call into DTensor.
+            own = getattr(slot.tensor, "_spec", None)
+            if own is not None and (
+                spec is own or (spec.placements == own.placements and spec.mesh is own.mesh)
+            ):
+                gradient = shards.local(gradient)
+            else:
+                gradient = shards.part_for(slot.tensor, gradient, slot.region)
+        result.append(gradient)
+    return result
+
+
+def tied(roster: Roster, gradients: Gradients) -> tuple[Gradients, RecipeError | None]:
+    """Gives each copy of a tied weight the sum over all. The error is for all ranks to hear."""
+    result, error = list(densified(gradients)), None
+    for tie in roster.pipeline.ties:
+        own = [gradient for n in tie.copies if (gradient := result[n]) is not None]
+        total, equal = tie.summed(roster.peers.stages, roster.slots[tie.copies[0]].local, own)
+        for number in tie.copies:
+            result[number] = total
+        if not equal:
+            error = RecipeError(
+                f"{' and '.join(tie.names)} are tied, but hold different values. Start every "
+                "stage from the same weights"
+            )
+    return result, error
+
+
+def checksum(slots: Sequence[Slot], gradients: Gradients) -> float:
+    """A number that replicas share if their gradients are synchronised, from a few of them."""
+    whole = [g for s, g in zip(slots, gradients, strict=True) if g is not None and s.parts == 1]
+    ends = densified(whole[:1] + whole[-2:])
+    return sum(
+        float(g.detach().flatten()[:4096].double().square().sum()) for g in ends if g is not None
+    )
+
+
+def check(slot: Slot, gradient: torch.Tensor) -> None:
+    check_trainable(gradient, f"the gradient of {slot.name}")
+    weight = slot.local
+    if (gradient.shape, gradient.device) != (weight.shape, weight.device):
+        raise RecipeError(
+            f"{slot.name} is {tuple(weight.shape)} on {weight.device}, but its gradient is "
+            f"{tuple(gradient.shape)} on {gradient.device}"
+        )
+    if weight.ndim != slot.signature.ndim:
+        raise RecipeError(f"{slot.name} changed its number of dimensions. Build a new optimizer")
