@@ -7,7 +7,7 @@ demo: .venv/has-demo
 	$(BIN)/python examples/demo.py $(ARGS)
 
 test: .venv/has-test
-	$(BIN)/python -m pytest -q -n 2 $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist loadgroup $(ARGS)
 
 test-slow: .venv/has-test
 	$(BIN)/python -m pytest -q -m slow $(ARGS)

@@ -8,6 +8,7 @@ from gradweld.recipe.selectors import matrices, restored, select, vectors
 from gradweld.recipe.stages import constraint, gradient, rule
 from gradweld.step.progress import Report
 from gradweld.step.settings import DynamicScale
+from gradweld.step.stats import Stats
 from gradweld.trace.value import Value
 from gradweld.transforms.accumulate import accumulate
 from gradweld.transforms.adafactor import adafactor
@@ -23,6 +24,7 @@ from gradweld.transforms.gradient import (
     scale_grad,
 )
 from gradweld.transforms.modern import lamb, lars, lion, schedule_free_adamw
+from gradweld.transforms.monitor import monitor
 from gradweld.transforms.muon import muon
 from gradweld.transforms.rules import adadelta, adagrad, adam, adamax, adamw, rmsprop, sgd
 from gradweld.transforms.sparse import sparse
@@ -37,6 +39,7 @@ __all__ = [
     "Optimizer",
     "RecipeError",
     "Report",
+    "Stats",
     "Value",
     "Verification",
     "accumulate",
@@ -63,6 +66,7 @@ __all__ = [
     "lion",
     "matrices",
     "max_norm",
+    "monitor",
     "muon",
     "ops",
     "optim",

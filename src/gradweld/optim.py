@@ -43,7 +43,7 @@ class _DropIn(Optimizer):
         _refuse_unsupported(group)
 
 
-_FLAGS = ("foreach", "fused", "capturable", "differentiable")
+_FLAGS = ("foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay")
 
 
 def _refuse_unsupported(flags: dict[str, Any]) -> None:
@@ -115,7 +115,7 @@ class AdamW(_DropIn):
         fused: bool | None = None,
         **options: Any,
     ) -> None:
-        self._start(rules.adamw, locals())
+        self._start(rules.adamw, locals() | {"decoupled_weight_decay": True})
 
 
 class RMSprop(_DropIn):

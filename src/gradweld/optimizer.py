@@ -22,9 +22,11 @@ from gradweld.step import averaging, checkpoint, explain
 from gradweld.step.agreement import checked_ties
 from gradweld.step.checkpoint import Loaded
 from gradweld.step.engine import Engine
+from gradweld.step.groups import GroupValues
 from gradweld.step.progress import Report
 from gradweld.step.roster import Roster
 from gradweld.step.settings import DynamicScale, Settings
+from gradweld.step.stats import Stats
 from gradweld.step.window import checked_weight, scaled
 
 Model = (
@@ -51,6 +53,10 @@ class Optimizer(torch.optim.Optimizer):
         loss_scale: A number, "dynamic" or a `DynamicScale`. `backward` and `scale` apply it.
         nonfinite: What a gradient with inf or NaN does to the step: "skip", "raise" or "ignore".
         max_skips: More skips than this in a row raise `NonFiniteError`.
+        rounding: How 16-bit weights are written. "exact" keeps their low bits in the state, and
+            gives the result of fp32 master weights.
+        state_dtype: The type of the rules' moments: fp32 (None), torch.bfloat16 or torch.int8.
+        update_in_backward: Update each parameter as soon as its gradient is there, and free it.
         seed: Seeds all noise. torch's global generator is never used.
         group: The ranks that share this model's data or shards, as a process group or a device
             mesh. Found from DDP or from DTensors if left out; "local" says that there are none.
@@ -68,6 +74,9 @@ class Optimizer(torch.optim.Optimizer):
         loss_scale: float | Literal["dynamic"] | DynamicScale | None = None,
         nonfinite: Literal["skip", "raise", "ignore"] = "skip",
         max_skips: int = 100,
+        rounding: Literal["stochastic", "nearest", "exact"] = "stochastic",
+        state_dtype: torch.dtype | None = None,
+        update_in_backward: bool = False,
         seed: int = 0,
         group: Any = None,
         stages: Any = None,
@@ -81,7 +90,17 @@ class Optimizer(torch.optim.Optimizer):
         peers = Peers(module, tensors, group, stages)
 
         def declared() -> tuple[Roster, list[tuple[str, ...]]]:
-            settings = Settings(average, loss_scale, nonfinite, max_skips, seed, backend)
+            settings = Settings(
+                average,
+                loss_scale,
+                nonfinite,
+                max_skips,
+                rounding,
+                state_dtype,
+                update_in_backward,
+                seed,
+                backend,
+            )
             if not average:
                 peers.check_replicas()
             return Roster(Recipe(recipe), settings, module, peers), checked_ties(tied, peers)
@@ -90,8 +109,9 @@ class Optimizer(torch.optim.Optimizer):
         self._engine = Engine(roster)
         super().__init__([_NO_GROUP], {})
         roster.add(sources, ties)
-        for values, _ in reversed(roster.groups):
-            self.defaults |= values.initial()
+        self._engine.attach_hooks()
+        for position, rule in reversed(roster.recipe.rules.items()):
+            self.defaults |= GroupValues(position, rule.definition, rule.arguments).initial()
 
     # Both live in the engine, so that a trainer's wrapper of this object cannot fork them.
 
@@ -105,6 +125,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def state(self) -> defaultdict[torch.Tensor, Any]:
+        self._engine.ledger.settle()
         state: defaultdict[torch.Tensor, Any] = self._engine.roster.state
         return state
 
@@ -116,8 +137,12 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def report(self) -> Report:
         """What the last step did."""
-        self._engine.notice_outside_skip()
         return self._engine.report
+
+    @property
+    def stats(self) -> Stats | None:
+        """What the recipe's `gw.monitor()` saw in the last step; None before the first."""
+        return self._engine.recorder().last
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -134,23 +159,13 @@ class Optimizer(torch.optim.Optimizer):
         `loss` is the mean over `weight` items, or their sum if `summed`. The step then uses the
         mean over all the items of the window, however they were split.
         """
-        window, scale = self._engine.window, self._engine.roster.progress.loss_scale
         self._engine.roster.peers.check_known("a weight")
-        weight = checked_weight(weight)
-        seeded = scaled(loss, scale * ((weight > 0) if summed else weight))
-        if seeded.numel() != 1:
-            raise RecipeError(f"the loss must be one number; got shape {tuple(loss.shape)}")
-        window.expect_backward(scale, weighted=True)
-        try:
-            seeded.backward()  # type: ignore[no-untyped-call]
-        except BaseException:
-            window.abandon_backward()
-            raise
-        self._engine.declare(weight)
+        self._engine.backward(loss, checked_weight(weight), summed)
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
         """The loss times the loss scale, for hosts that run the backward pass themselves."""
-        scale = self._engine.roster.progress.loss_scale
+        self._engine.refuse_late_weight()
+        scale = self._engine.loss_scale()
         result = scaled(loss, scale)
         self._engine.window.expect_backward(scale, weighted=False)
         return result
@@ -158,6 +173,7 @@ class Optimizer(torch.optim.Optimizer):
     def add_weight(self, weight: float | torch.Tensor) -> None:
         """Declares that the backward pass just made was of a loss summed over `weight` items."""
         self._engine.roster.peers.check_known("a weight")
+        self._engine.refuse_late_weight()
         self._engine.declare(checked_weight(weight))
         self._engine.window.expects_weight = True
 
@@ -247,12 +263,14 @@ class Optimizer(torch.optim.Optimizer):
             raise RecipeError(f"a parameter group is a dict; got {type(param_group).__name__}")
         if param_group is not _NO_GROUP:
             self._engine.refuse_if_swapped("add_param_group()")
+            self._engine.ledger.settle()
             roster = self._engine.roster
             if roster.peers.pipelined:
                 raise RecipeError(
                     "a pipeline's stages agree on their parameters once, at the start"
                 )
             roster.add(parameters.collect([param_group], len(roster.parameters)))
+            self._engine.attach_hooks()
 
     def explain(self) -> str:
         """Which parameters get which transforms, and what a step costs in passes and bytes."""
@@ -308,6 +326,7 @@ class Optimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._engine.roster.restore()
+        self._engine.attach_hooks()
 
 
 def _eagerly(function: Callable[..., None]) -> Callable[..., None]:

@@ -16,6 +16,9 @@ Extent = tuple[int, ...] | None
 SCALAR: tuple[int, ...] = ()
 ELEMENT: Extent = None
 
+# The elements that share a scale in int8 state.
+BLOCK = 64
+
 REDUCTIONS = frozenset({"sum", "sumsq", "max"})
 _PREDICATES = frozenset({"lt", "le", "eq", "ne"})
 _CONVERSIONS: dict[str, Kind] = {
@@ -36,6 +39,7 @@ class Node:
     - `input`: a small value that the launcher supplies under the key `attr`.
     - `load`: the elements of the stream `attr`, such as the weight or a moment.
     - `index`: each element's position in the whole, unsharded tensor.
+    - `block_max`: the largest value in each element's block of `BLOCK` along a row.
     - `sum`, `sumsq`, `max`: a reduction down to this node's extent.
     - `total`: a reduction of one number per tensor over all tensors; `attr` is a `Total`.
     - `call`: a function of whole tensors that runs in torch; `attr` is a `Call`.

@@ -15,6 +15,8 @@ from gradweld.ir.node import ELEMENT, SCALAR, Extent, Node
 WEIGHT = "the weight"
 GRADIENT = "the gradient"
 PARTNER = "the partner"
+# What exact rounding keeps of the partner's weight.
+PARTNER_REST = "the partner's rest"
 
 # What turns `.grad` into the true gradient: replicas / (window weight * loss scale).
 SCALE = ir.given("scale")

@@ -49,9 +49,12 @@ class Batch:
         self._shapes = [item.tensor.shape for item in items]
         self._constants: dict[Node, Array] = {}
         self._scripts: dict[tuple[Node, ...], list[Any]] = {}
-        extents = {state.key: state.extent for state in plan.program.states}
-        self._small_keys = [(key, extents[key] == SCALAR) for key, _ in plan.program.small_stores]
-        self._small_nodes = tuple(node for _, node in plan.program.small_stores)
+        self._needs: dict[Node, list[Node]] = {}
+        states = {state.key: state for state in plan.program.states}
+        stores = [(key, states[key].node, node) for key, node in plan.program.small_stores]
+        self._unit_stores = [store for store in stores if store[1].extent != SCALAR]
+        self._counter_keys = [key for key, old, _ in stores if old.extent == SCALAR]
+        self._counter_nodes = tuple(node for _, old, node in stores if old.extent == SCALAR)
 
     def begin(self, inputs: Inputs, totals: dict[Hashable, Array]) -> None:
         self._inputs = inputs
@@ -65,7 +68,7 @@ class Batch:
     def evaluate(self, nodes: tuple[Node, ...]) -> list[Array]:
         # A flat list of calls, since a step runs on caches that the backward pass has emptied.
         if nodes not in self._scripts:
-            order = ir.walk(nodes, lambda node: node.op != "total" and not ir.sweeps(node))
+            order = ir.walk(nodes, _computed)
             self._scripts[nodes] = [self._line(node) for node in order if not ir.sweeps(node)]
         values = self.values
         get = values.__getitem__
@@ -76,25 +79,36 @@ class Batch:
 
     def each(self, node: Node) -> Array:
         """A value of scalar extent, as one number for each tensor."""
-        value = self.value(node)
-        return value.reshape(-1) if value.ndim else np.full(len(self.items), value)
+        return self.space.spread(self.value(node), len(self.items))
+
+    def knows(self, node: Node) -> bool:
+        """Whether the passes so far have given all that `node` needs."""
+        if node not in self._needs:
+            under = ir.walk([node], _computed)
+            self._needs[node] = [n for n in under if not _computed(n)]
+        return all(
+            n.attr.key in self._totals if n.op == "total" else n in self.values
+            for n in self._needs[node]
+        )
+
+    def counts(self) -> list[Array]:
+        """The counters' next values, for `advance`. They depend on nothing that a device has."""
+        return self.evaluate(self._counter_nodes)
+
+    def advance(self, counts: list[Array]) -> None:
+        for key, value in zip(self._counter_keys, counts, strict=True):
+            self._inputs.counters[key][self.numbers] = value.reshape(-1) if value.ndim else value
 
     def commit(self) -> None:
-        """Writes the state that is not one per element."""
-        if not self.value(self.plan.program.gate):
+        """Writes the state that has one value for each unit."""
+        if not self._unit_stores:
             return
-        new = self.evaluate(self._small_nodes)
-        for (key, is_counter), value in zip(self._small_keys, new, strict=True):
-            if is_counter:
-                self._inputs.counters[key][self.numbers] = (
-                    value.reshape(-1) if value.ndim else value
-                )
-            else:
-                targets = [item.state[key] for item in self.items]
-                value = torch.as_tensor(value, device=self.device)
-                torch._foreach_copy_(
-                    targets, value.expand(len(targets), *targets[0].shape).unbind()
-                )
+        where, gate = self.space.function("where"), self.value(self.plan.program.gate)
+        new = [where(gate, self.value(node), self.value(old)) for _, old, node in self._unit_stores]
+        for (key, _, _), value in zip(self._unit_stores, new, strict=True):
+            targets = [item.state[key] for item in self.items]
+            stacked = torch.as_tensor(value).to(targets[0].dtype).to(self.device)
+            torch._foreach_copy_(targets, stacked.expand(len(targets), *targets[0].shape).unbind())
 
     def _line(self, node: Node) -> tuple[Node, Callable[..., Array], tuple[Node, ...]]:
         """How to compute a node: from its arguments' values or, if it lists none, the batch."""
@@ -136,6 +150,11 @@ class Batch:
             agree = counts.tobytes() == counts[:1].tobytes() * len(counts)
             return counts[0] if agree else counts.reshape(self.column)
         return self.space.adopt(torch.stack([item.state[key[1]] for item in self.items]))
+
+
+def _computed(node: Node) -> bool:
+    """Whether a batch computes a small value itself, and does not get it from a pass or a run."""
+    return node.op != "total" and not ir.sweeps(node)
 
 
 def _size(shape: Sequence[int], dims: tuple[int, ...]) -> int:

@@ -20,7 +20,10 @@ from gradweld.launch.job import kept_region
 from gradweld.launch.spaces import Array
 from gradweld.launch.tally import Tally
 from gradweld.plan import guard
-from gradweld.ranks.peers import Peers
+from gradweld.ranks.peers import Peers, Team
+
+# The sums that fit into the first message between stages. Any more follow in a second.
+_ROOM = 8
 
 
 class _Piece(NamedTuple):
@@ -51,13 +54,14 @@ class Exchange:
         if r == 0:
             self._open(tally)
         for op, (size, pieces) in self._messages[r].items():
-            if not size or tally.refused:
+            if not size:
                 continue
             message = np.full(size, 0.0 if op == "sum" else -np.inf)
             for batch, node, part, _ in pieces:
                 copies = group.size // batch.parts if op == "sum" else 1
                 message[part] = batch.space.on_host(batch.values[node]) / copies
-            message = group.reduce(message, op)
+            if not tally.refused:
+                message = group.reduce(message, op)
             for batch, node, _, whole in pieces:
                 batch.values[node] = message[whole]
 
@@ -68,16 +72,17 @@ class Exchange:
         if stages.size == 1:
             return values
         found = np.array([float(value) for value in values])
-        sums = np.array([total.op == "sum" for total in totals], bool)
+        left = {op: [i for i, t in enumerate(totals) if t.op == op] for op in ("sum", "max")}
         if r == 0:
-            rows = _own_row(stages.size, stages.rank, tally.for_stages())
-            message = stages.reduce(np.concatenate([found[sums], rows.ravel()]))
-            found[sums], rows = message[: sums.sum()], message[sums.sum() :]
-            tally.hear_stages(rows.reshape(stages.size, -1))
-        elif sums.any():
-            found[sums] = stages.reduce(found[sums])
-        if not sums.all():
-            found[~sums] = stages.reduce(found[~sums], "max")
+            first, left["sum"] = left["sum"][:_ROOM], left["sum"][_ROOM:]
+            sums = np.zeros(_ROOM)
+            sums[: len(first)] = found[first]
+            sums, rows = _first_message(stages, sums, tally.for_stages())
+            found[first] = sums[: len(first)]
+            tally.hear_stages(rows)
+        for op, places in left.items():
+            if places and not tally.refused:
+                found[places] = stages.reduce(found[places], op)
         return list(found)
 
     def _open(self, tally: Tally) -> None:
@@ -87,20 +92,26 @@ class Exchange:
             # Whole tensors go along too, so that a NaN on one replica stops all.
             squares[batch.numbers] = own / (group.size // batch.parts)
             replicated += own.sum() if batch.parts == 1 else 0.0
-        rows = _own_row(
-            group.size, group.rank, tally.for_group(replicated if self._squared else None)
-        )
-        message = group.reduce(np.concatenate([squares, rows.ravel()]))
-        tally.hear_group(message[self._parameters :].reshape(group.size, -1))
+        row = tally.for_group(replicated if self._squared else None)
+        squares, rows = _first_message(group, squares, row)
+        tally.hear_group(rows)
         for batch in self._squared:
-            batch.values[guard.SQUARES] = message[batch.numbers].reshape(batch.column)
+            batch.values[guard.SQUARES] = squares[batch.numbers].reshape(batch.column)
 
 
-def _own_row(size: int, rank: int, row: Sequence[float]) -> Array:
-    """A matrix whose sum over the ranks has each rank's row: a gather within an all-reduce."""
-    rows = np.zeros((size, len(row)))
-    rows[rank] = row
-    return rows
+def withdraw(peers: Peers, parameters: int) -> None:
+    """Sends the first messages of a step that this rank cannot make, so that all raise."""
+    tally = Tally.of_refusal(peers)
+    _first_message(peers.group, np.zeros(parameters), tally.for_group(None))
+    _first_message(peers.stages, np.zeros(_ROOM), tally.for_stages())
+
+
+def _first_message(team: Team, sums: Array, row: Sequence[float]) -> tuple[Array, Array]:
+    """The sums over the ranks, and each rank's row: a gather within the same all-reduce."""
+    rows = np.zeros((team.size, len(row)))
+    rows[team.rank] = row
+    message = team.reduce(np.concatenate([sums, rows.ravel()]))
+    return message[: len(sums)], message[len(sums) :].reshape(rows.shape)
 
 
 def _reductions(batch: Batch, r: int) -> tuple[Node, ...]:

@@ -10,7 +10,8 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from gradweld.ir.program import PARTNER, WEIGHT
+from gradweld.ir.program import PARTNER, PARTNER_REST, WEIGHT
+from gradweld.plan.codecs import RESTS
 from gradweld.ranks import shards
 
 Key = tuple[Any, ...]
@@ -38,14 +39,19 @@ class Item:
     def local(self) -> torch.Tensor:
         return shards.local(self.tensor)
 
+    @property
+    def rest(self) -> Any:
+        """What exact rounding keeps beside the weight, if anything."""
+        return self.state.get(RESTS.get(self.tensor.dtype, ("",))[0])
+
     def locate(self) -> None:
         self.region, self.parts = shards.shard_of(self.tensor, self.name)
 
     def stream(self, name: str) -> torch.Tensor:
         """The tensor behind any stream but the gradient. It may be a DTensor."""
-        if name == PARTNER:
+        if name in (PARTNER, PARTNER_REST):
             assert self.partner is not None
-            return self.partner.tensor
+            return self.partner.tensor if name == PARTNER else self.partner.rest  # type: ignore[no-any-return]
         tensor: torch.Tensor = self.tensor if name == WEIGHT else self.state[name]
         return tensor
 

@@ -49,6 +49,7 @@ class TableLaunch(Launch):
 
     def __init__(self, walk: Walk, jobs: Sequence[Job]) -> None:
         self.jobs = jobs
+        self._space = jobs[0].batch.space
         self._tilings = [tiles.tile(job, walk, self.chunk) for job in jobs]
         self.table = np.concatenate([tiling.table for tiling in self._tilings])
         starts = [-math.inf if op == "max" else 0.0 for op, _, _ in walk.kernel.reductions]
@@ -58,7 +59,7 @@ class TableLaunch(Launch):
 
     def __call__(self, memory: Memory) -> None:
         for partial, start in self._resets:
-            partial.fill(start)
+            self._space.fill(partial, start)
         self.start(memory)
         if self._resets:
             for tiling in self._tilings:
@@ -101,6 +102,10 @@ def launches(jobs: Sequence[Job]) -> list[Launch]:
         if job.batch.backend == "torch":
             result.append(TorchLaunch(job))
         else:
-            key = (tiles.walk_of(job), job.batch.backend, job.batch.device)
+            key = (
+                tiles.walk_of(job.sweep.kernel, job.batch.items[0], job.batch.strides),
+                job.batch.backend,
+                job.batch.device,
+            )
             shared.setdefault(key, []).append(job)
     return [LlvmLaunch(walk, jobs) for (walk, _, _), jobs in shared.items()] + result

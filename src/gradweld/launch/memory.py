@@ -10,15 +10,18 @@ import torch
 
 from gradweld.errors import RecipeError
 from gradweld.ir.node import Node
-from gradweld.ir.program import GRADIENT, PARTNER, WEIGHT
+from gradweld.ir.program import GRADIENT, PARTNER, PARTNER_REST, WEIGHT
 from gradweld.launch import layout
 from gradweld.launch.batch import Batch
 from gradweld.launch.item import Item
 from gradweld.launch.layout import Strides
 from gradweld.launch.watch import watch
+from gradweld.plan.codecs import is_blocked
 from gradweld.ranks import shards
 
 Gradients = Sequence[torch.Tensor | None]
+
+_READ_ONLY = (GRADIENT, PARTNER, PARTNER_REST)
 
 
 class _Staged(NamedTuple):
@@ -99,7 +102,7 @@ class Memory:
     def refresh_partners(self) -> None:
         """Copies again the partners that were staged, now that their weights are written."""
         for staged, original in zip(self._staged, self._originals, strict=True):
-            if self._owners[staged.place][1] == PARTNER:
+            if self._owners[staged.place][1] in (PARTNER, PARTNER_REST):
                 self.tensors[staged.place].copy_(original.detach())
 
     def release(self) -> None:
@@ -125,13 +128,13 @@ class Memory:
             strides = layout.dense(item.local)
             for name in batch.plan.streams:
                 place = self.starts[batch][name] + i
-                if not layout.lies_as(tensors[place], strides):
+                if not (is_blocked(name) or layout.lies_as(tensors[place], strides)):
                     self._staged.append(_Staged(place, strides, name in written))
 
     def _check_writable(self, tensors: list[torch.Tensor]) -> None:
         for i in (i for i, tensor in enumerate(tensors) if layout.outruns_storage(tensor)):
             raise RecipeError(f"{self._describe(i)} has no memory: its storage was freed or shrunk")
-        places = [i for i, (_, name) in enumerate(self._owners) if name not in (GRADIENT, PARTNER)]
+        places = [i for i, (_, name) in enumerate(self._owners) if name not in _READ_ONLY]
         layout.refuse_overlap([tensors[i] for i in places], lambda i: self._describe(places[i]))
 
     def _describe(self, place: int) -> str:

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from gradweld.ir.node import ELEMENT, Node
 from gradweld.ir.program import SCALE, WEIGHT
-from gradweld.launch import layout
+from gradweld.launch import layout, result
 from gradweld.launch.batch import Batch
 from gradweld.launch.exchange import Exchange
 from gradweld.launch.item import Inputs, Item
 from gradweld.launch.job import Job
 from gradweld.launch.launches import launches
 from gradweld.launch.memory import Gradients, Memory
+from gradweld.launch.result import Result
 from gradweld.launch.spaces import HOST, Array
 from gradweld.launch.tally import Tally
 from gradweld.lower import reference
@@ -46,6 +46,9 @@ class Run:
         self._exchange = None
         if peers is not None and not peers.alone:
             self._exchange = Exchange(peers, batches, len(gradients), timeline.rounds)
+        # Ranks, and tensors on the host, need the totals there, whatever the wait.
+        stays = self._exchange is None and all(batch.space.deferred for batch in batches)
+        self.space = batches[0].space if stays and batches else HOST
         self._rounds = [_Round(batches, r, timeline, memory) for r in range(timeline.rounds)]
         self._exporters = [
             Job(b, b.plan.exports, memory.starts[b]) for b in batches if b.plan.exports
@@ -58,23 +61,22 @@ class Run:
         ]
         self._written += [shards.local(t) for t in self._written if shards.is_distributed(t)]
 
-    @property
-    def squared_norm(self) -> Array | None:
-        return self._totals.get(guard.NORM.key)
-
     def measure(self, inputs: Inputs, tally: Tally | None = None, guarded: bool = False) -> bool:
         """Does all that comes before the first write. False if the guard says no."""
         self._inputs, self._tally, self._totals, self.exports = inputs, tally, {}, []
+        self._guarded, self._wrote = guarded, False
         for batch in self.batches:
             batch.begin(inputs, self._totals)
         if tally is not None and self._exchange is None:
-            tally.conclude(inputs.shared)
+            tally.conclude(inputs.shared, self.space)
         write = self._timeline.write
         for r in range(write):
             self._prepare(r)
             self._launch(r)
-            if r == 0 and guarded and not math.isfinite(self._totals.get(guard.NORM.key, 0.0)):
-                return False
+            # On a device, the kernels' own gate decides.
+            if r == 0 and guarded and not self.space.deferred:
+                if not math.isfinite(self._totals.get(guard.NORM.key, 0.0)):
+                    return False
         self._prepare(write)
         for job in self._exporters:
             if job.batch.value(job.batch.plan.program.gate):
@@ -98,14 +100,15 @@ class Run:
         # A write through a pointer is invisible to a pending backward pass and to autocast.
         torch.autograd.graph.increment_version(self._written)
         torch.clear_autocast_cache()
+        self._wrote = True
 
-    def culprit(self) -> Item | None:
-        """The first parameter whose gradient is not finite, or else the one with the largest."""
-        found: list[tuple[float, Item]] = []
-        for batch in self.batches:
-            squares = batch.each(dict(batch.plan.program.outputs)["squares"])
-            found += zip(np.where(np.isnan(squares), np.inf, squares), batch.items, strict=True)
-        return max(found, key=lambda pair: (pair[0], -pair[1].number))[1] if found else None
+    def result(self) -> Callable[[], Result]:
+        """Call what this returns exactly once, and before the next `measure`."""
+        assert self._tally is not None
+        norm = self._totals.get(guard.NORM.key)
+        return result.collect(
+            self.batches, self.space, self._tally, norm, self._guarded, self._wrote
+        )
 
     def _prepare(self, r: int) -> None:
         this = self._rounds[r]
@@ -121,21 +124,25 @@ class Run:
         if exchange is not None and tally is not None:
             exchange.within_stage(r, tally)
         values = [
-            HOST.total(total.op, [batch.each(term) for batch, term in terms])
+            self.space.total(total.op, [batch.each(term) for batch, term in terms])
             for total, terms in this.totals.items()
         ]
         if exchange is not None and tally is not None:
             own = dict(zip(this.totals, values, strict=True))
-            if not math.isfinite(own.get(guard.NORM, 0.0)) and (culprit := self.culprit()):
-                tally.culprit = (0, culprit.number)
+            if not math.isfinite(own.get(guard.NORM, 0.0)):
+                squares = list(map(HOST.on_host, result.squares_of(self.batches)))
+                tally.culprit = (0, result.worst(self.batches, squares) or 0)
             values = exchange.across_stages(r, list(this.totals), values, tally)
             if r == 0:
-                tally.conclude(self._inputs.shared)
+                tally.conclude(self._inputs.shared, HOST)
         for total, value in zip(this.totals, values, strict=True):
             if total.unscaled:
-                value = value * self._inputs.shared[SCALE.attr] ** 2
+                scale, times = self._inputs.shared[SCALE.attr], self.space.function("mul")
+                value = times(value, times(scale, scale))
             # Programs may bring their terms of one sum with the scale or without.
-            self._totals[total.key] = self._totals.get(total.key, 0.0) + value
+            if total.key in self._totals:
+                value = self.space.function("add")(self._totals[total.key], value)
+            self._totals[total.key] = value
 
     def _results(self, job: Job, index: int) -> list[torch.Tensor]:
         return reference.run(job.sweep.kernel, job.operands(index, self.memory.tensors))[1]

@@ -9,11 +9,12 @@ from enum import IntEnum
 from typing import Any
 
 import numpy as np
+import torch
 
 from gradweld.errors import RecipeError
 from gradweld.ir.program import CALL_WEIGHT, SCALE
 from gradweld.launch.item import Key
-from gradweld.launch.spaces import Array
+from gradweld.launch.spaces import Array, Host
 from gradweld.ranks.peers import Peers
 
 # Replicas' gradients may differ this much, since some of torch's GPU kernels are not repeatable.
@@ -30,8 +31,8 @@ class Fault(IntEnum):
 
 _MESSAGES = {
     Fault.OUT_OF_STEP: "the ranks are out of step: they differ in which parameters have a "
-    "gradient, in a hyperparameter, or in their count of updates. Every rank must run a "
-    "synchronised backward pass, if need be on a filler micro-batch of weight 0",
+    "gradient, in a hyperparameter, or in their count of updates. Every rank must load the same "
+    "checkpoint, and run a synchronised backward pass, if need be on a filler of weight 0",
     Fault.PARTLY_WEIGHTED: "some ranks declared a weight for this window and others did not. "
     "A rank with nothing to count declares 0",
     Fault.UNSYNCHRONISED: "the gradients are not synchronised across the ranks. The last "
@@ -58,25 +59,35 @@ class Tally:
     # The backward passes went through the loss scale, or there is none.
     scaled: bool
     needs_weight: bool
-    # For several ranks: this rank's objection, a number that all of a group must share, a sum
-    # over replicated gradients for when the run takes none, and the stage's culprit, if any.
+    # For several ranks: this rank's objection, a number that all of a group must share and one
+    # that all stages must, a sum over replicated gradients for when the run takes none, and the
+    # stage's culprit, if any.
     error: RecipeError | None = None
     fault: Fault = Fault.NONE
     fingerprint: float = 0.0
+    position: float = 0.0
     checksum: Callable[[], float] = float
     culprit: tuple[int, int] | None = None
     # The weight of this call over all replicas, or 1 if none was declared, or 0 without gradients.
     call_weight: Any = 0.0
+
+    @classmethod
+    def of_refusal(cls, peers: Peers) -> Tally:
+        return cls(peers, True, 1.0, None, False, False, False, True, False, fault=Fault.ELSEWHERE)
 
     @property
     def refused(self) -> bool:
         return self.fault is not Fault.NONE
 
     def for_group(self, checksum: float | None) -> list[float]:
-        return [*self._row(), self.fingerprint, self.checksum() if checksum is None else checksum]
+        checksum = self.checksum() if checksum is None else checksum
+        return [*self._row(), self.fingerprint, checksum, self.peers.wrappers.forward_was_local()]
 
     def hear_group(self, rows: Array) -> None:
-        weights, declared, arrived, _, _, scaled, needy, faults, fingerprints, checksums = rows.T
+        weights, declared, arrived, _, _, scaled, needy, faults, *own = rows.T
+        fingerprints, checksums, local = own
+        # A local forward pass may only have been an evaluation. If so, DDP left equal bits.
+        slack = 0.0 if local.any() else _SAME_GRADIENTS
         self.weight = float(weights.mean()) if declared.any() else None
         self.scaled, self.needs_weight = bool(scaled.all()), bool(needy.any())
         if faults.any():
@@ -85,14 +96,14 @@ class Tally:
             self.fault = Fault.OUT_OF_STEP
         elif arrived.any() and declared.any() and not declared.all():
             self.fault = Fault.PARTLY_WEIGHTED
-        elif np.isfinite(checksums).all() and np.ptp(checksums) > _SAME_GRADIENTS * checksums.max():
+        elif np.isfinite(checksums).all() and np.ptp(checksums) > slack * checksums.max():
             self.fault = Fault.UNSYNCHRONISED
 
     def for_stages(self) -> list[float]:
-        return [*self._row(), 0 if self.culprit is None else self.culprit[1] + 1]
+        return [*self._row(), self.position, 0 if self.culprit is None else self.culprit[1] + 1]
 
     def hear_stages(self, rows: Array) -> None:
-        weights, declared, arrived, direct, holding, scaled, _, faults, culprits = rows.T
+        weights, declared, arrived, direct, holding, scaled, _, faults, positions, culprits = rows.T
         self.weight = float(weights.max()) if declared.any() else None
         self.arrived, self.direct, self.holding = (
             bool(c.any()) for c in (arrived, direct, holding)
@@ -100,6 +111,8 @@ class Tally:
         # Only the stage with the loss applies the scale.
         self.scaled = bool(scaled[declared > 0].any() if declared.any() else scaled.any())
         self.fault = Fault(int(faults.max()))
+        if np.ptp(positions) and not self.refused:
+            self.fault = Fault.OUT_OF_STEP
         self.culprit = next(((s, int(n) - 1) for s, n in enumerate(culprits) if n), None)
         if not all(math.isclose(weight, weights.max()) for weight in weights[weights > 0]):
             self.error = self.error or RecipeError(
@@ -107,9 +120,11 @@ class Tally:
                 "on the stage that computes the loss"
             )
 
-    def conclude(self, shared: dict[Key, Any]) -> None:
+    def conclude(self, shared: dict[Key, Any], space: Host) -> None:
         """Raises, on every rank alike, or gives the programs their scale and weight."""
         self._check()
+        if isinstance(self.weight, torch.Tensor) and not space.deferred:
+            self.weight = self.weight.item()
         mean = 1.0 if self.weight is None else self.weight
         replicas = self.peers.replicas or self.peers.group.size
         if self.weight is not None:
@@ -117,8 +132,13 @@ class Tally:
         self.call_weight = self.arrived * (1.0 if self.weight is None else self.weight)
         # The wrapper has averaged over the replicas, so the mean weight is the right divisor.
         divisor = self.loss_scale * (mean if self.average else 1 / replicas)
-        shared[SCALE.attr] = np.float64(1 / divisor if self.call_weight else 0.0)
-        shared[CALL_WEIGHT.attr] = np.float64(self.call_weight)
+        if isinstance(self.call_weight, torch.Tensor):
+            shared[SCALE.attr] = (self.call_weight > 0).double() / divisor
+            shared[SCALE.attr].nan_to_num_(0.0)
+            shared[CALL_WEIGHT.attr] = self.call_weight
+        else:
+            shared[SCALE.attr] = np.float64(1 / divisor if self.call_weight else 0.0)
+            shared[CALL_WEIGHT.attr] = np.float64(self.call_weight)
 
     def _check(self) -> None:
         if self.error is not None:

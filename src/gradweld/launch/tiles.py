@@ -15,6 +15,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from gradweld.ir.node import BLOCK
 from gradweld.launch import layout
 from gradweld.launch.item import Item
 from gradweld.launch.job import Job
@@ -22,6 +23,7 @@ from gradweld.launch.layout import Strides
 from gradweld.launch.spaces import Array
 from gradweld.lower import chunks
 from gradweld.lower.chunks import Walk
+from gradweld.plan import formats
 from gradweld.plan.kernel import Kernel
 
 Table = npt.NDArray[np.int64]
@@ -45,17 +47,28 @@ class Axis(NamedTuple):
 def axes_of(kernel: Kernel, item: Item, strides: Strides) -> list[Axis]:
     """At least two axes, the slowest first. Lines run along the last."""
     logical, indexed = layout.contiguous(item.tensor.shape), kernel.uses("index")
+    rows, length = formats.rows_of(tuple(item.local.shape))
+    part_of_rows = bool(kernel.blocked) and length % BLOCK > 0
     axes: list[Axis] = []
     for dim in layout.memory_order(strides):
         part = item.region[dim]
         axis = Axis(part.stop - part.start, tuple(dim in e for e in kernel.extents), logical[dim])
         if axis.size == 1:
             continue
-        if axes and axes[-1].kept == axis.kept:
+        # Blocks start anew in each row, unless rows are made of whole blocks.
+        new_row = len(axes) == 1 and part_of_rows and dim > 0 and axes[0].size == rows
+        if axes and axes[-1].kept == axis.kept and not (new_row and rows > 1):
             if not indexed or axes[-1].index_step == axis.index_step * axis.size:
                 axis = axis._replace(size=axis.size * axes.pop().size)
         axes.append(axis)
     return [Axis(1, (False,) * len(kernel.extents), 0)] * (2 - len(axes)) + axes
+
+
+def keeps_blocks(axes: Sequence[Axis], item: Item) -> bool:
+    """Whether each line starts where a block of int8 state does."""
+    length = formats.rows_of(tuple(item.local.shape))[1]
+    lined_up = axes[-1].size == length or axes[-1].size % BLOCK == length % BLOCK == 0
+    return lined_up and item.local.is_contiguous()
 
 
 def worth_tiling(axes: Sequence[Axis]) -> bool:
@@ -63,11 +76,10 @@ def worth_tiling(axes: Sequence[Axis]) -> bool:
     return block >= _SMALLEST_CHUNK or math.prod(axis.size for axis in axes) <= 2**16
 
 
-def walk_of(job: Job) -> Walk:
-    kernel, strides = job.sweep.kernel, job.batch.strides
+def walk_of(kernel: Kernel, item: Item, strides: Strides | None) -> Walk:
     if strides is None:
         return Walk(kernel, (False,) * len(kernel.extents))
-    return Walk(kernel, axes_of(kernel, job.batch.items[0], strides)[-1].kept)
+    return Walk(kernel, axes_of(kernel, item, strides)[-1].kept)
 
 
 @dataclass
@@ -109,10 +121,11 @@ class _Flat(Tiling):
         lengths = np.array([math.prod(p.stop - p.start for p in item.region) for item in items])
         # An empty tensor gets a chunk too, so that it has a result.
         counts = np.maximum(-(-lengths // chunk), 1)
-        self._starts = np.cumsum(counts) - counts
+        starts = np.cumsum(counts) - counts
+        self._segments = space.segmenter(counts)
         owners = np.repeat(np.arange(len(items)), counts)
         cells = np.arange(len(owners))
-        offsets = (cells - self._starts[owners]) * chunk
+        offsets = (cells - starts[owners]) * chunk
 
         table = _rows(job, walk, owners)
         table[:, chunks.LINES] = 1
@@ -120,6 +133,7 @@ class _Flat(Tiling):
         table[:, chunks.OFFSET] = offsets
         table[:, chunks.INDEX] += offsets
         table[:, chunks.INDEX_PER_ELEMENT] = 1
+        table[:, chunks.BLOCK] = offsets // BLOCK
         partials = [space.empty((len(owners),), torch.float64) for _ in walk.along]
         for n, partial in enumerate(partials):
             table[:, walk.small(n)] = space.address(partial) + 8 * cells
@@ -127,7 +141,7 @@ class _Flat(Tiling):
 
     def fold(self) -> list[Array]:
         pairs = zip(self.job.sweep.reductions, self.partials, strict=True)
-        return [self.job.batch.space.segments(n.op, partial, self._starts) for n, partial in pairs]
+        return [self._segments("max" if n.op == "max" else "sum", partial) for n, partial in pairs]
 
 
 class _Shaped(Tiling):
@@ -153,6 +167,13 @@ class _Shaped(Tiling):
         table[:, chunks.INDEX] += corners @ [axis.index_step for axis in axes]
         table[:, chunks.INDEX_PER_LINE] = axes[-2].index_step
         table[:, chunks.INDEX_PER_ELEMENT] = axes[-1].index_step
+        row = formats.rows_of(tuple(batch.items[0].local.shape))[1]
+        for target, source in (
+            (chunks.BLOCK, chunks.OFFSET),
+            (chunks.BLOCKS_PER_LINE, chunks.PITCH),
+        ):
+            rows, within = np.divmod(table[:, source], row)
+            table[:, target] = rows * -(-row // BLOCK) + within // BLOCK
 
         partials = []
         for n in range(len(walk.along)):

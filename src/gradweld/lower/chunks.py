@@ -21,7 +21,10 @@ SCALARS = 4
 INDEX = 5
 INDEX_PER_LINE = 6
 INDEX_PER_ELEMENT = 7
-_FIXED = 8
+# The same for the first element's block, in streams that have one entry for each block.
+BLOCK = 8
+BLOCKS_PER_LINE = 9
+_FIXED = 10
 
 
 @dataclass(frozen=True)

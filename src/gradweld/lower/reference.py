@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 from gradweld.ir import meaning
+from gradweld.ir import node as ir
+from gradweld.plan import formats
 from gradweld.plan.kernel import Instruction, Kernel
 
 # Kernels see 16-bit floats as their bits: the codec that decodes them is part of the program.
@@ -46,6 +48,8 @@ def run(kernel: Kernel, operands: Operands) -> tuple[list[torch.Tensor], list[to
             values[i] = values[i].clone()
     for stream, i in kernel.stores:
         target, value = _raw(operands.streams[stream]), values[i]
+        if stream in kernel.blocked:
+            value = _rows(value.expand(shape))[:, :: ir.BLOCK].reshape(target.shape)
         if kernel.gated and not operands.scalars.is_cpu:
             # Reading the gate would wait for the device. On the host, the caller has read it.
             value = torch.where(operands.scalars[0] != 0, value.to(target.dtype), target)
@@ -60,7 +64,13 @@ def _evaluate(kernel: Kernel, operands: Operands, wanted: set[int]) -> dict[int,
     for i, instruction in enumerate(kernel.code):
         if i not in needed:
             continue
-        if instruction.args:
+        if instruction.op == "block_max":
+            values[i] = _block_max(values[instruction.args[0]].expand(operands.local_shape))
+        elif instruction.op == "load" and instruction.attr in kernel.blocked:
+            values[i] = _from_blocks(
+                _leaf(instruction, kernel.real, operands), operands.local_shape
+            )
+        elif instruction.args:
             args = [values[arg] for arg in instruction.args]
             values[i] = meaning.on_tensors(instruction.op, args, kernel.real)
         else:
@@ -88,6 +98,20 @@ def _leaf(instruction: Instruction, real: torch.dtype, operands: Operands) -> to
 
 def _raw(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().view(_BITS[tensor.dtype]) if tensor.dtype in _BITS else tensor
+
+
+def _rows(x: torch.Tensor) -> torch.Tensor:
+    return x.reshape(formats.rows_of(tuple(x.shape)))
+
+
+def _block_max(x: torch.Tensor) -> torch.Tensor:
+    rows = _rows(x)
+    padded = torch.nn.functional.pad(rows, (0, -rows.shape[1] % ir.BLOCK), value=-math.inf)
+    return _from_blocks(padded.unflatten(1, (-1, ir.BLOCK)).amax(2), tuple(x.shape))
+
+
+def _from_blocks(blocks: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    return blocks.repeat_interleave(ir.BLOCK, -1)[..., : formats.rows_of(shape)[1]].reshape(shape)
 
 
 def _index(operands: Operands) -> torch.Tensor:

@@ -1,19 +1,85 @@
-"""Precision as a codec: narrow types are decoded on load, so that transforms never see them."""
+"""Precision as a codec on load and store, so that transforms see only fp32 or fp64."""
 
-from collections.abc import Mapping
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import torch
 
 from gradweld.ir import node as ir
+from gradweld.ir import noise
 from gradweld.ir.node import Node
-from gradweld.ir.program import Program
+from gradweld.ir.program import PARTNER, PARTNER_REST, WEIGHT, Program
+from gradweld.plan import formats
+
+NARROW = (torch.bfloat16, torch.float16)
+
+# The state that `rounding="exact"` keeps beside a 16-bit weight: its key and its dtype.
+RESTS = {torch.bfloat16: ("weight_low", torch.int16), torch.float16: ("weight_fp32", torch.float32)}
 
 
-def coded(program: Program, dtypes: Mapping[str, torch.dtype]) -> Program:
-    def decode(node: Node) -> Node:
-        if node.op != "call" or node.attr.dtype is not torch.bfloat16:
-            return node
-        raw = ir.make(node.op, node.args, node.attr, "bits", node.extent)
-        return ir.apply("as_real", ir.apply("shl", raw, ir.const(16, "bits")))
+def scale_key(key: str) -> str:
+    """The state that holds the block scales of an int8 state."""
+    return f"{key}:scale"
 
-    return program.rewritten(decode)
+
+def coded(program: Program, dtypes: Mapping[str, torch.dtype], stochastic: bool) -> Program:
+    """A 16-bit weight is exact if its rest is among `dtypes`; else `stochastic` decides."""
+    program = program.rewritten(lambda node: _decoded(node, dtypes))
+    stores: list[tuple[str, Node]] = []
+    draws = _draws()
+    for name, value in program.stores:
+        dtype, rest = dtypes[name], _rest_of(name, dtypes)
+        if rest is not None:
+            stores += zip((name, rest), formats.split(value, dtype), strict=True)
+        elif dtype in NARROW:
+            draw = next(draws) if stochastic or name != WEIGHT else None
+            stores.append((name, formats.encode(value, dtype, draw)))
+        elif dtype is torch.int8:
+            stores += zip(
+                (name, scale_key(name)), formats.quantize(value, next(draws)), strict=True
+            )
+        else:
+            stores.append((name, value))
+    return replace(program, stores=tuple(stores))
+
+
+def decoded(node: Node, dtypes: Mapping[str, torch.dtype]) -> Node:
+    return ir.rewrite([node], lambda each: _decoded(each, dtypes))[node]
+
+
+def _decoded(node: Node, dtypes: Mapping[str, torch.dtype]) -> Node:
+    if node.op not in ("load", "call"):
+        return node
+    dtype = dtypes[node.attr] if node.op == "load" else node.attr.dtype
+    raw = ir.make(node.op, node.args, node.attr, "bits", node.extent)
+    if dtype is torch.int8:
+        return formats.dequantize(raw, ir.load(scale_key(node.attr)))
+    if dtype not in NARROW:
+        return node
+    rest = _rest_of(node.attr, dtypes)
+    if rest is None:
+        return formats.decode(raw, dtype)
+    return formats.join(raw, dtype, ir.load(rest, "real" if dtype is torch.float16 else "bits"))
+
+
+def _rest_of(name: object, dtypes: Mapping[str, torch.dtype]) -> str | None:
+    if name not in (WEIGHT, PARTNER) or dtypes[name] not in NARROW:  # type: ignore[index]
+        return None
+    rest = RESTS[dtypes[WEIGHT]][0] if name == WEIGHT else PARTNER_REST
+    return rest if rest in dtypes else None
+
+
+def is_blocked(name: object) -> bool:
+    """Whether a stream has one entry for each block, and not for each element."""
+    return isinstance(name, str) and name.endswith(":scale")
+
+
+def _draws() -> Iterator[Node]:
+    """16 fresh random bits for each store that rounds. One hash serves two."""
+    lane = noise.REGROWTH
+    while True:
+        lane += 1
+        yield ir.apply("shr", noise.bits(lane), ir.const(16, "bits"))
+        yield ir.apply("and", noise.bits(lane), ir.const(0xFFFF, "bits"))

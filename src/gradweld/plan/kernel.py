@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from gradweld.ir import node as ir
-from gradweld.ir.node import ELEMENT, SCALAR, Kind, Node
+from gradweld.ir.node import BLOCK, ELEMENT, SCALAR, Kind, Node
+from gradweld.plan.codecs import is_blocked
 
 
 class Instruction(NamedTuple):
@@ -30,6 +31,8 @@ class Kernel:
 
     real: torch.dtype
     streams: tuple[torch.dtype, ...]
+    # The streams that have one entry for each block of a row, and not one for each element.
+    blocked: frozenset[int]
     # How many numbers it reads for each tensor. If it is gated, the first says whether to run.
     scalars: int
     gated: bool
@@ -53,8 +56,11 @@ class Kernel:
     @property
     def traffic(self) -> tuple[float, float]:
         """The bytes read and written for each element."""
-        read = sum(self.streams[i.attr].itemsize for i in self.code if i.op == "load")
-        return read, sum(self.streams[stream].itemsize for stream, _ in self.stores)
+        sizes = [
+            t.itemsize / (BLOCK if n in self.blocked else 1) for n, t in enumerate(self.streams)
+        ]
+        read = sum(sizes[instruction.attr] for instruction in self.code if instruction.op == "load")
+        return read, sum(sizes[stream] for stream, _ in self.stores)
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,6 +117,7 @@ def build(
     kernel = Kernel(
         real=real,
         streams=tuple(dtypes[s] if isinstance(s, str) else s.attr.dtype for s in streams),
+        blocked=frozenset(n for name, n in streams.items() if is_blocked(name)),
         scalars=len(scalars),
         gated=gate is not None,
         units=tuple(node.extent or () for node in units),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -45,6 +46,15 @@ class Plan:
         return list(dict.fromkeys([*loads, *(name for name, _ in self.program.stores)]))
 
     @cached_property
+    def reports(self) -> list[tuple[Any, Node]]:
+        """The outputs that transforms asked for, as against the guard's."""
+        return [(name, node) for name, node in self.program.outputs if isinstance(name, tuple)]
+
+    @cached_property
+    def has_blocks(self) -> bool:
+        return any(map(codecs.is_blocked, self.streams))
+
+    @cached_property
     def has_units(self) -> bool:
         return any(node.extent for node in ir.walk(self.program.roots))
 
@@ -56,7 +66,8 @@ class Plan:
 class Planner:
     """Plans the programs of one timeline, each once for each mix of dtypes."""
 
-    def __init__(self, timeline: Timeline) -> None:
+    def __init__(self, timeline: Timeline, stochastic: bool = False) -> None:
+        self._stochastic = stochastic
         self.timeline = timeline
         self._plans: dict[tuple[Program, Dtypes], Plan] = {}
 
@@ -65,7 +76,10 @@ class Planner:
         if found is None:
             types = dict(dtypes)
             found = _plan(
-                codecs.coded(program, types), self.timeline, real_type(types[WEIGHT]), types
+                codecs.coded(program, types, self._stochastic),
+                self.timeline,
+                real_type(types[WEIGHT]),
+                types,
             )
             self._plans[program, dtypes] = found
         return found

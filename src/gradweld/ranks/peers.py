@@ -64,7 +64,7 @@ class Peers:
         stages: Any,
     ) -> None:
         refuse_unsupported(tensors)
-        self.wrappers = wrappers = Wrappers(model)
+        self.wrappers = wrappers = Wrappers(model, tensors)
         self.given = group, stages
         world = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
         device = tensors[0].device if tensors else torch.device("cpu")
@@ -77,8 +77,14 @@ class Peers:
             self.group = _grid(found, device, world)
         else:
             self.group = Team([] if group == "local" else _axes(group, "group"), device)
-            if any(axis.size() > self.group.size for axis in found) and meshes:
-                raise RecipeError("group must span all the ranks that hold shards. Leave it out")
+        # DDP with "local" is torch's behaviour: no message, and so no weights.
+        self._apart = group == "local" and any(axis.size() > 1 for axis in found)
+        if group is not None and found and (meshes or not self._apart):
+            reached = set(self.group.gather(dist.get_rank()))
+            if not all(reached.issuperset(dist.get_process_group_ranks(axis)) for axis in found):
+                raise RecipeError(
+                    "group must span all the ranks that hold shards or replicas. Leave it out"
+                )
         if self.group.size * self.stages.size > world:
             raise RecipeError("group and stages must cross: the ranks of a group hold one stage")
 
@@ -94,6 +100,8 @@ class Peers:
         return self.group.size == 1 and self.stages.size == 1
 
     def check_known(self, what: str) -> None:
+        if self._apart:
+            raise RecipeError(f'{what} needs the ranks that DDP averages over. Drop group="local"')
         if not self.known:
             raise RecipeError(
                 f"{what} needs the ranks that average gradients with this one, and they are "

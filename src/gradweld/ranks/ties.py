@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -32,7 +33,8 @@ class Tie:
             message[:-2] += gradient.detach().flatten()
         message[-2] = len(gradients)
         if not self.compared:
-            message[-1] = weight.detach().flatten().to(wide).cumsum(0)[::97].sum()
+            # As many bits of a checksum as fp32 holds exactly.
+            message[-1] = zlib.crc32(weight.detach().to("cpu", wide).contiguous().numpy().data) >> 8
 
         parts = [
             message if stage == stages.rank else torch.empty_like(message) for stage in self.holders
@@ -46,7 +48,5 @@ class Tie:
         for work in dist.batch_isend_irecv(transfers) if transfers else ():
             work.wait()
         total = sum(parts[1:], parts[0])
-        self.compared = self.compared or all(
-            torch.isclose(part[-1], parts[0][-1]) for part in parts
-        )
+        self.compared = self.compared or all(part[-1] == message[-1] for part in parts)
         return total[:-2].view(weight.shape) if gradients or total[-2] else None, self.compared

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -12,22 +13,21 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradweld.errors import RecipeError
 
-# Parameters of each FSDP2 unit to look at for a gradient that was not reduced.
-_PROBES = 8
-
 
 class Wrappers:
-    def __init__(self, model: nn.Module | None) -> None:
+    def __init__(self, model: nn.Module | None, tensors: Sequence[Any] = ()) -> None:
         modules = [] if model is None else list(model.modules())
         if any(_is_a(module, "FullyShardedDataParallel") for module in modules):
             raise RecipeError(_FSDP1)
         self.ddp = [module for module in modules if isinstance(module, DistributedDataParallel)]
-        self._units: list[Any] = [
+        # The optimizer may have been given only parameters, or a module inside a unit.
+        own = set(map(id, tensors))
+        around = [
             unit
-            for module in modules
-            if _is_a(module, "FSDPModule")
-            for unit in _units_of(module._get_fsdp_state())  # type: ignore[operator]
+            for unit in _units_of(_composed_modules())
+            if any(id(parameter.sharded_param) in own for parameter in unit.fsdp_params)
         ]
+        self._units = list(dict.fromkeys(_units_of(modules) + around))
 
     @property
     def replicas(self) -> int | None:
@@ -57,15 +57,16 @@ class Wrappers:
     def holds_unreduced(self) -> bool:
         """Whether FSDP2 still keeps gradients that have not reached `.grad`."""
         return any(
-            unit._partial_reduce_output is not None
-            or any(map(_unreduced, unit.fsdp_params[:_PROBES]))
+            unit._partial_reduce_output is not None or any(map(_unreduced, unit.fsdp_params))
             for unit in self._units
         )
 
     def sums(self) -> bool:
         """Whether FSDP2 was told to divide by something other than its number of ranks."""
         return any(
-            u.gradient_divide_factor not in (None, u.mesh_info.mesh.size()) for u in self._units
+            unit.gradient_divide_factor != unit.mesh_info.mesh.size()
+            for unit in self._units
+            if unit.gradient_divide_factor is not None
         )
 
     def discard_unreduced(self) -> None:
@@ -107,10 +108,18 @@ def _is_a(thing: object, class_name: str) -> bool:
     return any(cls.__name__ == class_name for cls in type(thing).__mro__)
 
 
-def _units_of(state: Any) -> list[Any]:
-    if hasattr(state, "_fsdp_param_groups"):
-        return list(state._fsdp_param_groups)
-    return [state._fsdp_param_group] if state._fsdp_param_group else []
+def _composed_modules() -> list[nn.Module]:
+    """All living modules that `fully_shard` or its kin were applied to."""
+    registry = sys.modules.get("torch.distributed._composable_state")
+    return list(getattr(registry, "_module_state_mapping", ()))
+
+
+def _units_of(modules: Sequence[Any]) -> list[Any]:
+    units = []
+    for state in (module._get_fsdp_state() for module in modules if _is_a(module, "FSDPModule")):
+        several = getattr(state, "_fsdp_param_groups", None)
+        units += [state._fsdp_param_group] if several is None else several
+    return [unit for unit in units if unit is not None]
 
 
 def _unreduced(parameter: Any) -> bool:

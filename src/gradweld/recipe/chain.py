@@ -69,12 +69,16 @@ def trace(recipe: Recipe, signature: Signature, phase: Phase, name: str) -> Prog
                 getattr(link.definition, hook)(frame, s, link.arguments)
 
     cut = next((i + 1 for i, link in enumerate(links) if link.definition.holds), 0)
-    if cut:
-        run("apply", links[: cut - 1] if phase.fresh else [])
-        run("apply", links[cut - 1 : cut])
+    if cut and phase.fresh:
+        # Transforms before the accumulator see the gradient as the later ones will.
+        run("prepare", links[cut:])
+        run("apply", links[: cut - 1])
+        run("suspend", links[cut:])
+    run("apply", links[cut - 1 : cut] if cut else [])
     if not (cut and phase.hold):
-        for hook in ("prepare", "apply", "finish"):
-            run(hook, links[cut:])
+        run("prepare", links[cut:])
+        run("apply", links[cut:])
+        run("finish", links)
         frame.write(STEP, frame.step)
     return frame.program()
 

@@ -85,6 +85,8 @@ class Recipe:
         self.holder = holders[0] if holders else None
         if len(holders) > 1:
             raise RecipeError("a recipe takes one accumulate. For nested ones, multiply their k")
+        if sum(transform.definition.records for transform in self.transforms.values()) > 1:
+            raise RecipeError("a recipe takes one monitor. Its to= may be a list")
         if not self.rules:
             raise RecipeError("the recipe has no rule. Add one, such as gw.adamw(lr=1e-3)")
         self._check_order()
@@ -173,12 +175,13 @@ class Recipe:
         return rule, tuple(overrides), tuple(chain)
 
     def _check_chain(self, parameter: Parameter, chain: list[int]) -> None:
-        taken: dict[type, Transform] = {}
+        taken: dict[object, Transform] = {}
         for transform in (self.transforms[position] for position in chain):
             with blamed(f"{transform.definition.__name__}, on {parameter.name}"):
                 transform.definition.accept(transform.arguments, parameter)
-            if transform.definition.exclusive:
-                first = taken.setdefault(type(transform.definition), transform)
+            definition = transform.definition
+            claims = [type(definition)] * definition.exclusive + ["view"] * bool(definition.view)
+            for first in (taken.setdefault(claim, transform) for claim in claims):
                 if first is not transform:
                     raise RecipeError(
                         f"{first!r} and {transform!r} both select {parameter.name}, which can "

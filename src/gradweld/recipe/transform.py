@@ -62,6 +62,8 @@ class Definition:
     exclusive: ClassVar[bool] = False
     # It keeps the gradient for a later call.
     holds: ClassVar[bool] = False
+    # Its outputs are the optimizer's `stats`.
+    records: ClassVar[bool] = False
     __name__: str
     __qualname__: str
 
@@ -138,6 +140,9 @@ class Definition:
 
     def prepare(self, frame: Frame, s: StateView, arguments: Arguments) -> None:
         """Traced before the update's first transform."""
+
+    def suspend(self, frame: Frame, s: StateView, arguments: Arguments) -> None:
+        """Traced when a prepared gradient goes into an accumulator, to be prepared again later."""
 
     def apply(self, frame: Frame, s: StateView, arguments: Arguments) -> None:
         raise NotImplementedError

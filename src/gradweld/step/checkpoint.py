@@ -13,14 +13,17 @@ import torch
 from gradweld.errors import CheckpointError, RecipeError
 from gradweld.ir.node import SCALAR
 from gradweld.ir.program import HELD, State
+from gradweld.plan import codecs
 from gradweld.recipe.chain import Form, Signature
 from gradweld.recipe.transform import show
+from gradweld.step import storage
 from gradweld.step.groups import SCHEDULER_TRACES, GroupValues, plainly
 from gradweld.step.interrupts import uninterrupted
 from gradweld.step.progress import FORMAT, Progress
 from gradweld.step.roster import PROGRESS, RULE, Roster
 from gradweld.step.saved import Entry, Saved
 from gradweld.step.state import Slot
+from gradweld.step.storage import Stored
 
 _STRUCTURE = {"params", "param_names", PROGRESS, RULE}
 # Arguments that most rules have, and that so say nothing about which rule saved a group.
@@ -47,9 +50,14 @@ def save(roster: Roster) -> dict[str, Any]:
         "param_groups": [
             {key: copy.deepcopy(value) for key, value in group.items() if key != "params"}
             | {"params": [slot.number for slot in members], PROGRESS: dict(vars(roster.progress))}
-            for group, (_, members) in zip(roster.param_groups, roster.groups, strict=True)
+            | {RULE: values.record() | {"int8": [s.name for s in members if _has_codes(s)]}}
+            for group, (values, members) in zip(roster.param_groups, roster.groups, strict=True)
         ],
     }
+
+
+def _has_codes(slot: Slot) -> bool:
+    return any(map(codecs.is_blocked, slot.state))
 
 
 def load(roster: Roster, checkpoint: Any, strict: bool, hyperparameters: bool) -> Loaded:
@@ -78,7 +86,6 @@ def load(roster: Roster, checkpoint: Any, strict: bool, hyperparameters: bool) -
 class _Load:
     def __init__(self, roster: Roster, saved: Saved, hyperparameters: bool) -> None:
         self.roster = roster
-        self._fitted = roster.store.fitted
         self.foreign = saved.progress is None
         self.result = Loaded([], [])
         self.problems: list[str] = []
@@ -166,43 +173,51 @@ class _Load:
             saved["step"] = 1
 
         slot.locate()
-        loaded = {}
-        for state in states:
-            value = saved.pop(state.key, None)
-            if value is None:
-                self.result.new.extend(_labels(slot.name, [state.key]))
-                self.problems += [f"{state.key} of {slot.name} is missing"] * (entry is not None)
-            elif (tensor := self._tensor(slot, state, value)) is not None:
-                loaded[state.key] = tensor
-            else:
-                self.result.new.extend(_labels(slot.name, [state.key]))
-                self.result.dropped.extend(_labels(slot.name, [state.key]))
-        # A momentum that was set to 0 leaves its buffer behind, as in torch.
-        rule = self.roster.groups[slot.group][0].definition
-        for state in (
-            s for s in rule.states(signature.ndim) if s.key in saved and not self.foreign
-        ):
-            if (tensor := self._tensor(slot, state, saved[state.key])) is not None:
-                loaded[state.key] = tensor
-                del saved[state.key]
+        settings, definition = self.roster.settings, self.roster.groups[slot.group][0].definition
+        wanted = storage.stored(slot, states, settings)
+        if entry is not None and not self.foreign:
+            _refuse_cast_codes(slot, entry, saved)
+            # A momentum that was set to 0 leaves its buffer behind, as in torch.
+            idle = [
+                s for s in definition.states(signature.ndim) if s.key in saved and s not in states
+            ]
+            wanted = storage.stored(slot, [*states, *idle], settings)
+
+        loaded: dict[str, Any] = {}
+        missing = []
+        for stored in wanted:
+            key = stored.state.key
+            source = {k: saved.pop(k) for k in (key, codecs.scale_key(key)) if k in saved}
+            if key in source and (found := self._fitted(slot, stored, source)):
+                loaded |= found
+                continue
+            missing.append(stored)
+            # A weight that was never rounded exactly has no rest, which is a rest of zero.
+            if stored.state in states:
+                self.result.new.extend(_labels(slot.name, [key]))
+                self.result.dropped.extend(_labels(slot.name, source))
+                if entry is not None and key not in source:
+                    self.problems.append(f"{key} of {slot.name} is missing")
         self.problems += [f"{key} of {slot.name} has no place here" for key in saved]
         self.result.dropped.extend(_labels(slot.name, saved))
-        if loaded or slot.tensor.requires_grad:
-            missing = [state for state in states if state.key not in loaded]
-            starts = self.roster.initial(slot, signature) if missing else {}
-            loaded |= {s.key: self._fitted(slot, s, starts.get(s.key, 0.0)) for s in missing}
+        if missing and (loaded or slot.tensor.requires_grad):
+            starts = self.roster.initial(slot, signature)
+            for stored in missing:
+                loaded |= self.roster.store.fitted(slot, stored, starts)
         return loaded
 
-    def _tensor(self, slot: Slot, state: State, value: Any) -> Any:
-        kinds = (torch.Tensor, int, float) if state.extent == SCALAR else torch.Tensor
+    def _fitted(self, slot: Slot, stored: Stored, source: dict[str, Any]) -> dict[str, Any]:
+        key = stored.state.key
+        kinds = (torch.Tensor, int, float) if stored.state.extent == SCALAR else torch.Tensor
         try:
-            if not isinstance(value, kinds) or getattr(value, "is_meta", False):
-                raise RecipeError(f"{state.key} of {slot.name} is not a tensor with values")
+            if not isinstance(source[key], kinds) or getattr(source[key], "is_meta", False):
+                raise RecipeError(f"{key} of {slot.name} is not a tensor with values")
             # Trainers load what they have just saved; that needs no copy.
-            return self._fitted(slot, state, value, copy=value is not slot.state.get(state.key))
+            fresh = any(value is not slot.state.get(name) for name, value in source.items())
+            return self.roster.store.fitted(slot, stored, source, copy=fresh)
         except RecipeError as error:
             self.problems.append(str(error))
-            return None
+            return {}
 
     def _progress(self, saved: Progress | None) -> Progress:
         settings = self.roster.settings
@@ -215,6 +230,16 @@ class _Load:
         if not any(HELD.key in state for state in self.states.values()) and self.states:
             progress = replace(progress, held_calls=0, held_weight=0.0)
         return progress
+
+
+def _refuse_cast_codes(slot: Slot, entry: Entry, saved: Mapping[str, Any]) -> None:
+    """torch casts saved int8 codes to the dtype that it has to fill, as if they were values."""
+    if entry.name in entry.group[RULE].get("int8", ()) if RULE in entry.group else False:
+        if not any(getattr(value, "dtype", None) is torch.int8 for value in saved.values()):
+            raise CheckpointError(
+                f"the state of {slot.name} was saved as int8 and has been cast on the way, by "
+                "torch.distributed.checkpoint or torch.optim. Load it with state_dtype=torch.int8"
+            )
 
 
 def _was_driven(group: Mapping[str, Any], key: str) -> bool:

@@ -2,30 +2,33 @@
 
 from __future__ import annotations
 
-import math
-import warnings
 import zlib
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from gradweld.errors import NonFiniteError, RecipeError
+from gradweld.errors import RecipeError
 from gradweld.ir.program import HELD_WEIGHT, SCALE
 from gradweld.launch.item import Inputs
 from gradweld.launch.run import Run
 from gradweld.launch.tally import Fault, Tally
-from gradweld.ranks import shards
-from gradweld.step import binding, checkpoint
+from gradweld.step import binding, checkpoint, in_backward
 from gradweld.step import gradients as sources
 from gradweld.step.binding import Cast
+from gradweld.step.in_backward import Hooks, Partial
 from gradweld.step.interrupts import uninterrupted
+from gradweld.step.ledger import Entry, Ledger
 from gradweld.step.marks import Gradients
 from gradweld.step.progress import Report
+from gradweld.step.recorder import Recorder
 from gradweld.step.roster import Roster
-from gradweld.step.window import Claim, Window
+from gradweld.step.window import Claim, Window, scaled
 from gradweld.trace.frame import Phase
+
+_NARROW_CALLS = 16
 
 
 class Engine:
@@ -34,14 +37,43 @@ class Engine:
     def __init__(self, roster: Roster) -> None:
         self.roster = roster
         self.window = Window(roster.slots, roster.tensors)
-        self.report = Report(loss_scale=roster.progress.loss_scale)
+        self.ledger = Ledger(roster)
+        self.hooks: Hooks | None = None
+        # The weight and the loss scale of the backward pass that is running.
+        self.announced = Claim(None, None)
         # Inside `averaged()`.
         self.swapped = False
         # Shown each step's local gradients, with the factor that makes them the true ones.
         self.observer: Callable[[Gradients, float, Tally], None] | None = None
         self._sparse_gradients = False
         self._scaler_waiting = self._last_was_local = False
-        self._warned: set[str] = set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.ledger.settle()
+        return vars(self) | {"hooks": None}
+
+    def attach_hooks(self) -> None:
+        if self.roster.settings.update_in_backward:
+            in_backward.refuse_unfit(self.roster)
+            self.hooks = self.hooks or Hooks(self.roster, self._begin_in_backward)
+            self.hooks.attach()
+
+    @property
+    def report(self) -> Report:
+        self.ledger.settle()
+        self.notice_outside_skip()
+        return self.ledger.report
+
+    def recorder(self) -> Recorder:
+        self.ledger.settle()
+        if self.ledger.recorder is None:
+            raise RecipeError("the recipe has no monitor. Add gw.monitor() before its rule")
+        return self.ledger.recorder
+
+    def loss_scale(self) -> float:
+        if self.roster.settings.dynamic is not None:
+            self.ledger.settle()
+        return self.roster.progress.loss_scale
 
     def refuse_if_swapped(self, action: str) -> None:
         if self.swapped:
@@ -53,7 +85,7 @@ class Engine:
     def load(self, saved: Any, strict: bool, hyperparameters: bool) -> checkpoint.Loaded:
         self.inputs(advance=False)
         loaded = checkpoint.load(self.roster, saved, strict, hyperparameters)
-        self.report = self._report()
+        self.ledger.report = self.ledger.new_report()
         return loaded
 
     def expect_outside_scaler(self) -> None:
@@ -69,7 +101,7 @@ class Engine:
         if culprit or not present:
             self._scaler_waiting = False
             self.roster.progress.skips += 1
-            self.report = self._report(skipped=True, culprit=culprit)
+            self.ledger.report = self.ledger.new_report(skipped=True, culprit=culprit)
 
     def zero_grad(self, set_to_none: bool) -> None:
         self.notice_outside_skip()
@@ -85,10 +117,44 @@ class Engine:
         roster.peers.wrappers.discard_unreduced()
         self.window.discard(zeroed=not set_to_none)
 
+    def backward(self, loss: torch.Tensor, weight: Any, summed: bool) -> None:
+        scale = self.loss_scale()
+        # As a number, since a tensor of booleans times a float would be only fp32.
+        seeded = scaled(loss, scale * (weight * 0 + (weight > 0) if summed else weight))
+        if seeded.numel() != 1:
+            raise RecipeError(f"the loss must be one number; got shape {tuple(loss.shape)}")
+        if self.hooks is not None:
+            self.hooks.refuse_second_pass()
+        self.window.expect_backward(scale, weighted=True)
+        self.announced = Claim(weight, scale)
+        try:
+            seeded.backward()  # type: ignore[no-untyped-call]
+        except BaseException:
+            self.window.abandon_backward()
+            raise
+        finally:
+            self.announced = Claim(None, None)
+        self.declare(weight)
+
+    def refuse_late_weight(self) -> None:
+        if self.hooks is not None:
+            raise RecipeError(
+                "update_in_backward=True needs the weight and the loss scale before the backward "
+                "pass. Write opt.backward(loss, weight) in place of scale() and add_weight()"
+            )
+
     def declare(self, weight: Any) -> None:
         """Adds the weight of the backward pass that has just run."""
         peers = self.roster.peers
         self.window.declare(weight, any(ddp.gradient_as_bucket_view for ddp in peers.wrappers.ddp))
+        if self.window.calls == _NARROW_CALLS + 1:
+            if any(g is not None and g.dtype.itemsize < 4 for g in self.window.gradients()):
+                self.ledger.warn_once(
+                    "narrow",
+                    f"more than {_NARROW_CALLS} backward passes are being summed in a 16-bit "
+                    ".grad, which loses accuracy (0.5% at 16, 13% at 512). gw.accumulate(k), with "
+                    "a step() after each, sums in fp32",
+                )
         # A pipeline's schedule runs every forward pass unsynchronised, and reduces by itself.
         self._last_was_local = peers.wrappers.forward_was_local() and not peers.pipelined
 
@@ -107,24 +173,29 @@ class Engine:
 
     def flush(self) -> None:
         self.refuse_if_swapped("flush()")
-        if self.window.is_open:
+        self.ledger.settle()
+        if self.window.is_open or (self.hooks and self.hooks.partial):
             raise RecipeError("flush() would leave out the gradients in .grad. Call step() first")
         if not self.roster.progress.held_calls:
-            self.report = self._report()
+            self.ledger.report = self.ledger.new_report()
             return
         inputs, nothing = self.inputs(advance=True), [None] * len(self.roster.slots)
         self._apply(self._phase(fresh=False), nothing, Claim(None, None), inputs, None)
 
     def inputs(self, advance: bool) -> Inputs:
         roster = self.roster
+        self.ledger.settle()
         shared, by_group = roster.numbers(advance)
+        if advance and self.ledger.recorder is not None:
+            self.ledger.recorder.note(shared, by_group)
+        shared[HELD_WEIGHT.attr] = roster.progress.held_weight
         shared = {key: np.float64(number) for key, number in shared.items()}
         return Inputs(shared, by_group, roster.store.counters, roster.progress.updates)
 
-    def warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+    def _begin_in_backward(self) -> Partial:
+        self.refuse_if_swapped("a backward pass that updates")
+        inputs, everything = self.inputs(advance=True), Cast(b"", True, False, False)
+        return Partial(self._phase(True), inputs, self._tally(self.announced, everything, None))
 
     def _claim(self, gradients: Gradients) -> Claim:
         self.roster.check_untrained()
@@ -164,8 +235,7 @@ class Engine:
         error: RecipeError | None,
     ) -> None:
         roster = self.roster
-        settings, progress = roster.settings, roster.progress
-        inputs.shared[HELD_WEIGHT.attr] = np.float64(progress.held_weight)
+        settings, ledger = roster.settings, self.ledger
         if roster.sharded:
             roster.peers.wrappers.reshard()
             gradients = sources.localised(roster.slots, gradients)
@@ -173,34 +243,44 @@ class Engine:
             gradients, untied = sources.tied(roster, gradients)
             error = error or untied
 
+        earlier = self.hooks and self.hooks.partial
         with np.errstate(all="ignore"):
-            run, cast = self._bound_run(phase, gradients)
+            run, cast = self._bound_run(phase, gradients, earlier.done if earlier else set())
             try:
-                tally = self._tally(phase, claim, cast, error)
+                tally = self._tally(claim, cast, error)
+                if earlier:
+                    tally = replace(earlier.tally, direct=cast.direct, holding=cast.holding)
+                    tally.direct |= earlier.direct
+                    tally.holding |= earlier.holding
                 if not roster.peers.alone:
                     self._prepare_to_compare(tally, phase, cast, gradients, inputs)
                 finite = run.measure(inputs, tally, settings.guarded and phase.fresh)
                 if self.observer is not None and phase.fresh:
                     self.observer(gradients, float(inputs.shared[SCALE.attr]), tally)
-                squares = run.squared_norm if tally.arrived else None
-                facts = {
-                    "grad_norm": None if squares is None else math.sqrt(squares),
-                    "weight": tally.weight,
-                    "loss_scale": tally.loss_scale,
-                }
-                if not finite:
-                    return self._skip(self._culprit(run, tally), facts)
+                if ledger.recorder is not None:
+                    ledger.recorder.note_histograms(gradients, inputs.shared[SCALE.attr])
                 with uninterrupted():
-                    run.write()
-                    self.report = self._report(updated=self._count(phase, tally), **facts)
-                    if phase.fresh:
+                    if finite:
+                        run.write()
+                    reads = [run.result(), *(earlier.results if earlier else ())]
+                    ledger.pending = Entry(phase, tally, reads)
+                    results = (
+                        None
+                        if run.space.deferred or (earlier and earlier.deferred)
+                        else ledger.enter()
+                    )
+                    if self.hooks is not None:
+                        self.hooks.partial = None
+                    if phase.fresh and (finite or settings.nonfinite == "skip"):
                         self.window.end()
             finally:
                 run.memory.release()
         if run.exports:
-            self._deliver(run)
+            binding.deliver(roster, run)
+        if results is not None:
+            ledger.announce(results)
 
-    def _tally(self, phase: Phase, claim: Claim, cast: Cast, error: RecipeError | None) -> Tally:
+    def _tally(self, claim: Claim, cast: Cast, error: RecipeError | None) -> Tally:
         roster = self.roster
         return Tally(
             roster.peers,
@@ -227,67 +307,11 @@ class Engine:
         if phase.fresh and (local or roster.peers.wrappers.holds_unreduced()):
             tally.fault = Fault.UNSYNCHRONISED
 
-    def _culprit(self, run: Run, tally: Tally) -> str | None:
-        if self.roster.peers.stages.size > 1 and tally.culprit is not None:
-            return self.roster.pipeline.names[tally.culprit[0]][tally.culprit[1]]
-        culprit = run.culprit()
-        return culprit and culprit.name  # type: ignore[return-value]
-
-    def _count(self, phase: Phase, tally: Tally) -> bool:
-        """Counts a call that was written. True if it was an update."""
-        progress, weight = self.roster.progress, tally.call_weight
-        released = tally.holding and not phase.hold and weight + progress.held_weight > 0
-        updated = bool(released or (tally.direct and weight > 0))
-        progress.updates += updated
-        if weight:
-            progress.pass_guard(self.roster.settings.dynamic)
-        if phase.hold:
-            progress.held_calls += 1
-            progress.held_weight += weight
-        else:
-            progress.held_calls, progress.held_weight = 0, 0.0
-        return updated
-
-    def _skip(self, culprit: str | None, facts: dict[str, Any]) -> None:
-        settings, progress = self.roster.settings, self.roster.progress
-        problem = f"the gradient of {culprit} is not finite"
-        if settings.nonfinite == "raise":
-            self.report = self._report(skipped=True, culprit=culprit, **facts)
-            raise NonFiniteError(f"{problem}. Nothing was changed")
-        with uninterrupted():
-            progress.skip(settings.dynamic)
-            self.report = self._report(skipped=True, culprit=culprit, **facts)
-            self.window.end()
-        if progress.skips_in_a_row > settings.max_skips:
-            raise NonFiniteError(
-                f"{progress.skips_in_a_row} steps in a row were skipped, more than max_skips="
-                f"{settings.max_skips}. In the last, {problem}"
-            )
-        if settings.dynamic is None:
-            self.warn_once("skip", f"step skipped: {problem}. opt.report counts later skips")
-
-    def _report(self, **facts: Any) -> Report:
-        progress = self.roster.progress
-        facts.setdefault("loss_scale", progress.loss_scale)
-        return Report(updates=progress.updates, skips=progress.skips, **facts)
-
-    def _deliver(self, run: Run) -> None:
-        parcels: dict[tuple[int, int], dict[str, torch.Tensor]] = {}
-        exports, run.exports = run.exports, []
-        for item, (position, name), part in sorted(exports, key=lambda e: (e[0].number, e[1])):
-            whole = shards.whole(shards.like(item.tensor, part.contiguous()))
-            parcels.setdefault((item.number, position), {})[name] = whole
-        for (number, position), outputs in parcels.items():
-            transform = self.roster.recipe.transforms[position]
-            transform.definition.deliver(
-                transform.arguments, self.roster.slots[number].name, outputs
-            )
-
-    def _bound_run(self, phase: Phase, gradients: Gradients) -> tuple[Run, Cast]:
+    def _bound_run(self, phase: Phase, gradients: Gradients, done: set[int]) -> tuple[Run, Cast]:
         if self._sparse_gradients:
             gradients = sources.densified(gradients)
-        if (found := binding.reuse(self.roster, phase, gradients)) is not None:
+        if (found := binding.reuse(self.roster, phase, gradients, done)) is not None:
             return found
         dense = sources.densified(gradients)
         self._sparse_gradients |= dense is not gradients
-        return binding.build(self.roster, phase, dense)
+        return binding.build(self.roster, phase, dense, done)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from gradweld.errors import RecipeError
+from gradweld.launch import exchange
 from gradweld.ranks import shards
 from gradweld.step.marks import Gradients
 from gradweld.step.roster import Roster
@@ -53,6 +54,18 @@ def tied(roster: Roster, gradients: Gradients) -> tuple[Gradients, RecipeError |
                 "stage from the same weights"
             )
     return result, error
+
+
+def withdraw(roster: Roster, unread: Gradients | None = None) -> None:
+    """Tells the other ranks, which are about to wait for this one, that it refuses the step.
+
+    `unread` are the gradients, if the collectives that reading them takes are still to come.
+    """
+    if roster.peers.alone:
+        return
+    if unread is not None:
+        tied(roster, localised(roster.slots, unread))
+    exchange.withdraw(roster.peers, len(roster.slots))
 
 
 def checksum(slots: Sequence[Slot], gradients: Gradients) -> float:

@@ -66,6 +66,9 @@ class Programs:
                 traced = {key: guard.measured(p, key[1], guarded) for key, p in traced.items()}
             self._calls[phase] = (
                 traced,
-                Planner(Timeline(traced.values(), late_scale=not self._alone)),
+                Planner(
+                    Timeline(traced.values(), late_scale=not self._alone),
+                    self._settings.rounding == "stochastic",
+                ),
             )
         return self._calls[phase]

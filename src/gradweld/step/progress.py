@@ -35,6 +35,11 @@ class Report:
     updates: int = 0
     skips: int = 0
 
+    def scalars(self) -> dict[str, float]:
+        """The numbers, for a logger."""
+        keys = ("grad_norm", "weight", "loss_scale", "updates", "skips")
+        return {key: float(value) for key in keys if (value := getattr(self, key)) is not None}
+
 
 @dataclass
 class Progress:
@@ -50,6 +55,11 @@ class Progress:
     # What `accumulate` holds.
     held_calls: int = 0
     held_weight: float = 0.0
+
+    def count(self, updated: bool, weight: float, held: bool) -> None:
+        self.updates += updated
+        self.held_calls = self.held_calls + 1 if held else 0
+        self.held_weight = self.held_weight + weight if held else 0.0
 
     def skip(self, dynamic: DynamicScale | None) -> None:
         self.skips += 1

@@ -24,7 +24,7 @@ from gradweld.recipe import chain, parameters
 from gradweld.recipe.chain import Form, Signature
 from gradweld.recipe.parameters import Parameter, Source
 from gradweld.recipe.resolve import Assignment, Recipe, uncovered
-from gradweld.step import agreement
+from gradweld.step import agreement, storage
 from gradweld.step.agreement import Pipeline
 from gradweld.step.groups import GroupValues, Values
 from gradweld.step.programs import Programs
@@ -182,7 +182,10 @@ class Roster:
         self._forms, self.runs.stale = forms, False
 
     def conform(self, slot: Slot) -> None:
-        self.store.conform(slot, self.programs.states[slot.signature], lambda: self.initial(slot))
+        check_trainable(slot.local, slot.name)
+        slot.locate()
+        wanted = storage.stored(slot, self.programs.states[slot.signature], self.settings)
+        self.store.conform(slot, wanted, lambda: self.initial(slot))
 
     def initial(self, slot: Slot, signature: Signature | None = None) -> dict[str, Any]:
         """The values of the state that does not start at zero."""

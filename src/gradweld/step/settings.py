@@ -40,6 +40,9 @@ class Settings:
     loss_scale: float | Literal["dynamic"] | DynamicScale | None
     nonfinite: Literal["skip", "raise", "ignore"]
     max_skips: int
+    rounding: Literal["stochastic", "nearest", "exact"]
+    state_dtype: torch.dtype | None
+    update_in_backward: bool
     seed: int
     backend: str
 
@@ -52,6 +55,9 @@ class Settings:
         limit = self.max_skips
         _require(_whole(limit) and limit >= 0, "max_skips", limit, "a whole number, 0 or more")
         _require(_whole(self.seed), "seed", self.seed, "a whole number")
+        _choose("rounding", self.rounding, ("stochastic", "nearest", "exact"))
+        _choose("state_dtype", self.state_dtype, (None, torch.float32, torch.bfloat16, torch.int8))
+        _choose("update_in_backward", self.update_in_backward, (True, False))
         _choose("backend", self.backend, BACKENDS)
         if self.dynamic is not None and self.nonfinite != "skip":
             raise RecipeError(

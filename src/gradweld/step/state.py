@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,13 +15,15 @@ from gradweld.ir.node import SCALAR
 from gradweld.ir.program import State
 from gradweld.launch import layout
 from gradweld.launch.item import Item
-from gradweld.plan.passes import real_type
+from gradweld.plan import codecs, formats
 from gradweld.ranks import shards
 from gradweld.recipe.chain import Signature
 from gradweld.recipe.resolve import Member
+from gradweld.step import storage
 from gradweld.step.arena import Arena
+from gradweld.step.storage import Stored
 
-_DTYPES = (torch.float32, torch.float64)
+_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
 @dataclass(eq=False)
@@ -43,42 +45,85 @@ class Store:
         self._arena = Arena()
 
     def conform(
-        self, slot: Slot, states: Sequence[State], initial: Callable[[], dict[str, Any]]
+        self, slot: Slot, wanted: Sequence[Stored], initial: Callable[[], dict[str, Any]]
     ) -> None:
         """Allocates what is missing, and moves the rest to the weight's device, type and layout."""
-        check_trainable(slot.local, slot.name)
-        slot.locate()
-        starts = initial() if any(state.key not in slot.state for state in states) else {}
-        for state in states:
-            old = slot.state.get(state.key, starts.get(state.key, 0.0))
-            if state.extent != SCALAR:
-                new = self.fitted(slot, state, old)
-            elif (new := self._views.get((state.key, slot.number))) is not old:
-                new = self._counter(state.key, slot.number, self.fitted(slot, state, old))
-            if new is not slot.state.get(state.key):
-                # Not through the dict's own method: this is no outside change.
-                dict.__setitem__(slot.state, state.key, new)
+        held = slot.state
+        if any(state.key not in held for state, _ in wanted):
+            held = {**initial(), **held}
+        new: dict[str, Any] = {}
+        for stored in wanted:
+            key = stored.state.key
+            view = self._views.get((key, slot.number))
+            if stored.state.extent != SCALAR:
+                new |= self.fitted(slot, stored, held)
+            elif view is None or view is not held.get(key):
+                new[key] = self._counter(key, slot.number, self.fitted(slot, stored, held)[key])
+        # A codec's own state has no meaning without it.
+        companions = [*map(codecs.scale_key, new), *(key for key, _ in codecs.RESTS.values())]
+        # Not through the dict's own methods: this is no outside change.
+        for key in (key for key in companions if key not in new):
+            dict.pop(slot.state, key, None)
+        dict.update(slot.state, new)
 
-    def fitted(self, slot: Slot, state: State, value: Any, copy: bool = False) -> Any:
-        """A number or tensor as this state of this parameter; a counter as a float."""
-        weight, shape = slot.tensor, shape_of(state, slot.tensor)
-        given = isinstance(value, torch.Tensor)
-        if given and value.shape != shape and (shape or value.numel() != 1):
-            raise RecipeError(
-                f"{state.key} of {slot.name} has shape {tuple(value.shape)}, where the parameter, "
-                f"of shape {tuple(weight.shape)}, needs {shape}"
-            )
+    def fitted(
+        self, slot: Slot, stored: Stored, source: Mapping[str, Any], copy: bool = False
+    ) -> dict[str, Any]:
+        """One state of this parameter, with its scales if any, from `source` or else zero.
+
+        A counter comes as a float.
+        """
+        (state, dtype), weight = stored, slot.tensor
+        key, shape, value = state.key, shape_of(state, weight), source.get(state.key, 0.0)
+        _check_shape(value, shape, key, slot)
         if state.extent == SCALAR:
-            return float(value)
-        dtype = torch.bool if state.storage == "mask" else real_type(weight.dtype)
+            return {key: float(value)}
         if state.extent is not None:
             # Small enough for every rank to keep whole.
-            return self._placed(value, shape, layout.contiguous(shape), dtype, slot, copy)
-        part = shards.part_for(weight, value, slot.region) if given else value
-        placed = self._placed(part, slot.local.shape, layout.dense(slot.local), dtype, slot, copy)
+            return {key: self._placed(value, shape, layout.contiguous(shape), dtype, slot, copy)}
+
+        scale_key, scales_shape = codecs.scale_key(key), formats.scales_shape(shape)
+        scales = source.get(scale_key, 0.0)
+        coded = getattr(value, "dtype", None) is torch.int8
+        if coded:
+            if not isinstance(scales, torch.Tensor):
+                raise RecipeError(f"{key} of {slot.name} is int8, but its {scale_key} is missing")
+            _check_shape(scales, scales_shape, scale_key, slot)
+        if coded and dtype is not torch.int8:
+            value = storage.dequantized(shards.whole(value), shards.whole(scales))
+        elif dtype is torch.int8 and not coded and (isinstance(value, torch.Tensor) or value):
+            part = self._part(
+                slot, value, slot.region, layout.dense(slot.local), torch.float32, False
+            )
+            codes, blocks = storage.quantized(shards.local(part))
+            value, scales = shards.like(weight, codes), shards.like(weight, blocks, scales_shape)
+        result = {key: self._part(slot, value, slot.region, layout.dense(slot.local), dtype, copy)}
+        if dtype is torch.int8:
+            region = storage.scales_region(slot)
+            result[scale_key] = self._part(
+                slot, scales, region, None, torch.float32, copy, scales_shape
+            )
+        return result
+
+    def _part(
+        self,
+        slot: Slot,
+        value: Any,
+        region: tuple[slice, ...],
+        strides: layout.Strides | None,
+        dtype: torch.dtype,
+        copy: bool,
+        whole_shape: tuple[int, ...] | None = None,
+    ) -> torch.Tensor:
+        """`value`, distributed as the weight is. It is `value` itself if that fits already."""
+        weight, shape = slot.tensor, tuple(part.stop - part.start for part in region)
+        given = isinstance(value, torch.Tensor)
+        part = shards.part_for(weight, value, region) if given else value
+        strides = layout.contiguous(shape) if strides is None else strides
+        placed = self._placed(part, shape, strides, dtype, slot, copy)
         if given and placed is shards.local(value) and type(value) is _kind(weight):
-            return value
-        return shards.like(weight, placed)
+            return value  # type: ignore[no-any-return]
+        return shards.like(weight, placed, whole_shape)
 
     def _placed(
         self,
@@ -107,6 +152,14 @@ class Store:
         self.counters[key][number] = value
         self._views[key, number] = torch.from_numpy(self.counters[key][number, ...])
         return self._views[key, number]
+
+
+def _check_shape(value: Any, shape: tuple[int, ...], key: str, slot: Slot) -> None:
+    if isinstance(value, torch.Tensor) and value.shape != shape and (shape or value.numel() != 1):
+        raise RecipeError(
+            f"{key} of {slot.name} has shape {tuple(value.shape)}, where the parameter, "
+            f"of shape {tuple(slot.tensor.shape)}, needs {shape}"
+        )
 
 
 def _kind(weight: torch.Tensor) -> type:

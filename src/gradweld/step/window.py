@@ -233,6 +233,9 @@ class _Listener:
 
 
 def checked_weight(weight: Any) -> Any:
+    if isinstance(weight, torch.Tensor) and weight.is_cuda and weight.numel() == 1:
+        # Looking at it would wait for the device. A total that is not above 0 makes no update.
+        return weight.detach().to(torch.float64, copy=True).reshape(())
     value = weight.item() if isinstance(weight, torch.Tensor) and weight.numel() == 1 else weight
     if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
         raise RecipeError(f"a weight must be one finite number, 0 or more; got {weight!r}")
@@ -243,5 +246,6 @@ def scaled(loss: Any, factor: Any) -> torch.Tensor:
     """`loss * factor`, formed in at least fp32."""
     if not isinstance(loss, torch.Tensor):
         raise RecipeError(f"the loss must be a tensor; got {type(loss).__name__}")
-    product: torch.Tensor = loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor
+    wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
+    product: torch.Tensor = wide * (factor.to(wide) if isinstance(factor, torch.Tensor) else factor)
     return product

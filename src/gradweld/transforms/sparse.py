@@ -93,6 +93,10 @@ class _Sparse(Constraint):
         frame.notes["dense gradient"] = frame.g
         frame.g = ops.where(s.mask, frame.g, 0)
 
+    def suspend(self, frame: Frame, s: StateView, arguments: Arguments) -> None:
+        # Regrowth ranks by the whole window's gradient.
+        frame.g = ops.where(s.mask, frame.g, frame.notes["dense gradient"])
+
     def finish(self, frame: Frame, s: StateView, arguments: Arguments) -> None:
         kept = frame.notes["kept"]
         frame.p = ops.where(kept, frame.p, 0)

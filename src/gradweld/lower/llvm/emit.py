@@ -11,6 +11,7 @@ import math
 from functools import partial
 from typing import NamedTuple
 
+from gradweld.ir.node import BLOCK
 from gradweld.lower import chunks
 from gradweld.lower.chunks import Walk
 from gradweld.lower.llvm.builder import SCALAR_TYPES, Builder, Typed
@@ -40,7 +41,9 @@ class _Emitter:
     def __init__(self, walk: Walk) -> None:
         self.walk = walk
         self.kernel = walk.kernel
-        self.b = Builder(LANES)
+        # With int8 state, a vector is a block.
+        self.lanes = BLOCK if self.kernel.blocked else LANES
+        self.b = Builder(self.lanes)
         self.real = SCALAR_TYPES[self.kernel.real]
         self.types = {"real": self.real, "bool": "i1", "bits": "i32"}
         self.units = len(self.kernel.units)
@@ -98,9 +101,10 @@ class _Emitter:
             return b.binary("add", start, b.binary("mul", line, step))
 
         start = stepped(words[chunks.OFFSET], words[chunks.PITCH])
+        block = stepped(words[chunks.BLOCK], words[chunks.BLOCKS_PER_LINE])
         streams = [
-            b.offset(SCALAR_TYPES[dtype], base, start)
-            for dtype, base in zip(kernel.streams, bases, strict=True)
+            b.offset(SCALAR_TYPES[dtype], bases[n], block if n in kernel.blocked else start)
+            for n, dtype in enumerate(kernel.streams)
         ]
         smalls = []
         for n in range(len(along)):
@@ -115,13 +119,13 @@ class _Emitter:
         place = _Place(streams, smalls, index, words[chunks.INDEX_PER_ELEMENT])
 
         length = words[chunks.LENGTH]
-        whole = b.binary("and", length, -LANES)
+        whole = b.binary("and", length, -self.lanes)
         starts = [b.constant("double", _identity(op)) for op, _, _ in kernel.reductions]
-        with b.loop(whole, step=LANES, carried=starts) as body:
+        with b.loop(whole, step=self.lanes, carried=starts) as body:
             body.update(self._vector(place, body.counter, None, body.values))
         # The tail runs the same instructions under a mask, so its results are the same.
         rest = b.binary("sub", length, whole)
-        with b.loop(rest, step=LANES, carried=body.results) as tail:
+        with b.loop(rest, step=self.lanes, carried=body.results) as tail:
             lanes = b.splat(b.convert(rest, "i32"))
             mask = b.let(b.vector("i1"), f"icmp slt {b.iota()}, {lanes.name}")
             tail.update(self._vector(place, whole, mask, tail.values))
@@ -141,6 +145,8 @@ class _Emitter:
         for i, instruction in enumerate(kernel.code):
             if i in self.steady:
                 values.append(self.steady[i])
+            elif instruction.op == "block_max":
+                values.append(self._block_max(values[instruction.args[0]], mask))
             elif instruction.args:
                 args = [values[arg] for arg in instruction.args]
                 values.append(compute(b, instruction.op, args, self.types[instruction.kind]))
@@ -150,7 +156,11 @@ class _Emitter:
         for stream, i in kernel.stores:
             entry = SCALAR_TYPES[kernel.streams[stream]]
             value = b.convert(values[i], entry)
-            b.store(value, b.offset(entry, place.streams[stream], at), mask)
+            if stream in kernel.blocked:
+                first = b.let(entry, f"extractelement {value}, i32 0")
+                b.store(first, self._block_entry(stream, place, at))
+            else:
+                b.store(value, b.offset(entry, place.streams[stream], at), mask)
 
         sums = list(sums)
         for n, (op, i, _) in enumerate(kernel.reductions):
@@ -172,6 +182,9 @@ class _Emitter:
             first = b.binary("add", place.first_index, b.binary("mul", at, place.index_step))
             steps = b.binary("mul", b.iota(), b.splat(b.convert(place.index_step, "i32")))
             return b.binary("add", b.splat(b.convert(first, "i32")), steps)
+        if instruction.op == "load" and instruction.attr in self.kernel.blocked:
+            scale = b.load("float", self._block_entry(instruction.attr, place, at))
+            return b.splat(b.convert(scale, self.real))
         if instruction.op == "load":
             dtype = self.kernel.streams[instruction.attr]
             entry, base = SCALAR_TYPES[dtype], place.streams[instruction.attr]
@@ -179,9 +192,23 @@ class _Emitter:
             entry, base = self.real, place.smalls[instruction.attr]
         address = b.offset(entry, base, at)
         if mask is None and instruction.op == "load":
-            b.prefetch(b.offset("i8", address, _AHEAD))
+            size = self.lanes * self.kernel.streams[instruction.attr].itemsize
+            for ahead in range(_AHEAD, _AHEAD + size, 64):
+                b.prefetch(b.offset("i8", address, ahead))
         value = b.load(b.vector(entry), address, mask)
         return b.convert(value, self.types[instruction.kind])
+
+    def _block_entry(self, stream: int, place: _Place, at: Typed) -> Typed:
+        return self.b.offset("float", place.streams[stream], self.b.binary("udiv", at, BLOCK))
+
+    def _block_max(self, sizes: Typed, mask: Typed | None) -> Typed:
+        # Sizes are not negative, so their bits order as they do, with NaN on top.
+        b = self.b
+        bits = compute(b, "as_bits", [sizes])
+        if mask is not None:
+            bits = compute(b, "where", [mask, bits, b.constant("i32", 0)])
+        largest = b.fold(bits, partial(b.intrinsic, "umax"))
+        return compute(b, "as_real", [b.splat(largest)], self.real)
 
     def _add(self, op: str, total: Typed, term: Typed) -> Typed:
         if op == "sumsq":

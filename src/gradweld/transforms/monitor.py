@@ -1,0 +1,56 @@
+"""Figures for each parameter, taken inside the passes that run anyway."""
+
+from typing import Annotated, Any
+
+from gradweld import ops
+from gradweld.errors import RecipeError
+from gradweld.ir import node as ir
+from gradweld.recipe.arguments import Count, Mark, Range
+from gradweld.recipe.stages import Gradient, defines
+from gradweld.recipe.transform import Arguments
+from gradweld.trace.frame import Frame, StateView, current
+from gradweld.trace.value import Value
+
+
+class _Monitor(Gradient):
+    records = True
+
+    def check(self, arguments: Arguments) -> None:
+        to = arguments["to"]
+        for sink in to if isinstance(to, list | tuple) else [to] * (to is not None):
+            if not (callable(sink) or hasattr(sink, "add_scalar")):
+                raise RecipeError(
+                    f"to= takes a SummaryWriter or a function of the stats; got {sink!r}"
+                )
+
+    def finish(self, frame: Frame, s: StateView, arguments: Arguments) -> None:
+        size = ops.norm(frame.before)
+        frame.output("weight_norm", size)
+        frame.output("update_ratio", ops.norm(frame.p - frame.before) / size)
+
+
+@defines(_Monitor)
+def monitor(
+    g: Value,
+    p: Value,
+    s: StateView,
+    to: Annotated[Any, Mark.OBJECT] = None,
+    every: Count = 1,
+    histograms: Annotated[int, Range(0, ends="[)")] = 0,
+) -> Value:
+    """Measures each parameter's gradient, as it stands here, and its weight and update.
+
+    `opt.stats` has the last step's figures, and `gw.plot(opt)` draws the run. `to` is
+    TensorBoard's `SummaryWriter`, a function of the stats, or a list of these. It gets every
+    `every`-th update, and each skip. `histograms=n` adds histograms to every n-th update.
+    """
+    # With the factor outside, the guard's pass takes these, so a skipped step has them too.
+    core, factor = ir.split_factor(g.node)
+    size = abs(Value(core))
+    frame = current()
+    frame.output("grad_norm", ops.norm(g))
+    frame.output(
+        "grad_max", ops.maximum(ops.amax(size), 0) * (1 if factor is None else abs(Value(factor)))
+    )
+    frame.output("nonfinite", ops.sum(~ops.isfinite(Value(core))))
+    return g

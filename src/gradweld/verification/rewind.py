@@ -1,0 +1,83 @@
+"""Running a training step for a look, and then putting back all that it changed."""
+
+from __future__ import annotations
+
+import copy
+import random
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from gradweld.ranks import shards
+from gradweld.step import checkpoint
+from gradweld.step.engine import Engine
+
+
+@contextmanager
+def rewound(engine: Engine) -> Iterator[dict[torch.Tensor, torch.Tensor]]:
+    """Starts without gradients. It yields this rank's part of each tensor as it was."""
+    roster = engine.roster
+    roster.peers.wrappers.reshard()
+    tensors = [parameter.tensor for parameter in roster.parameters]
+    if roster.model is not None:
+        tensors += [*roster.model.parameters(), *roster.model.buffers()]
+    values = {tensor: shards.local(tensor).detach().clone() for tensor in dict.fromkeys(tensors)}
+    devices = sorted({value.device.index for value in values.values() if value.is_cuda})
+    with _optimizer_kept(engine), _gradients_aside(engine, list(values)), _generators_kept(devices):
+        try:
+            yield values
+        finally:
+            roster.peers.wrappers.reshard()
+            for tensor, value in values.items():
+                shards.local(tensor).detach().copy_(value)
+            torch.clear_autocast_cache()
+
+
+@contextmanager
+def _optimizer_kept(engine: Engine) -> Iterator[None]:
+    engine.inputs(advance=False)
+    state = copy.deepcopy(checkpoint.save(engine.roster))
+    groups = [dict(group) for group in engine.roster.param_groups]
+    own, window = dict(vars(engine)), dict(vars(engine.window))
+    try:
+        yield
+    finally:
+        with warnings.catch_warnings(action="ignore"):
+            engine.load(state, strict=True, hyperparameters=True)
+        for group, old in zip(engine.roster.param_groups, groups, strict=True):
+            group.update(old)
+        vars(engine).update(own)
+        vars(engine.window).update(window, _hook=engine.window._hook)
+
+
+@contextmanager
+def _gradients_aside(engine: Engine, tensors: list[torch.Tensor]) -> Iterator[None]:
+    gradients = {tensor: tensor.grad for tensor in tensors if tensor.requires_grad}
+    # DDP writes into its buckets whether or not their views are still the gradients.
+    bucketed = any(ddp.gradient_as_bucket_view for ddp in engine.roster.peers.wrappers.ddp)
+    copies = [(g, g.clone()) for g in gradients.values() if bucketed and g is not None]
+    try:
+        for tensor in gradients:
+            tensor.grad = None
+        engine.zero_grad(set_to_none=True)
+        yield
+    finally:
+        engine.zero_grad(set_to_none=True)
+        for tensor, gradient in gradients.items():
+            tensor.grad = gradient
+        for view, value in copies:
+            view.data.copy_(value)
+
+
+@contextmanager
+def _generators_kept(devices: list[int]) -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
