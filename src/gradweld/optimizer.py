@@ -62,7 +62,7 @@ class Optimizer(torch.optim.Optimizer):
             mesh. Found from DDP or from DTensors if left out; "local" says that there are none.
         stages: The process group of a pipeline, with one rank for each stage.
         tied: Lists of names that are one weight, with a copy on each of several stages.
-        backend: "auto", "llvm" or "torch". A named back end never falls back silently.
+        backend: "auto", "llvm", "triton" or "torch". A named back end never falls back silently.
     """
 
     def __init__(
@@ -81,7 +81,7 @@ class Optimizer(torch.optim.Optimizer):
         group: Any = None,
         stages: Any = None,
         tied: Sequence[Sequence[str]] | None = None,
-        backend: Literal["auto", "llvm", "torch"] = "auto",
+        backend: Literal["auto", "llvm", "triton", "torch"] = "auto",
     ) -> None:
         module = model if isinstance(model, torch.nn.Module) else None
         Wrappers(module).reshard()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 from collections.abc import Sequence
 
@@ -12,6 +13,7 @@ import torch
 from gradweld.launch import tiles
 from gradweld.launch.job import Job
 from gradweld.launch.memory import Memory
+from gradweld.launch.spaces import Device
 from gradweld.lower import chunks, reference
 from gradweld.lower.chunks import Walk
 
@@ -94,6 +96,27 @@ class LlvmLaunch(TableLaunch):
         self._run(self._compiled, self._address, threads)
 
 
+class TritonLaunch(TableLaunch):
+    chunk = 8192
+
+    def __init__(self, walk: Walk, jobs: Sequence[Job]) -> None:
+        # Imported here, as Triton is never needed on a CPU.
+        from gradweld.lower.triton import jit
+
+        super().__init__(walk, jobs)
+        assert isinstance(self._space, Device)
+        self._device = self._space
+        self._launch = functools.partial(
+            jit.launch, jit.function(walk), walk, self._device.lift(self.table)
+        )
+
+    def start(self, memory: Memory) -> None:
+        self._launch(memory.pointers_on(self._device))
+
+
+_COMPILED = {"llvm": LlvmLaunch, "triton": TritonLaunch}
+
+
 def launches(jobs: Sequence[Job]) -> list[Launch]:
     """One launch for each kernel and device, whatever batches share it."""
     result: list[Launch] = []
@@ -108,4 +131,4 @@ def launches(jobs: Sequence[Job]) -> list[Launch]:
                 job.batch.device,
             )
             shared.setdefault(key, []).append(job)
-    return [LlvmLaunch(walk, jobs) for (walk, _, _), jobs in shared.items()] + result
+    return [_COMPILED[backend](walk, jobs) for (walk, backend, _), jobs in shared.items()] + result

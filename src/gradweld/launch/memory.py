@@ -15,6 +15,7 @@ from gradweld.launch import layout
 from gradweld.launch.batch import Batch
 from gradweld.launch.item import Item
 from gradweld.launch.layout import Strides
+from gradweld.launch.spaces import Device
 from gradweld.launch.watch import watch
 from gradweld.plan.codecs import is_blocked
 from gradweld.ranks import shards
@@ -42,6 +43,7 @@ class Memory:
         self.starts: dict[Batch, dict[str | Node, int]] = {batch: {} for batch in batches}
         self.tensors: list[Any] = []
         self._owners: list[tuple[Item, str]] = []
+        self._uploads: dict[torch.device, tuple[bytes, torch.Tensor]] = {}
         self._staged: list[_Staged] = []
         self._originals: list[torch.Tensor] = []
         self._first_weight = self._add(batches, lambda name: name == GRADIENT)
@@ -89,6 +91,13 @@ class Memory:
         for staged in self._staged:
             self.put(staged.place, layout.copy_as(tensors[staged.place], staged.strides))
         return True
+
+    def pointers_on(self, space: Device) -> torch.Tensor:
+        """The pointer table on a device, uploaded again only if it has changed."""
+        current = self.pointers.tobytes()
+        if self._uploads.get(space.device, (None,))[0] != current:
+            self._uploads[space.device] = current, space.lift(self.pointers)
+        return self._uploads[space.device][1]
 
     def put(self, place: int, tensor: torch.Tensor) -> None:
         self.tensors[place] = tensor

@@ -2,31 +2,28 @@
 
 from __future__ import annotations
 
-import functools
 import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
-from gradweld.errors import RecipeError
 from gradweld.ir.node import BLOCK, ELEMENT
 from gradweld.ir.program import GRADIENT, PARTNER, PARTNER_REST, WEIGHT, Program
-from gradweld.launch import layout, tiles
+from gradweld.launch import backends, layout, tiles
 from gradweld.launch.batch import Batch
 from gradweld.launch.item import Item
 from gradweld.launch.layout import Strides
-from gradweld.launch.spaces import HOST
+from gradweld.launch.spaces import HOST, Device, Host
 from gradweld.plan import codecs, formats
 from gradweld.plan.passes import Plan, Planner
 from gradweld.ranks import shards
-
-BACKENDS = ("auto", "llvm", "torch")
 
 
 class Route(NamedTuple):
     plan: Plan
     backend: str
+    space: Host
     # The layout of a tensor that needs a shaped batch.
     strides: Strides | None
     # Why the tensor is off the fast path, if it is.
@@ -46,7 +43,8 @@ def route(
         if item.partner.rest is not None:
             streams[PARTNER_REST] = shards.local(item.partner.rest)
     plan = planner.plan(program, tuple((name, t.dtype) for name, t in streams.items()))
-    chosen, detour = choose(backend, item)
+    chosen, detour = backends.choose(backend, item)
+    space = Device(weight.device) if chosen == "triton" else HOST
     strides = layout.dense(weight)
     # Whether the elements lie as they do in the whole tensor, with nothing in between.
     in_order = weight.is_contiguous() and weight.shape[1:] == item.tensor.shape[1:]
@@ -65,7 +63,12 @@ def route(
             chosen, detour = "torch", f"{obstacle}, so it runs in torch"
             if backend != "auto":
                 warnings.warn(f"backend={backend!r}, {item.name}: {detour}", stacklevel=2)
-    return Route(plan, chosen, strides if shaped else None, detour)
+    lines = strides if shaped else None
+    if chosen == "triton":
+        walks = (tiles.walk_of(sweep.kernel, item, lines) for sweep in plan.passes)
+        chosen, problem = backends.vet(backend, item, walks)
+        detour = problem or detour
+    return Route(plan, chosen, space, lines, detour)
 
 
 def _obstacle(plan: Plan, item: Item, strides: Strides) -> str | None:
@@ -91,35 +94,6 @@ def batches(items: Sequence[Item], routes: Sequence[Route]) -> list[Batch]:
         if way.strides is not None:
             key += (way.strides, item.tensor.shape, repr(item.region))
         members.setdefault(key, (way, []))[1].append(item)
-    return [Batch(way.plan, each, way.backend, way.strides, HOST) for way, each in members.values()]
-
-
-def choose(backend: str, item: Item) -> tuple[str, str | None]:
-    """The back end for a tensor's device, and why that is not a compiled one."""
-    device = item.local.device
-    if backend == "torch":
-        return backend, None
-    problem = _llvm_problem() if device.type == "cpu" else f"it is on {device}"
-    if problem is None:
-        return "llvm", None
-    if backend != "auto":
-        raise RecipeError(f'backend="{backend}" cannot run {item.name}: {problem}. Use "auto"')
-    if device.type == "cpu":
-        _warn_once(problem)
-    return "torch", f"{problem}, so it runs in torch"
-
-
-@functools.cache
-def _llvm_problem() -> str | None:
-    try:
-        from gradweld.lower.llvm import jit
-
-        jit.host()
-    except Exception as error:
-        return f"llvmlite is unusable ({error})"
-    return None
-
-
-@functools.cache
-def _warn_once(problem: str) -> None:
-    warnings.warn(f"gradweld falls back to its slower torch back end: {problem}", stacklevel=2)
+    return [
+        Batch(way.plan, each, way.backend, way.strides, way.space) for way, each in members.values()
+    ]

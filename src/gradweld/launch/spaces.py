@@ -100,9 +100,9 @@ class Device(Host):
     def lift(self, value: Array) -> torch.Tensor:
         if isinstance(value, torch.Tensor):
             return value.to(self.device, non_blocking=True)
-        tensor = torch.from_numpy(np.array(value))
+        tensor = torch.from_numpy(array := np.array(value))
         if not tensor.ndim:
-            return torch.full((), tensor.item(), dtype=tensor.dtype, device=self.device)
+            return torch.full((), array.item(), dtype=tensor.dtype, device=self.device)
         # A copy from pageable memory may wait for the stream.
         pinned = tensor.pin_memory() if self.device.type == "cuda" else tensor
         return pinned.to(self.device, non_blocking=True)

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from gradweld.errors import RecipeError
-from gradweld.launch import layout, routes
+from gradweld.launch import backends, layout
 from gradweld.launch.item import Key
 from gradweld.ranks import shards
 from gradweld.ranks.peers import Peers
@@ -216,6 +216,12 @@ class Roster:
             self.rebuild()
         return shared, by_group
 
+    def join(self, wrapped: torch.nn.Module) -> None:
+        """Finds the ranks anew, from wrappers that a trainer put around the model."""
+        self.numbers(advance=False)
+        self.peers = Peers(wrapped, self.tensors, *self.peers.given)
+        self.rebuild()
+
     def check_untrained(self) -> None:
         for parameter in self.idle:
             if parameter.tensor.grad is not None:
@@ -289,7 +295,7 @@ class Roster:
             slot.locate()
             if not slot.tensor.is_leaf:
                 raise RecipeError(f"{slot.name} is not a leaf tensor, so it gets no gradient")
-            routes.choose(self.settings.backend, slot)
+            backends.choose(self.settings.backend, slot)
         layout.refuse_overlap([slot.local for slot in trained], lambda i: trained[i].name)
 
 

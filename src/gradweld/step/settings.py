@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 
 from gradweld.errors import RecipeError
-from gradweld.launch.routes import BACKENDS
+from gradweld.launch.backends import BACKENDS
 
 
 @dataclass(frozen=True)
