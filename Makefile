@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint bench clean
+.PHONY: demo test test-gpu test-slow lint bench clean
 
 demo: .venv/has-demo
 	$(BIN)/python examples/demo.py $(ARGS)
 
 test: .venv/has-test
 	$(BIN)/python -m pytest -q -n 2 --dist loadgroup $(ARGS)
+
+test-gpu: .venv/has-test
+	$(BIN)/python -m pytest -q --device cuda $(ARGS)
 
 test-slow: .venv/has-test
 	$(BIN)/python -m pytest -q -m slow $(ARGS)

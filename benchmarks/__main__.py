@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-SUITES = ("core", "footprint")
+SUITES = ("core", "footprint", "rules", "precision", "sharded")
 
 
 def hardware(device: str) -> str:

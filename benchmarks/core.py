@@ -46,6 +46,7 @@ def run(device: str) -> None:
     for work, shapes, target in (("1M in 52 tensors", SMALL, 2), ("2,000 of 32x32", MANY, 5)):
         result = race(_full(shapes, device), 200, device)
         report_speedup(f"{work}, full recipe", result, "torch", target if on_cpu else None)
+    _monitor(device)
     _training_step(device)
 
 
@@ -72,6 +73,19 @@ def _adamw_alone(device: str) -> None:
     theirs = torch.optim.AdamW(workloads.parameters(GPT2, device).values(), 1e-4, fused=True)
     result = race({"gradweld": ours.step, "torch": theirs.step}, 30, device)
     report_speedup("GPT-2, AdamW alone, guard off", result, "torch", 0.97)
+
+
+def _monitor(device: str) -> None:
+    plain, watched = (
+        gw.Optimizer(workloads.parameters(GPT2, device), [extra, recipe()]).step
+        for extra in ([], gw.monitor())
+    )
+    result = race({"with": watched, "without": plain}, 30, device)
+    work, detail = (
+        "GPT-2, full recipe: time with monitor / without",
+        result.times("with", "without"),
+    )
+    report(work, result.ratio("with", "without"), "x", detail, at_most=1.1)
 
 
 def _training_step(device: str) -> None:

@@ -20,7 +20,9 @@ _VECTOR = "<16 x float>"
 def mover(elements: int, passes: Sequence[tuple[int, int]]) -> Step:
     """`passes` gives for each pass the fp32 arrays that it reads, and of those, also writes."""
     blocks = elements // _BLOCK
-    arrays = [torch.ones(blocks * _BLOCK) for _ in range(max(reads for reads, _ in passes))]
+    # Allocated as a step's are: gradient and weight by torch, state by numpy, in huge pages.
+    count, size = max(reads for reads, _ in passes), blocks * _BLOCK
+    arrays = [torch.ones(size) if n < 2 else _aligned_ones(size) for n in range(count)]
     job = np.array([0, blocks, *(array.data_ptr() for array in arrays), *[0] * 8], np.int64)
     kernels = [_compile(reads, writes, sink=2 + len(arrays)) for reads, writes in passes]
 
@@ -31,6 +33,11 @@ def mover(elements: int, passes: Sequence[tuple[int, int]]) -> Step:
         return arrays
 
     return step
+
+
+def _aligned_ones(size: int) -> torch.Tensor:
+    array = np.ones(size + 16, np.float32)
+    return torch.from_numpy(array[-array.ctypes.data % 64 // 4 :][:size])
 
 
 def _compile(reads: int, writes: int, sink: int) -> jit.Compiled:

@@ -1,34 +1,36 @@
+import os
+
 import pytest
 import torch
 
-# The device type that each back end needs; None is any.
-BACKENDS = {"torch": None, "llvm": "cpu"}
+# The compiled back end of each device. On a CPU, tests/triton_backend also interprets Triton's.
+COMPILED = {"cpu": "llvm", "cuda": "triton"}
 
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where tests with a `device` put the model")
 
 
+def pytest_configure(config):
+    # Triton reads this when it is first imported.
+    if torch.device(config.getoption("--device")).type == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_generate_tests(metafunc):
+    compiled = COMPILED[torch.device(metafunc.config.getoption("--device")).type]
+    # `compiled_backend` is for tests that would otherwise compare torch's with itself.
+    for name, backends in {"backend": ["torch", compiled], "compiled_backend": [compiled]}.items():
+        if name in metafunc.fixturenames:
+            on_device = "device" in metafunc.fixturenames
+            metafunc.parametrize(
+                name, [b if on_device or b == "torch" else "llvm" for b in backends]
+            )
+
+
 @pytest.fixture(scope="session")
 def device(request):
     return torch.device(request.config.getoption("--device"))
-
-
-def usable(backend, device):
-    if BACKENDS[backend] not in (None, device.type):
-        pytest.skip(f"the {backend} back end does not run on {device.type}")
-    return backend
-
-
-@pytest.fixture(params=BACKENDS)
-def backend(request, device):
-    return usable(request.param, device)
-
-
-@pytest.fixture(params=[name for name in BACKENDS if name != "torch"])
-def compiled_backend(request, device):
-    """For tests that would otherwise compare the torch back end with itself."""
-    return usable(request.param, device)
 
 
 @pytest.fixture(params=[torch.float32, torch.float64], ids=["fp32", "fp64"])

@@ -28,6 +28,19 @@ def signs(g, p, s):
     return gw.ops.sign(g)
 
 
+@gw.rule
+def every_op(g, p, s):
+    ops = gw.ops
+    smooth = (
+        ops.tanh(g)
+        + ops.log(1 + abs(g)) * ops.exp(-p * p)
+        + (1 + abs(g)) ** 0.3
+        - ops.rsqrt(1 + p * p)
+    )
+    bounded = ops.clamp(smooth, -ops.amax(abs(g), "unit"), ops.amax(abs(g), "global"))
+    return ops.where((g > -9) & ~(p > 9) ^ (p < -9), bounded + ops.floor(p * p / 99), 0)
+
+
 RECIPES = {
     "sgd": lambda: [gw.sgd(lr=0.1)],
     "sgd_nesterov": lambda: [gw.sgd(lr=0.05, momentum=0.9, nesterov=True, weight_decay=0.01)],

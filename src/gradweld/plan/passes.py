@@ -150,7 +150,11 @@ def _place_reductions(
     placed = {}
     for node in sorted(windows, key=lambda node: len(windows[node])):
         streams = _streams(list(node.args))
-        costs = {r: len(streams - reads[r]) for r in windows[node]}
+        # Between equals, the pass with less to sum, so that none is bound by its arithmetic.
+        load = [list(placed.values()).count(r) * (r != write) for r in range(timeline.rounds)]
+        costs = {
+            r: (len(streams - reads[r]), load[r] * bool(streams - reads[r])) for r in windows[node]
+        }
         placed[node] = min(costs, key=costs.__getitem__)
         reads[placed[node]] |= streams
     return placed

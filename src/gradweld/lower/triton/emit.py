@@ -128,18 +128,20 @@ class _Emitter:
     def _vector(self, masked: bool) -> None:
         kernel = self.kernel
         mask = ", mask=inside" if masked else ""
-        self._write("inside = at + lane < length")
+        self._write(f"inside = lane < tl.minimum(length - at, {self.lanes}).to(tl.int32)")
         for n, dtype in enumerate(kernel.streams):
             pointer = f"tl.pointer_type({_TYPES[dtype]})"
+            # One address for all lanes, and small offsets from it: wide ones would fill the registers.
+            first = f"at // {BLOCK}" if n in kernel.blocked else "at"
+            address = f"(address{n} + {first} * {dtype.itemsize})"
             if n in kernel.blocked:
-                self._write(f"at{n} = address{n}.to({pointer}) + (at + lane) // {BLOCK}")
+                self._write(f"at{n} = {address}.to({pointer}) + lane // {BLOCK}")
             elif masked:
-                self._write(f"at{n} = address{n}.to({pointer}) + at + lane")
+                self._write(f"at{n} = {address}.to({pointer}) + lane")
             else:
                 # A pointer from a table has no known alignment. The hint must be on a value of
                 # its own, or it would also hold for the other loop.
-                aligned = f"((address{n} + at * {dtype.itemsize}) & -16).to({pointer})"
-                self._write(f"at{n} = tl.multiple_of({aligned}, 16) + lane")
+                self._write(f"at{n} = tl.multiple_of(({address} & -16).to({pointer}), 16) + lane")
         for i, instruction in enumerate(kernel.code):
             if (value := self._value(instruction, masked)) is not None:
                 self._write(f"v{i} = {value}")
@@ -172,7 +174,8 @@ class _Emitter:
         if op == "unit" and self.walk.along[instruction.attr]:
             return self._cast(f"tl.load(small{instruction.attr} + at + lane{mask})", instruction)
         if op == "index":
-            return f"(index + (at + lane) * {_word(chunks.INDEX_PER_ELEMENT)}).to(tl.int32)"
+            step = _word(chunks.INDEX_PER_ELEMENT)
+            return f"(index + at * {step}).to(tl.int32) + lane * {step}.to(tl.int32)"
         if op == "block_max":
             # Sizes are not negative, so their bits order as they do, with NaN on top.
             shape = (self.lanes // BLOCK, BLOCK)

@@ -1,0 +1,84 @@
+"""AdamW in 16 and 8 bits on GPT-2's shapes, with the guard off: speed, and memory as measured."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import optimi
+import torch
+
+import gradweld as gw
+from benchmarks import workloads
+from benchmarks.footprint import isolated, reset_peak, resident
+from benchmarks.harness import race, report, report_speedup
+from benchmarks.workloads import GPT2, SMALL
+
+BF16, INT8 = torch.bfloat16, torch.int8
+
+
+def adamw(parameters: Any, **options: Any) -> gw.Optimizer:
+    return gw.Optimizer(parameters, [gw.adamw(1e-4)], nonfinite="ignore", **options)
+
+
+def run(device: str) -> None:
+    def params(dtype: torch.dtype = BF16) -> list[torch.nn.Parameter]:
+        return list(workloads.parameters(GPT2, device, dtype).values())
+
+    def compare(work: str, ours: Any, peer: str, theirs: Any, rounds: int, target: float) -> None:
+        result = race({"gradweld": ours.step, peer: theirs.step}, rounds, device)
+        report_speedup(work, result, peer, target if device == "cpu" else None)
+
+    work, ours = "bf16 weights and state", adamw(params(), state_dtype=BF16)
+    compare(work, ours, "torch fused bf16", torch.optim.AdamW(params(), 1e-4, fused=True), 21, 1.1)
+    compare(work, ours, "optimi Kahan", optimi.AdamW(params(), 1e-4, kahan_sum=True), 7, 3.5)
+
+    work, ours = "bf16 weights, int8 state", adamw(params(), state_dtype=INT8)
+    fused = torch.optim.AdamW(params(torch.float32), 1e-4, fused=True)
+    compare(work, ours, "torch fused fp32", fused, 21, 0.6)
+    del fused
+    if device == "cpu":
+        _memory()
+    # Imported late, as it is noisy. Its first step compiles for minutes, outside the timing.
+    from torchao.optim import AdamW8bit
+
+    compare(work, ours, "torchao 8-bit", AdamW8bit(params(), 1e-4), 3, 20)
+
+
+def _memory() -> None:
+    cases: list[tuple[str, torch.dtype, dict[str, Any], float]] = [
+        ("fp32", torch.float32, {}, 16),
+        ("bf16 weights and state", BF16, {"state_dtype": BF16}, 8),
+        ("bf16 weights, int8 state", BF16, {"state_dtype": INT8}, 6.2),
+        (
+            "the same in backward, less the largest gradient",
+            BF16,
+            {"state_dtype": INT8, "update_in_backward": True},
+            4.2,
+        ),
+    ]
+    for work, dtype, options, target in cases:
+        peak = isolated(_peak_bytes, dtype, options)
+        # The targets are stated to one decimal.
+        report(f"{work}: memory", round(peak, 1), "B", f"{peak:.3f} a parameter", at_most=target)
+
+
+def _peak_bytes(dtype: torch.dtype, options: dict[str, Any]) -> float:
+    """The peak resident memory of weights, gradients, state and two steps, for each parameter."""
+
+    def train(shapes: workloads.Shapes) -> None:
+        parameters = [torch.nn.Parameter(torch.full(s, 0.02, dtype=dtype)) for s in shapes.values()]
+        optimizer = adamw(parameters, **options)
+        for _ in range(2):
+            optimizer.zero_grad()
+            # A loss with no activations, whose gradients come one at a time.
+            sum(parameter.sum() for parameter in parameters).backward()
+            optimizer.step()
+
+    # The libraries' own memory is not the model's.
+    train(SMALL | {"vector": (8192,), "whole blocks": (64, 64)})
+    reset_peak()
+    before = resident()
+    train(GPT2)
+    largest = workloads.count({"wte": GPT2["wte"]}) * dtype.itemsize
+    kept = resident(peak=True) - before - largest * options.get("update_in_backward", False)
+    return kept / workloads.count(GPT2)

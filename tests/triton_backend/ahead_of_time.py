@@ -1,0 +1,65 @@
+"""Compiles Triton kernels for a GPU that is not there, and prints what came out as JSON.
+
+It runs as a process of its own, since Triton cannot both interpret and compile in one.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import gradweld as gw
+from gradweld.launch import routes, tiles
+from gradweld.lower.triton import jit
+from gradweld.trace.frame import Phase
+from tests.recipes import every_op
+
+CASES = {
+    "adamw": lambda: ([gw.clip_norm(1.0), gw.adamw(), gw.ema(0.9)], torch.float32, {}),
+    "bf16": lambda: ([gw.adamw()], torch.bfloat16, {"state_dtype": torch.bfloat16}),
+    "int8": lambda: ([gw.adamw()], torch.float16, {"state_dtype": torch.int8, "rounding": "exact"}),
+    "units": lambda: ([gw.monitor(), gw.adafactor(), gw.sparse(0.5)], torch.float64, {}),
+    "ops": lambda: ([every_op(lr=0.1)], torch.float32, {}),
+}
+
+
+def walks(recipe, dtype, options):
+    weight = torch.nn.Parameter(torch.ones(512, 512, dtype=dtype))
+    roster = gw.Optimizer([weight], recipe, backend="torch", **options)._engine.roster
+    (slot,), programs = roster.slots, roster.programs
+    program, planner = programs.program(slot.signature, Phase()), programs.planner(Phase())
+    way = routes.route(slot, program, None, planner, "torch")
+    return [tiles.walk_of(sweep.kernel, slot, way.strides) for sweep in way.plan.passes]
+
+
+def describe(walk, capability):
+    source = triton.compiler.ASTSource(jit.function(walk), {"table": "*i64", "pointers": "*i64"})
+    built = triton.compile(source, GPUTarget("cuda", capability, 32), jit.options(walk))
+    ptx = built.asm["ptx"]
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(built.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    wide = r"\.global\S*\.(?:v4\.b32|v2\.b64)"
+    return {
+        "wide_loads": len(re.findall("ld" + wide, ptx)),
+        "wide_stores": len(re.findall("st" + wide, ptx)),
+        "approximate": len(re.findall(r"\b(?:div|sqrt)\.(?:approx|full)", ptx)),
+        "local": len(re.findall(r"\.local", ptx)),
+        "spilled": sum(map(int, re.search(r"STACK:(\d+).*LOCAL:(\d+)", usage).groups())),
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+    }
+
+
+if __name__ == "__main__":
+    capability = int(sys.argv[1])
+    found = {
+        name: [describe(w, capability) for w in walks(*case())] for name, case in CASES.items()
+    }
+    print(json.dumps(found))

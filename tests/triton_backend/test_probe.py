@@ -1,0 +1,45 @@
+"""A kernel that is wrong on this device, or does not compile, never meets the weights."""
+
+import pytest
+import torch
+
+import gradweld as gw
+from gradweld.launch import backends
+from gradweld.lower.triton import jit, ops, probe
+from tests.models import flat, flat_gradient, make_parameters, set_gradients, unchanged
+
+FAULTS = {"disagrees": "tl.fma({1}, {2}, {0})", "failed to compile": "tl.no_such_function({0})"}
+
+
+@pytest.fixture(params=FAULTS)
+def fault(request, monkeypatch):
+    caches = (jit.function, probe.problem, backends._warn_once)
+    monkeypatch.setitem(ops._EXPRESSIONS, "sub_product", FAULTS[request.param])
+    for cache in caches:
+        cache.cache_clear()
+    yield request.param
+    for cache in caches:
+        cache.cache_clear()
+
+
+def test_a_named_back_end_raises(fault, device):
+    parameters = make_parameters([(50,)], device=device)
+    opt = gw.Optimizer(parameters, [gw.sgd(lr=0.1)], backend="triton")
+    set_gradients(parameters, 0)
+
+    with unchanged(parameters, opt), pytest.raises(gw.RecipeError, match=fault):
+        opt.step()
+
+
+def test_auto_warns_and_falls_back(fault, device, monkeypatch):
+    monkeypatch.setitem(backends._DEFAULTS, device.type, "triton")
+    parameters = make_parameters([(50,)], device=device)
+    opt = gw.Optimizer(parameters, [gw.sgd(lr=0.1)])
+    set_gradients(parameters, 0)
+    expected = flat(parameters) - 0.1 * flat_gradient(parameters)
+
+    with pytest.warns(UserWarning, match=fault):
+        opt.step()
+
+    torch.testing.assert_close(flat(parameters), expected)
+    assert "Off the fast path" in opt.explain()
