@@ -287,6 +287,8 @@ class Optimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """The optimizer's state, in torch's layout. It loads with `weights_only=True`."""
         self._engine.refuse_if_swapped("state_dict()")
+        if self._engine.hooks is not None:
+            self._engine.hooks.refuse_saving()
         for before in self._optimizer_state_dict_pre_hooks.values():
             before(self)
         if self._engine.window.is_open:

@@ -17,19 +17,19 @@ REGROWTH = 0
 def bits(lane: int) -> Node:
     """32 random bits for each element. Different lanes are independent."""
     first, second = (ir.given("noise", lane, half, kind="bits") for half in (0, 1))
-    # Xorshift-multiply rounds. The second key enters after a multiply: with the first alone,
-    # two steps would draw the same noise at shifted positions.
-    x = _mix(ir.apply("add", INDEX, first), 16, 0x21F0AAAD)
-    x = _mix(ir.apply("xor", x, second), 15, 0x735A2D97)
-    return _fold(x, 15)
+    # Three multiplies: with two, elements a few thousand apart correlate by up to 5%.
+    x = ir.apply("add", _times(INDEX, 0x9E3779B1 - 2**32), first)
+    # With the first key alone, two steps would draw the same noise at shifted positions.
+    x = _times(ir.apply("xor", _fold(x, 16), second), 0x21F0AAAD)
+    return _times(_fold(x, 15), 0x735A2D97)
 
 
 def _fold(x: Node, shift: int) -> Node:
     return ir.apply("xor", x, ir.apply("shr", x, ir.const(shift, "bits")))
 
 
-def _mix(x: Node, shift: int, multiplier: int) -> Node:
-    return ir.apply("mul", _fold(x, shift), ir.const(multiplier, "bits"))
+def _times(x: Node, multiplier: int) -> Node:
+    return ir.apply("mul", x, ir.const(multiplier, "bits"))
 
 
 def identity(seed: int, name: str) -> int:

@@ -53,7 +53,9 @@ class State(NamedTuple):
     key: str
     extent: Extent = ELEMENT
     # Moments follow `state_dtype`; what is "full" is as wide as the arithmetic.
-    storage: Literal["moment", "full", "mask"] = "full"
+    # One that "cancels" is subtracted from another, which rounding would leave as mere noise: all
+    # the moments of its parameter are then full.
+    storage: Literal["moment", "cancels", "full", "mask"] = "full"
 
     @property
     def node(self) -> Node:

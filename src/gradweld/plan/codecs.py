@@ -16,7 +16,11 @@ from gradweld.plan import formats
 NARROW = (torch.bfloat16, torch.float16)
 
 # The state that `rounding="exact"` keeps beside a 16-bit weight: its key and its dtype.
-RESTS = {torch.bfloat16: ("weight_low", torch.int16), torch.float16: ("weight_fp32", torch.float32)}
+# The low half is raw bits. It is typed as bf16 because collectives cannot gather int16.
+RESTS = {
+    torch.bfloat16: ("weight_low", torch.bfloat16),
+    torch.float16: ("weight_fp32", torch.float32),
+}
 
 
 def scale_key(key: str) -> str:

@@ -75,9 +75,10 @@ def join(raw: Node, dtype: torch.dtype, rest: Node) -> Node:
     seen = decode(raw, dtype)
     if dtype is torch.float16:
         return _op("where", _op("eq", decode(encode(rest, dtype, None), dtype), seen), rest, seen)
-    # Stale bits give a NaN beside a new zero or infinity, and nowhere else.
+    # Stale bits make a NaN of a new infinity, and a NaN or a speck of a new zero, which a rule may
+    # divide by. One comparison drops both, and with them only values that bf16 shows as zero.
     joined = _op("as_real", _op("add", _op("shl", raw, 16), rest))
-    return _op("where", _op("eq", joined, joined), joined, seen)
+    return _op("where", _op("le", 2.0**-134, _op("abs", joined)), joined, seen)
 
 
 def split(x: Node, dtype: torch.dtype) -> tuple[Node, Node]:

@@ -12,7 +12,7 @@ import torch
 
 from gradweld.errors import CheckpointError, RecipeError
 from gradweld.ir.node import SCALAR
-from gradweld.ir.program import HELD, State
+from gradweld.ir.program import State
 from gradweld.plan import codecs
 from gradweld.recipe.chain import Form, Signature
 from gradweld.recipe.transform import show
@@ -227,7 +227,7 @@ class _Load:
         progress = replace(progress, updates=max(progress.updates, *steps, 0))
         if settings.dynamic is None or not progress.loss_scale:
             progress = replace(progress, loss_scale=settings.first_scale)
-        if not any(HELD.key in state for state in self.states.values()) and self.states:
+        if self.roster.recipe.holder is None:
             progress = replace(progress, held_calls=0, held_weight=0.0)
         return progress
 

@@ -46,9 +46,11 @@ class Engine:
         # Shown each step's local gradients, with the factor that makes them the true ones.
         self.observer: Callable[[Gradients, float, Tally], None] | None = None
         self._sparse_gradients = False
-        self._scaler_waiting = self._last_was_local = False
+        self._scaler_waiting = False
 
     def __getstate__(self) -> dict[str, Any]:
+        if self.hooks is not None:
+            self.hooks.refuse_saving()
         self.ledger.settle()
         return vars(self) | {"hooks": None}
 
@@ -85,6 +87,8 @@ class Engine:
     def load(self, saved: Any, strict: bool, hyperparameters: bool) -> checkpoint.Loaded:
         self.inputs(advance=False)
         loaded = checkpoint.load(self.roster, saved, strict, hyperparameters)
+        if self.hooks is not None:
+            self.hooks.partial = None
         self.ledger.report = self.ledger.new_report()
         return loaded
 
@@ -155,12 +159,14 @@ class Engine:
                     ".grad, which loses accuracy (0.5% at 16, 13% at 512). gw.accumulate(k), with "
                     "a step() after each, sums in fp32",
                 )
-        # A pipeline's schedule runs every forward pass unsynchronised, and reduces by itself.
-        self._last_was_local = peers.wrappers.forward_was_local() and not peers.pipelined
 
     def step(self) -> None:
         self.refuse_if_swapped("step()")
-        inputs = self.inputs(advance=True)
+        try:
+            inputs = self.inputs(advance=True)
+        except RecipeError:
+            sources.withdraw(self.roster, self.window.gradients())
+            raise
         gradients, error = self.window.gradients(), None
         try:
             claim = self._claim(gradients)
@@ -207,7 +213,8 @@ class Engine:
                 "an outside GradScaler has changed the gradients of a weighted window. Drop it, "
                 'and give the optimizer loss_scale="dynamic"'
             )
-        if self.roster.peers.wrappers.sums() and (claim.weight or not self.roster.settings.average):
+        relies = claim.weight is not None or not self.roster.settings.average
+        if relies and self.roster.peers.wrappers.sums():
             raise RecipeError(
                 "FSDP2's gradient divide factor is set, but weights and average=False rely on its "
                 "default, the mean over its ranks. Leave the factor alone"
@@ -245,7 +252,11 @@ class Engine:
 
         earlier = self.hooks and self.hooks.partial
         with np.errstate(all="ignore"):
-            run, cast = self._bound_run(phase, gradients, earlier.done if earlier else set())
+            try:
+                run, cast = self._bound_run(phase, gradients, earlier.done if earlier else set())
+            except RecipeError:
+                sources.withdraw(roster)
+                raise
             try:
                 tally = self._tally(claim, cast, error)
                 if earlier:
@@ -257,7 +268,7 @@ class Engine:
                 finite = run.measure(inputs, tally, settings.guarded and phase.fresh)
                 if self.observer is not None and phase.fresh:
                     self.observer(gradients, float(inputs.shared[SCALE.attr]), tally)
-                if ledger.recorder is not None:
+                if ledger.recorder is not None and (tally.direct or not phase.hold):
                     ledger.recorder.note_histograms(gradients, inputs.shared[SCALE.attr])
                 with uninterrupted():
                     if finite:
@@ -303,8 +314,9 @@ class Engine:
         summary = np.array([*numbers, inputs.update, phase.hold, tally.loss_scale]).tobytes()
         tally.fingerprint = zlib.crc32(summary + cast.absent)
         tally.checksum = lambda: sources.checksum(roster.slots, gradients)
-        local = tally.weight is not None and self._last_was_local
-        if phase.fresh and (local or roster.peers.wrappers.holds_unreduced()):
+        position = inputs.update, roster.progress.held_calls, tally.loss_scale
+        tally.position = zlib.crc32(np.array(position, np.float64).tobytes())
+        if phase.fresh and roster.peers.wrappers.holds_unreduced():
             tally.fault = Fault.UNSYNCHRONISED
 
     def _bound_run(self, phase: Phase, gradients: Gradients, done: set[int]) -> tuple[Run, Cast]:

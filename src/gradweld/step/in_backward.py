@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from gradweld.errors import NonFiniteError, RecipeError
 from gradweld.ir import node as ir
@@ -24,6 +25,9 @@ from gradweld.step.interrupts import uninterrupted
 from gradweld.step.roster import Roster
 from gradweld.step.state import Slot
 from gradweld.trace.frame import Phase
+
+# The handle of each parameter's hook. An optimizer that was replaced may live on in a scheduler.
+_hooked: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
 
 
 def refuse_unfit(roster: Roster) -> None:
@@ -58,11 +62,19 @@ class Partial:
     inputs: Inputs
     # As it was before any parameter was updated.
     tally: Tally
-    done: set[int] = field(default_factory=set)
+    written: set[int] = field(default_factory=set)
+    # Those whose gradient the guard threw away.
+    dropped: set[int] = field(default_factory=set)
     direct: bool = False
     holding: bool = False
     deferred: bool = False
     results: list[Callable[[], Result]] = field(default_factory=list)
+
+    @property
+    def done(self) -> set[int]:
+        """What `step()` must leave alone. Once any parameter is written the call counts, so what
+        `accumulate` holds for a dropped one is due with the others."""
+        return self.written or self.dropped
 
 
 class Hooks:
@@ -80,20 +92,31 @@ class Hooks:
         """Hooks the parameters that are not hooked yet. `step()` updates any that are missed."""
         for slot in self._roster.slots:
             if slot.tensor.requires_grad and slot.number not in self._handles:
+                tensor: Any = slot.tensor
+                if tensor in _hooked:
+                    _hooked[tensor].remove()
                 hook = _Hook(weakref.ref(self), slot.number)
-                self._handles[slot.number] = slot.tensor.register_post_accumulate_grad_hook(hook)
+                handle = tensor.register_post_accumulate_grad_hook(hook)
+                self._handles[slot.number] = _hooked[tensor] = handle
 
     def refuse_second_pass(self) -> None:
         if self.partial is not None:
             raise RecipeError(_SECOND_PASS)
 
+    def refuse_saving(self) -> None:
+        if self.partial is not None:
+            raise RecipeError(
+                "with update_in_backward=True the backward pass has updated the weights, but the "
+                "update is not counted yet. Call step() first"
+            )
+
     def update(self, number: int) -> None:
         with self._lock, np.errstate(all="ignore"):
             begin: Any = self._begin()
-            partial = self.partial = self.partial or begin()
+            partial = self.partial or begin()
             slot = self._roster.slots[number]
             (gradient,) = sources.densified([slot.tensor.grad])
-            if number in partial.done:
+            if number in partial.written or number in partial.dropped:
                 raise RecipeError(f"{slot.name} got a second gradient. {_SECOND_PASS}")
             if gradient is None:
                 return
@@ -110,19 +133,19 @@ class Hooks:
         if not finite and settings.nonfinite == "raise":
             raise NonFiniteError(
                 f"the gradient of {slot.name} is not finite. It is unchanged, but "
-                f"{len(partial.done)} parameters were already updated in this backward pass"
+                f"{len(partial.written)} parameters were already updated in this backward pass"
             )
         with uninterrupted():
             if finite:
                 run.write()
                 holds = self._roster.recipe.holder in slot.member.chain
-                partial.direct, partial.holding = (
-                    partial.direct or not holds,
-                    partial.holding or holds,
-                )
+                partial.direct |= not holds
+                partial.holding |= holds
             partial.results.append(run.result())
             partial.deferred |= run.space.deferred
-            partial.done.add(slot.number)
+            (partial.written if finite else partial.dropped).add(slot.number)
+            # Only now, so that an error before the first write leaves no window to close.
+            self.partial = partial
             slot.tensor.grad = None
 
     def _bound_run(self, slot: Slot, gradient: torch.Tensor, phase: Phase) -> Run:

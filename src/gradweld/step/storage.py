@@ -33,10 +33,13 @@ class Stored(NamedTuple):
 def stored(item: Item, states: Sequence[State], settings: Settings) -> list[Stored]:
     """The transforms' states, and the one that exact rounding adds. Scales go with their state."""
     weight = item.tensor.dtype
-    moments = settings.state_dtype or real_type(weight)
-    if moments is torch.int8 and not _fits_blocks(item):
+    full = real_type(weight)
+    moments = settings.state_dtype or full
+    if any(state.storage == "cancels" for state in states):
+        moments = full
+    elif moments is torch.int8 and not _fits_blocks(item):
         moments = torch.bfloat16
-    types = {"moment": moments, "full": real_type(weight), "mask": torch.bool}
+    types = {"moment": moments, "cancels": full, "full": full, "mask": torch.bool}
     result = [Stored(s, torch.float64 if s.extent == SCALAR else types[s.storage]) for s in states]
     if settings.rounding == "exact" and weight in codecs.NARROW:
         key, dtype = codecs.RESTS[weight]

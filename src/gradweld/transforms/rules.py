@@ -2,6 +2,7 @@
 
 from gradweld import ops
 from gradweld.errors import RecipeError
+from gradweld.ir.program import State
 from gradweld.recipe.arguments import Betas, Fraction, NonNegative, Switch
 from gradweld.recipe.parameters import Parameter
 from gradweld.recipe.stages import Rule, defines, rule
@@ -92,7 +93,7 @@ def adamw(
     return adam_direction(-g if maximize else g, s, betas, eps, amsgrad)
 
 
-@rule(state=["square_avg", "grad_avg", "momentum_buffer"], lr=1e-2)
+@rule(state=["square_avg", State("grad_avg", storage="cancels"), "momentum_buffer"], lr=1e-2)
 def rmsprop(
     g: Value,
     p: Value,

@@ -131,7 +131,7 @@ class _Emitter:
         self._write(f"inside = lane < tl.minimum(length - at, {self.lanes}).to(tl.int32)")
         for n, dtype in enumerate(kernel.streams):
             pointer = f"tl.pointer_type({_TYPES[dtype]})"
-            # One address for all lanes, and small offsets from it: wide ones would fill the registers.
+            # One address for all lanes, and small offsets: wide ones would fill the registers.
             first = f"at // {BLOCK}" if n in kernel.blocked else "at"
             address = f"(address{n} + {first} * {dtype.itemsize})"
             if n in kernel.blocked:
