@@ -56,10 +56,7 @@ class Wrappers:
 
     def holds_unreduced(self) -> bool:
         """Whether FSDP2 still keeps gradients that have not reached `.grad`."""
-        return any(
-            unit._partial_reduce_output is not None or any(map(_unreduced, unit.fsdp_params))
-            for unit in self._units
-        )
+        return any(map(_holds_unreduced, self._units))
 
     def sums(self) -> bool:
         """Whether FSDP2 was told to divide by something other than its number of ranks."""
@@ -70,11 +67,10 @@ class Wrappers:
         )
 
     def discard_unreduced(self) -> None:
-        if self.holds_unreduced():
-            for unit in self._units:
-                unit._partial_reduce_output = None
-                for parameter in filter(_unreduced, unit.fsdp_params):
-                    parameter.unsharded_accumulated_grad = parameter._unsharded_param.grad = None
+        for unit in self._units:
+            unit._partial_reduce_output = None
+            for parameter in filter(_unreduced, unit.fsdp_params):
+                parameter.unsharded_accumulated_grad = parameter._unsharded_param.grad = None
 
     def reshard(self) -> None:
         """After a forward pass alone FSDP2 stays gathered, and ignores a write to its shards."""
@@ -120,6 +116,18 @@ def _units_of(modules: Sequence[Any]) -> list[Any]:
         several = getattr(state, "_fsdp_param_groups", None)
         units += [state._fsdp_param_group] if several is None else several
     return [unit for unit in units if unit is not None]
+
+
+def _holds_unreduced(unit: Any) -> bool:
+    if unit._partial_reduce_output is not None:
+        return True
+    for parameter in unit.fsdp_params:
+        if _unreduced(parameter):
+            return True
+        # A unit is reduced as a whole, so one parameter that is in use speaks for the rest.
+        if parameter.sharded_param.grad is not None:
+            break
+    return False
 
 
 def _unreduced(parameter: Any) -> bool:

@@ -5,15 +5,24 @@ from __future__ import annotations
 import copy
 import random
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 import torch
 
+from gradweld.launch.result import Result
 from gradweld.ranks import shards
 from gradweld.step import checkpoint
 from gradweld.step.engine import Engine
+from gradweld.step.ledger import Ledger
+
+
+class _Scratch(Ledger):
+    """Books that neither the monitor nor the user hears of."""
+
+    def announce(self, results: Sequence[Result]) -> None:
+        pass
 
 
 @contextmanager
@@ -42,9 +51,11 @@ def _optimizer_kept(engine: Engine) -> Iterator[None]:
     state = copy.deepcopy(checkpoint.save(engine.roster))
     groups = [dict(group) for group in engine.roster.param_groups]
     own, window = dict(vars(engine)), dict(vars(engine.window))
+    engine.ledger = _Scratch(engine.roster)
     try:
         yield
     finally:
+        engine.ledger.pending = None
         with warnings.catch_warnings(action="ignore"):
             engine.load(state, strict=True, hyperparameters=True)
         for group, old in zip(engine.roster.param_groups, groups, strict=True):

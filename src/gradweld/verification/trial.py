@@ -56,7 +56,7 @@ def run(optimizer: Optimizer, loop: Callable[[Any], object], batches: list[Any])
         loop(batches)
         if not trial.weights:
             engine.step()
-        if roster.progress.skips > skips:
+        if engine.report.skipped or engine.report.skips > skips:
             culprit = engine.report.culprit or "a parameter"
             raise RecipeError(f"verify(): the gradient of {culprit} is not finite")
         engine.flush()
@@ -64,7 +64,7 @@ def run(optimizer: Optimizer, loop: Callable[[Any], object], batches: list[Any])
             raise RecipeError("verify(): the loop left no gradient. It must run the backward pass")
         if not any(trial.weights):
             raise RecipeError("verify(): the batch has weight 0, so there is nothing to compare")
-        trial.updates = roster.progress.updates - updates
+        trial.updates = engine.report.updates - updates
         trial.drew = not all(map(torch.equal, generators, _generators()))
         for slot in roster.slots:
             after = slot.local.detach().cpu().double()

@@ -74,6 +74,12 @@ def verify(
             "verify() cannot run a pipeline, whose schedule is fixed to one shape of batch. "
             "Verify the same loss on the unsplit model"
         )
+    if engine.hooks is not None:
+        raise RecipeError(
+            "verify() cannot see the gradients that update_in_backward=True frees. Verify the "
+            "loop with an optimizer that is built without it"
+        )
+    engine.ledger.settle()
     if engine.window.is_open or engine.roster.progress.held_calls:
         raise RecipeError("verify() needs a fresh window. Call it before a window's first batch")
     micro_batches = list(micro_batches)
