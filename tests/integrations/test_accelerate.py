@@ -1,0 +1,214 @@
+import copy
+import math
+
+import accelerate
+import pytest
+import torch
+from accelerate.tracking import GeneralTracker
+from torch.optim.lr_scheduler import LambdaLR
+
+import gradweld as gw
+from gradweld.integrations.accelerate import Accelerator
+from tests.integrations import ranks, task
+from tests.integrations.task import CLIP, RULES, WINDOW, assert_near, assert_trained, plain_torch
+from tests.models import flat, loss_on, make_net
+
+
+class Tracker(GeneralTracker):
+    name, requires_logging_directory, tracker = "list", False, None
+
+    def __init__(self):
+        self.rows = []
+
+    def log(self, values, step=None):
+        self.rows.append(values)
+
+
+class Loop:
+    """The loop of Accelerate's own guide, with a weight."""
+
+    def __init__(self, recipe, *, scheduled=False, scaler=None, **options):
+        task.reset_accelerate()
+        self.tracker = Tracker()
+        self.accelerator = accelerator = Accelerator(
+            cpu=True,
+            gradient_accumulation_steps=WINDOW,
+            log_with=[self.tracker],
+        )
+        accelerator.init_trackers("test")
+        # Accelerate makes a scaler only for a GPU.
+        accelerator.scaler = scaler
+        model = make_net()
+        opt = gw.Optimizer(model, recipe, **options)
+        # A prepared scheduler moves once for each process.
+        scheduler = LambdaLR(opt, lambda n: task.halving(n // ranks.size())) if scheduled else None
+        self.model, self.opt, self.scheduler = accelerator.prepare(model, opt, scheduler)
+
+    def run(self, numbers=None, *, clip=None, poisoned=None):
+        accelerator, batches = self.accelerator, task.micro_batches()
+        # A prepared loader ends the last window. It must not deal these batches out again.
+        loader = accelerate.data_loader.DataLoaderShard(
+            numbers or range(len(batches)), batch_size=None
+        )
+        for number in loader:
+            data = batches[number]
+            with accelerator.accumulate(self.model):
+                loss = loss_on(self.model, data)
+                if number == poisoned and ranks.rank() == 0:
+                    loss = loss * math.inf
+                accelerator.backward(loss, weight=len(data[0]))
+                if clip is not None:
+                    clip(accelerator, self.model.parameters())
+                self.opt.step()
+                if self.scheduler is not None:
+                    self.scheduler.step()
+                self.opt.zero_grad()
+            if accelerator.sync_gradients:
+                accelerator.log({"loss": loss.item()})
+        return self
+
+
+def clip_norm(accelerator, parameters):
+    accelerator.clip_grad_norm_(parameters, CLIP)
+
+
+def clip_value(accelerator, parameters):
+    accelerator.clip_grad_value_(parameters, CLIP / 10)
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_ragged_batches_and_a_short_last_window_give_the_big_batch(rule):
+    assert_trained(Loop([RULES[rule].ours()]).run().model, plain_torch(rule))
+
+
+def test_a_full_recipe_is_averaged_and_logged():
+    loop = Loop(task.full_recipe()).run()
+    expected = plain_torch("adamw", clip=task.by_norm, schedule=task.halving)
+    with loop.opt.averaged():
+        assert_near(flat(loop.model), expected.averaged, expected.start)
+    assert_trained(loop.model, expected)
+    if ranks.rank() == 0:
+        rows = loop.tracker.rows
+        assert [row["gradweld/grad_norm"] for row in rows] == pytest.approx(expected.norms)
+        assert [row["gradweld/weight"] for row in rows] == [len(x) for x, _ in task.whole_batches()]
+        assert all("loss" in row for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("ours", "torchs"), [(clip_norm, task.by_norm), (clip_value, task.by_value)]
+)
+def test_the_hosts_clip_acts_on_the_true_gradient(ours, torchs):
+    loop = Loop([RULES["sgd"].ours()], loss_scale=1024).run(clip=ours)
+    assert_trained(loop.model, plain_torch("sgd", clip=torchs))
+
+
+def test_the_norm_can_be_read_beside_a_recipe_that_clips():
+    norms = []
+
+    def measure(accelerator, parameters):
+        if accelerator.sync_gradients:
+            norms.append(float(accelerator.clip_grad_norm_(parameters, math.inf)))
+
+    Loop([gw.clip_norm(CLIP), RULES["sgd"].ours()]).run(clip=measure)
+    assert norms == pytest.approx(plain_torch("sgd", clip=task.by_norm).norms)
+
+
+def test_a_skipped_step_moves_neither_schedule_nor_average():
+    scaler = torch.amp.GradScaler("cpu")
+    loop = Loop(
+        [RULES["sgd"].ours(), gw.ema(0.5)], scheduled=True, scaler=scaler, loss_scale="dynamic"
+    )
+    loop.run(poisoned=1)
+    expected = plain_torch("sgd", task.whole_batches()[1:], schedule=task.halving)
+    assert_trained(loop.model, expected)
+    with loop.opt.averaged():
+        assert_near(flat(loop.model), expected.averaged, expected.start)
+    assert (loop.opt.report.skips, loop.opt.report.loss_scale) == (1, 2.0**15)
+    assert loop.accelerator.scaler is None
+
+
+def test_clipping_by_value_does_not_hide_an_overflow():
+    loop = Loop([RULES["sgd"].ours()], loss_scale="dynamic")
+    for parameter in loop.model.parameters():
+        parameter.register_hook(lambda gradient: torch.full_like(gradient, math.inf))
+    assert loop.run(range(WINDOW), clip=clip_value).opt.report.skipped
+
+
+def test_resume_is_exact(tmp_path):
+    unbroken = Loop(task.full_recipe(), loss_scale="dynamic").run()
+    first = Loop(task.full_recipe(), loss_scale="dynamic").run(range(WINDOW))
+    first.accelerator.save_state(tmp_path / "saved")
+    first.accelerator.wait_for_everyone()
+    resumed = Loop(task.full_recipe(), loss_scale="dynamic")
+    resumed.accelerator.load_state(tmp_path / "saved")
+    resumed.run(range(WINDOW, len(task.SIZES)))
+    assert torch.equal(flat(resumed.model), flat(unbroken.model))
+    with resumed.opt.averaged(), unbroken.opt.averaged():
+        assert torch.equal(flat(resumed.model), flat(unbroken.model))
+
+
+@pytest.mark.parametrize(
+    ("attempt", "message"),
+    [
+        (lambda: Loop(task.full_recipe()).run(clip=clip_norm), "clip_grad_norm_ would clip again"),
+        (lambda: Loop(task.full_recipe()).run(clip=clip_value), "would clip again"),
+        (lambda: Loop(task.full_recipe(), scheduled=True).run(), "has a schedule in the recipe"),
+        (lambda: Loop([gw.sgd(0.1)], scaler=torch.amp.GradScaler("cpu")), 'loss_scale="dynamic"'),
+        (
+            lambda: Loop([gw.sgd(0.1)], scaler=torch.amp.GradScaler("cpu", 8.0), loss_scale=4),
+            "so has a GradScaler",
+        ),
+        (lambda: Loop([gw.sgd(0.1)]).accelerator.unscale_gradients(), "own units"),
+        (
+            lambda: Loop([gw.sgd(0.1)]).accelerator.prepare(gw.optim.SGD(make_net())),
+            "one optimizer",
+        ),
+        (
+            lambda: Accelerator(cpu=True).prepare(torch.optim.SGD(make_net().parameters())),
+            "must be a gw.Optimizer",
+        ),
+        (lambda: Accelerator(cpu=True).backward(torch.ones(())), "no optimizer yet"),
+    ],
+)
+def test_refusals(attempt, message):
+    with pytest.raises(gw.RecipeError, match=message):
+        attempt()
+
+
+def test_a_prepared_optimizer_can_be_copied():
+    assert copy.deepcopy(Loop([gw.sgd(0.1)]).run().opt).report.updates == 3
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_without_the_adapter_the_result_is_torchs(scaled):
+    def train(make):
+        task.reset_accelerate()
+        accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
+        if scaled:
+            accelerator.scaler = torch.amp.GradScaler("cpu")
+        model = make_net()
+        opt = make(model.parameters(), lr=0.1, eps=1e-3)
+        model, opt, scheduler = accelerator.prepare(model, opt, LambdaLR(opt, task.halving))
+        for number, data in enumerate(task.micro_batches()):
+            with accelerator.accumulate(model):
+                factor = math.inf if scaled and number == 2 else 1
+                accelerator.backward(loss_on(model, data) * factor)
+                opt.step()
+                scheduler.step()
+                opt.zero_grad()
+        return flat(model)
+
+    assert_near(train(gw.optim.AdamW), train(torch.optim.AdamW), flat(make_net()))
+
+
+def on_each_rank(folder):
+    test_ragged_batches_and_a_short_last_window_give_the_big_batch("sgd")
+    test_a_full_recipe_is_averaged_and_logged()
+    test_the_hosts_clip_acts_on_the_true_gradient(clip_norm, task.by_norm)
+    test_a_skipped_step_moves_neither_schedule_nor_average()
+    test_resume_is_exact(folder)
+    test_without_the_adapter_the_result_is_torchs(False)
+
+
+def test_on_two_processes(tmp_path):
+    ranks.launch(__name__, tmp_path)
