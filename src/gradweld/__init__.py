@@ -1,8 +1,10 @@
 """gradweld: the update step of PyTorch training as one fused, declared recipe."""
 
 from gradweld import compat, ops, optim, schedules
+from gradweld.config import from_config
 from gradweld.errors import CheckpointError, NonFiniteError, RecipeError
 from gradweld.optimizer import Optimizer
+from gradweld.plotting import plot
 from gradweld.recipe.directives import freeze, override
 from gradweld.recipe.selectors import matrices, restored, select, vectors
 from gradweld.recipe.stages import constraint, gradient, rule
@@ -59,6 +61,7 @@ __all__ = [
     "ema",
     "fast_weights",
     "freeze",
+    "from_config",
     "gradient",
     "l2",
     "lamb",
@@ -71,6 +74,7 @@ __all__ = [
     "ops",
     "optim",
     "override",
+    "plot",
     "restored",
     "rmsprop",
     "rule",

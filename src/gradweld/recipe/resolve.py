@@ -13,7 +13,7 @@ from gradweld.errors import RecipeError
 from gradweld.recipe.arguments import nearest
 from gradweld.recipe.directives import Freeze, Override
 from gradweld.recipe.parameters import Parameter, Source
-from gradweld.recipe.selectors import ByClass, ByName, everything
+from gradweld.recipe.selectors import ByClass, ByClassName, ByName, everything
 from gradweld.recipe.transform import Definition, Stage, Transform, blamed
 from gradweld.trace.frame import Trait
 
@@ -235,6 +235,11 @@ def _problem(position: int, entry: Entry, coverage: Coverage) -> str | None:
     found, leaves = coverage.found, list(entry.on.leaves())
     for leaf in leaves:
         if isinstance(leaf, ByName) and (position, leaf.pattern) not in found:
+            if isinstance(leaf, ByClassName):
+                if not coverage.classes:
+                    return "selecting by class needs the modules. Pass the model itself"
+                hint = nearest(leaf.text, sorted(coverage.classes))
+                return f"no {leaf!r} owns a parameter. The nearest classes that do are {hint}"
             if not coverage.names:
                 return "the parameters have no names. Pass the model, or model.named_parameters()"
             hint = nearest(leaf.text, dict.fromkeys(coverage.names))

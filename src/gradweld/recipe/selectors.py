@@ -107,6 +107,22 @@ class ByName(Selector):
         return repr(self.pattern if self.text == self.pattern.pattern else self.text)
 
 
+class ByClassName(ByName):
+    """For configs, which cannot import a class. A name can be misspelt, so each must match."""
+
+    @classmethod
+    def of(cls, path: str) -> ByClassName:
+        name = path.rpartition(".")[2]
+        return cls(name, re.compile(re.escape(name), re.IGNORECASE))
+
+    def matches(self, parameter: Parameter) -> bool:
+        bases = (base for owner in parameter.owners for base in owner.__mro__)
+        return any(self.pattern.fullmatch(base.__name__) for base in bases)
+
+    def __repr__(self) -> str:
+        return self.text
+
+
 @dataclass(frozen=True, repr=False)
 class ByClass(Selector):
     owner: type

@@ -31,16 +31,25 @@ class Recorder:
         self.last: Stats | None = None
         self.history: list[Stats] = []
         # The steps that were skipped, which the history's spacing would mostly miss.
-        self.skips: deque[int] = deque(maxlen=_HISTORY)
+        self.skips: deque[Report] = deque(maxlen=_HISTORY)
         self._calls = 0
         self._spacing = 1
         self._known = 0
+        self._names: tuple[str, ...] = ()
         self._noted: dict[str, Any] = {}
 
     @classmethod
     def of(cls, roster: Roster) -> Recorder | None:
         positions = [i for i, t in roster.recipe.transforms.items() if t.definition.records]
         return cls(roster, positions[0]) if positions else None
+
+    @property
+    def sees_unclipped(self) -> bool:
+        """Whether it has every parameter's gradient, as it is before any global clip."""
+        transforms = self._roster.recipe.transforms
+        earlier = (t for position, t in transforms.items() if position < self._position)
+        everyone = len(self._names) == len(self._roster.slots)
+        return everyone and not any(t.arguments.get("per") == "global" for t in earlier)
 
     def note(self, shared: dict[Any, Any], by_group: Sequence[dict[Any, float]]) -> None:
         """Takes the coming call's rates and clip limit."""
@@ -62,7 +71,7 @@ class Recorder:
     def note_histograms(self, gradients: Sequence[torch.Tensor | None], scale: Any) -> None:
         """A pass of its own over each tensor, and so only on request."""
         every = self._arguments["histograms"]
-        if not every or self._roster.progress.updates % every:
+        if not every or (self._roster.progress.updates + 1) % every:
             return
         found = self._noted["histograms"] = {}
         for slot in (slot for slot in self._roster.slots if self._position in slot.member.chain):
@@ -75,6 +84,9 @@ class Recorder:
         slots = self._roster.slots
         if self._known != len(slots):
             watched = [slot for slot in slots if self._position in slot.member.chain]
+            # In the model's order, whatever the groups.
+            order = {parameter: i for i, parameter in enumerate(self._roster.parameters)}
+            watched.sort(key=lambda slot: order[slot.member.parameter])
             self._names = tuple(slot.name for slot in watched)
             self._rows = np.zeros(len(slots), int)
             self._rows[[slot.number for slot in watched]] = range(len(watched))
@@ -88,14 +100,14 @@ class Recorder:
         step = report.updates + report.skips
         self.last = stats = Stats(step, report, self._names, table, **self._noted)
         self._keep(stats)
-        if report.skipped or (report.updated and report.updates % self._arguments["every"] == 0):
-            sinks = self._arguments["to"]
-            for sink in sinks if isinstance(sinks, list | tuple) else [sinks] * (sinks is not None):
-                stats.write(sink) if hasattr(sink, "add_scalar") else sink(stats)
+        if (send := self._arguments["to"]) is not None:
+            due = report.updates % self._arguments["every"] == 0 or stats.histograms
+            if report.skipped or (report.updated and due):
+                send(stats)
 
     def _keep(self, stats: Stats) -> None:
         if stats.report.skipped:
-            self.skips.append(stats.step)
+            self.skips.append(stats.report)
         elif stats.report.updated:
             if self._calls % self._spacing == 0:
                 self.history.append(stats.without_histograms())
@@ -107,4 +119,8 @@ class Recorder:
 
 def _histogram(tensor: torch.Tensor, scale: float) -> tuple[np.ndarray, np.ndarray]:
     values = tensor.detach().flatten().cpu().double().numpy() * scale
-    return np.histogram(values[np.isfinite(values)], _BINS)
+    values = values[np.isfinite(values)]
+    low, high = (values.min(), values.max()) if values.size else (0.0, 0.0)
+    # numpy refuses a range that is too narrow for its bins to differ.
+    margin = 1e-9 * max(abs(low), abs(high))
+    return np.histogram(values, _BINS, (low - margin, high + margin))

@@ -1,27 +1,55 @@
 """Figures for each parameter, taken inside the passes that run anyway."""
 
-from typing import Annotated, Any
+import inspect
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Self
 
 from gradweld import ops
 from gradweld.errors import RecipeError
 from gradweld.ir import node as ir
 from gradweld.recipe.arguments import Count, Mark, Range
 from gradweld.recipe.stages import Gradient, defines
-from gradweld.recipe.transform import Arguments
+from gradweld.recipe.transform import Arguments, Transform
 from gradweld.trace.frame import Frame, StateView, current
 from gradweld.trace.value import Value
+
+
+@dataclass(frozen=True, repr=False)
+class _Sinks:
+    """Where the stats go."""
+
+    each: tuple[Any, ...]
+
+    def __call__(self, stats: Any) -> None:
+        for sink in self.each:
+            if hasattr(sink, "add_scalar"):
+                stats.write(sink)
+            else:
+                sink(stats)
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        # A writer holds a file and a thread, so the copies of an optimizer must share it.
+        return self
+
+    def __repr__(self) -> str:
+        names = (s.__name__ if inspect.isroutine(s) else type(s).__name__ for s in self.each)
+        return f"[{', '.join(names)}]"
 
 
 class _Monitor(Gradient):
     records = True
 
-    def check(self, arguments: Arguments) -> None:
-        to = arguments["to"]
-        for sink in to if isinstance(to, list | tuple) else [to] * (to is not None):
+    def __call__(self, *args: Any, **kwargs: Any) -> Transform:
+        transform = super().__call__(*args, **kwargs)
+        if (to := transform.arguments["to"]) is None:
+            return transform
+        sinks = _Sinks(tuple(to) if isinstance(to, list | tuple) else (to,))
+        for sink in sinks.each:
             if not (callable(sink) or hasattr(sink, "add_scalar")):
                 raise RecipeError(
-                    f"to= takes a SummaryWriter or a function of the stats; got {sink!r}"
+                    f"monitor: to= takes a SummaryWriter or a function of the stats; got {sink!r}"
                 )
+        return replace(transform, arguments={**transform.arguments, "to": sinks})
 
     def finish(self, frame: Frame, s: StateView, arguments: Arguments) -> None:
         size = ops.norm(frame.before)
@@ -42,7 +70,8 @@ def monitor(
 
     `opt.stats` has the last step's figures, and `gw.plot(opt)` draws the run. `to` is
     TensorBoard's `SummaryWriter`, a function of the stats, or a list of these. It gets every
-    `every`-th update, and each skip. `histograms=n` adds histograms to every n-th update.
+    `every`-th update, and each skip. `histograms=n` takes histograms on every n-th update, in a
+    pass of their own, and sends that update too.
     """
     # With the factor outside, the guard's pass takes these, so a skipped step has them too.
     core, factor = ir.split_factor(g.node)
