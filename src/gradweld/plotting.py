@@ -43,7 +43,10 @@ def plot(opt: Optimizer, path: str | os.PathLike[str] | None = None) -> Figure:
         # Not pyplot, which would choose a back end and keep every figure alive.
         from matplotlib.figure import Figure
     except ImportError as error:
-        raise ImportError('gw.plot needs matplotlib: pip install "gradweld[plot]"') from error
+        raise ImportError(
+            "gw.plot needs matplotlib, which is in the extra gradweld[plot]. "
+            "Run: pip install matplotlib"
+        ) from error
     recorder = opt._engine.recorder()
     if not (recorder.history or recorder.skips):
         raise RecipeError("there is nothing to plot before the first update")

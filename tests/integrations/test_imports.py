@@ -13,9 +13,9 @@ def test_no_host_is_imported_before_its_adapter():
 
 
 @pytest.mark.parametrize("host", HOSTS)
-def test_a_missing_host_names_its_extra(host, monkeypatch):
+def test_a_missing_host_says_what_to_install(host, monkeypatch):
     for name in {host, *(name for name in sys.modules if name.startswith(f"{host}."))}:
         monkeypatch.setitem(sys.modules, name, None)
     monkeypatch.delitem(sys.modules, f"gradweld.integrations.{host}", raising=False)
-    with pytest.raises(ModuleNotFoundError, match=rf"pip install 'gradweld\[{host}\]'"):
+    with pytest.raises(ModuleNotFoundError, match=f"pip install --upgrade {host}"):
         importlib.import_module(f"gradweld.integrations.{host}")

@@ -25,9 +25,10 @@ _SCALER_DEFAULTS = {
 }
 
 
-def missing(extra: str, error: ModuleNotFoundError) -> ModuleNotFoundError:
+def missing(host: str, error: ModuleNotFoundError) -> ModuleNotFoundError:
+    packages = "transformers accelerate" if host == "transformers" else host
     return ModuleNotFoundError(
-        f"gradweld.integrations.{extra} needs {error.name}. Run: pip install 'gradweld[{extra}]'",
+        f"gradweld.integrations.{host} needs {error.name}. Run: pip install --upgrade {packages}",
         name=error.name,
     )
 
