@@ -1,0 +1,32 @@
+"""The example that fine-tunes distilgpt2, on a tiny GPT-2 in its place."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import transformers as hf
+from tokenizers.pre_tokenizers import ByteLevel
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def test_a_short_run_learns_as_the_stock_trainer_does(tmp_path, monkeypatch, capsys):
+    words = {word: n for n, word in enumerate(["<|endoftext|>", *sorted(ByteLevel.alphabet())])}
+    hf.GPT2Tokenizer(vocab=words, merges=[]).save_pretrained(tmp_path)
+    sizes = {"vocab_size": len(words), "n_embd": 16, "n_layer": 2, "n_head": 2}
+    config = hf.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
+    hf.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.setattr(sys, "argv", ["finetune", "--model", str(tmp_path), "--steps", "10"])
+    monkeypatch.setattr("corpus.MAX_HELD_OUT", 8)
+
+    runpy.run_path(str(EXAMPLES / "finetune_distilgpt2.py"), run_name="__main__")
+
+    output, table = capsys.readouterr().out.split("held-out loss")
+    before, stock, live, averaged = map(float, re.findall(r"\d\.\d{4}", table))
+    assert live == pytest.approx(stock, abs=0.02 * (before - stock))
+    assert live < averaged < before
+    assert len(re.findall(r"\d ms", table)) == 4
+    assert "Frozen: 14 tensors" in output
