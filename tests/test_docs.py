@@ -1,6 +1,7 @@
 """The README and the pages under docs/: their examples run, and their links lead somewhere."""
 
 import re
+import runpy
 import sys
 import types
 from pathlib import Path
@@ -75,3 +76,14 @@ def test_relative_links_and_anchors_resolve(page):
     links = re.findall(r"\]\(([^)\s]+)\)", re.sub(r"`[^`]*`", "", prose(page)))
     relative = [link for link in links if not re.match(r"[a-z]+:", link)]
     assert [link for link in relative if not leads_somewhere(page, link)] == []
+
+
+def test_the_script_behind_the_plot_draws_a_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["monitor.py", "--steps", "10"])
+
+    runpy.run_path(str(ROOT / "examples" / "monitor.py"), run_name="__main__")
+
+    assert re.match(r"[1-9] updates and [1-9] skips", capsys.readouterr().out)
+    assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
