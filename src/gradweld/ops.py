@@ -6,7 +6,9 @@ Each has the meaning of torch's function of the same name. A reduction is over o
 - `"tensor"`: each parameter on its own.
 - `"global"`: all the parameters that the transform selects, on all ranks.
 
-Its result broadcasts back against the tensor, as with `keepdim=True`.
+Its result broadcasts back against the tensor, as with `keepdim=True`. Reducing such a result again
+counts each of its entries once. Values by unit along two different dimensions combine to a whole
+tensor. The mean of an empty tensor is 0.
 """
 
 import math

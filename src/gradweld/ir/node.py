@@ -96,6 +96,11 @@ def reduce(op: str, x: Node, kept: tuple[int, ...]) -> Node:
     return make(op, (x,), None, "real", kept)
 
 
+def spread(x: Node) -> Node:
+    """The real `x` with one value for each element, so that a reduction counts it that often."""
+    return x if x.extent is ELEMENT else make("to_real", (x,), None, "real", ELEMENT)
+
+
 def split_factor(x: Node) -> tuple[Node, Node | None]:
     """`x` as a varying part and the scalar that multiplies it, if there is one."""
     if x.op == "mul" and x.extent != SCALAR and x.args[1].extent == SCALAR:

@@ -57,8 +57,27 @@ class Frame:
         self._position = 0
         self._totals: dict[tuple[int, str], int] = {}
 
+    # A transform may return one number, or one for each unit. The next still sees a whole tensor.
+
+    @property
+    def g(self) -> Value:
+        return self._g
+
+    @g.setter
+    def g(self, value: Value) -> None:
+        self._g = Value(ir.spread(value.node))
+
+    @property
+    def p(self) -> Value:
+        return self._p
+
+    @p.setter
+    def p(self, value: Value) -> None:
+        self._p = Value(ir.spread(value.node))
+
     def read(self, state: State) -> Value:
-        return self.states.setdefault(state, Value(state.node))
+        value = self.states.setdefault(state, Value(state.node))
+        return Value(ir.spread(value.node)) if state.extent is ELEMENT else value
 
     def write(self, state: State, value: Number) -> None:
         self.states[state] = Value(truth(value) if state.storage == "mask" else real(value))
