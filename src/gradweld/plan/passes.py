@@ -12,7 +12,7 @@ import torch
 from gradweld.ir import node as ir
 from gradweld.ir.node import ELEMENT, Node
 from gradweld.ir.program import WEIGHT, Program
-from gradweld.plan import codecs, kernel
+from gradweld.plan import codecs, factors, kernel
 from gradweld.plan.kernel import Pass
 from gradweld.plan.timeline import Timeline, round_at
 
@@ -75,12 +75,9 @@ class Planner:
         found = self._plans.get((program, dtypes))
         if found is None:
             types = dict(dtypes)
-            found = _plan(
-                codecs.coded(program, types, self._stochastic),
-                self.timeline,
-                real_type(types[WEIGHT]),
-                types,
-            )
+            real = real_type(types[WEIGHT])
+            fitted = program.rewritten(factors.in_two_parts) if real is torch.float32 else program
+            found = _plan(codecs.coded(fitted, types, self._stochastic), self.timeline, real, types)
             self._plans[program, dtypes] = found
         return found
 
