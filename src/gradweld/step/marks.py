@@ -78,4 +78,4 @@ def _sample(gradient: torch.Tensor | None) -> bytes:
     # Reading from another device would wait for it.
     if local is None or not local.is_cpu or local.is_sparse or not local.is_contiguous():
         return b""
-    return local.detach().view(-1)[:_SAMPLE].double().numpy().tobytes()
+    return local.detach().view(-1)[:_SAMPLE].double().numpy(force=True).tobytes()

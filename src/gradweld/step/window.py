@@ -82,12 +82,18 @@ class Window:
     @property
     def is_open(self) -> bool:
         """Whether weighted gradients are waiting for a step."""
-        return self._held is Held.WEIGHTED and any(g is not None for g in self.gradients())
+        gradients, marks = self.gradients(), self._marks
+        if self._held is not Held.WEIGHTED or marks is None or all(g is None for g in gradients):
+            return False
+        return marks.all_same(gradients) or not all(map(is_clear, gradients))
 
     def expect_backward(self, scale: float, weighted: bool) -> None:
         """Called before a backward pass that carries `scale`."""
-        if not self._announced:
-            self._audit(self.gradients())
+        gradients, marks = self.gradients(), self._marks
+        # Several passes through `scale` may share one `add_weight`. They cannot share the weight
+        # of a `backward`, nor keep that of gradients that have been cleared since.
+        if weighted or not self._announced or (marks and marks.first_lost(gradients) is not None):
+            self._audit(gradients)
         if weighted or self._held in (Held.WEIGHTED, Held.SPENT):
             self._raise_fault()
         if self._scale not in (None, scale):
