@@ -35,6 +35,8 @@ def coded(program: Program, dtypes: Mapping[str, torch.dtype], stochastic: bool)
     draws = _draws()
     for name, value in program.stores:
         dtype, rest = dtypes[name], _rest_of(name, dtypes)
+        if name != WEIGHT and dtype.is_floating_point and _reads(value, name):
+            value = formats.floored(value, dtype)
         if rest is not None:
             stores += zip((name, rest), formats.split(value, dtype), strict=True)
         elif dtype in NARROW:
@@ -66,6 +68,10 @@ def _decoded(node: Node, dtypes: Mapping[str, torch.dtype]) -> Node:
     if rest is None:
         return formats.decode(raw, dtype)
     return formats.join(raw, dtype, ir.load(rest, "real" if dtype is torch.float16 else "bits"))
+
+
+def _reads(value: Node, stream: str) -> bool:
+    return any(node.op == "load" and node.attr == stream for node in ir.walk([value]))
 
 
 def _rest_of(name: object, dtypes: Mapping[str, torch.dtype]) -> str | None:

@@ -14,8 +14,10 @@ from gradweld.ir import node as ir
 from gradweld.ir.node import Node
 
 _LEVELS = 127
-# The least scale of an int8 block, whose reciprocal must be finite.
-_LEAST_SCALE = 2.0**-124
+# The least size of state that is not 0: 64 times the least normal number. See `floored`.
+_FLOOR, _FLOOR_FP64 = 2.0**-120, 2.0**-1016
+# The least scale of an int8 block, which puts its least code at the floor.
+_LEAST_SCALE = _FLOOR * _LEVELS**4
 
 
 def _op(op: str, *args: Node | float) -> Node:
@@ -36,6 +38,17 @@ def _rounded(bits: Node, dropped: int, noise: Node | None) -> Node:
     else:
         nudge = noise if dropped == 16 else _op("shr", noise, 16 - dropped)
     return _op("shr", _op("add", bits, nudge), dropped)
+
+
+def floored(x: Node, dtype: torch.dtype) -> Node:
+    """Keeps decaying state out of the subnormal numbers, which slow many CPUs severalfold.
+
+    Left alone it would stick among them for ever. At 0 it would turn m / sqrt(v) into NaN.
+    """
+    floor = _FLOOR_FP64 if dtype is torch.float64 else _FLOOR
+    raised = _op("where", _op("lt", x, floor), floor, x)
+    lowered = _op("where", _op("lt", -floor, x), -floor, x)
+    return _op("where", _op("lt", 0.0, x), raised, _op("where", _op("lt", x, 0.0), lowered, x))
 
 
 def decode(raw: Node, dtype: torch.dtype) -> Node:
@@ -94,24 +107,39 @@ def dequantize(code: Node, scale: Node) -> Node:
     """scale * sign(code) * (code / 127)^4. The power spreads 127 levels over eight decades."""
     level = _op("to_real", code)
     signed = _op("mul", _op("mul", level, level), _op("mul", level, _op("abs", level)))
-    return _op("mul", _op("mul", signed, _LEVELS**-4.0), scale)
+    return _op("mul", signed, _op("mul", scale, _LEVELS**-4.0))
 
 
 def quantize(x: Node, noise: Node | None) -> tuple[Node, Node]:
     """The int8 code and the block's scale. Rounding is unbiased in x itself, not in its root."""
-    size = _op("abs", x)
+    size, top = _op("abs", x), float(_LEVELS**4)
     scale = _op("maximum", _op("block_max", size), _LEAST_SCALE)
-    power = _op("mul", _op("mul", size, _op("div", 1.0, scale)), float(_LEVELS**4))
-    level = _op("floor", _op("sqrt", _op("sqrt", power)))
-    low, high = (_fourth(level), _fourth(_op("add", level, 1.0)))
-    draw = ir.const(0.5) if noise is None else _op("mul", _op("to_real", noise), 2.0**-16)
-    up = _op("lt", _op("add", low, _op("mul", _op("sub", high, low), draw)), power)
-    # Only 0 becomes 0: a second moment that vanished would make a huge step of a small gradient.
-    up = _op("or", up, _op("and", _op("eq", level, 0.0), _op("lt", 0.0, size)))
-    level = _op("where", up, _op("add", level, 1.0), level)
+    power = _op("mul", size, _op("div", top, scale))
     # This also catches a NaN, which the scale carries.
-    level = _op("where", _op("lt", level, float(_LEVELS)), level, float(_LEVELS))
-    return _op("to_bits", _op("where", _op("lt", x, 0.0), _op("neg", level), level)), scale
+    power = _op("where", _op("lt", power, top), power, top)
+    # Only 0 becomes 0: a second moment that vanished would make a huge step of a small gradient.
+    power = _op("where", _op("lt", power, 1.0), 1.0, power)
+    draw = ir.const(0.5) if noise is None else _op("mul", _op("to_real", noise), 2.0**-16)
+    # The draw puts a threshold between each two levels, and the code counts those below `power`.
+    # Only the nearest needs a comparison, and a rough root finds it.
+    nearest = _op("to_bits", _op("add", _op("sub", 0.5, draw), _fourth_root(power)))
+    level = _op("to_real", nearest)
+    low, high = _fourth(level), _fourth(_op("add", level, 1.0))
+    above = _op("lt", _op("add", low, _op("mul", _op("sub", high, low), draw)), power)
+    code = _op("where", above, _op("add", nearest, 1), nearest)
+    negative = _op("where", _op("lt", x, 0.0), _op("sub", 0, code), 0)
+    return _op("where", _op("lt", 0.0, x), code, negative), scale
+
+
+def _fourth_root(x: Node) -> Node:
+    """Within 0.03%, for x of 1 or more. Two square roots would take longer than all the rest."""
+    # A float's bits are nearly its logarithm, so this is roughly x^(-1/4).
+    inverse = _op("as_real", _op("sub", 0x4F518000, _op("shr", _op("as_bits", x), 2)))
+    root = _op("mul", _op("mul", x, inverse), _op("mul", inverse, inverse))
+    error = _op("mul", root, inverse)
+    # A parabola through error^(-3/4), for errors from 0.77 to 0.98.
+    slope = _op("add", -2.6212, _op("mul", error, 0.9519))
+    return _op("mul", root, _op("add", 2.6701, _op("mul", error, slope)))
 
 
 def _fourth(x: Node) -> Node:
