@@ -12,8 +12,8 @@ NORM = Total("gradient norm", "sum", unscaled=True)
 
 
 def is_free(program: Program) -> bool:
-    """Whether the program sums its raw gradient's squares anyway."""
-    return SQUARES in ir.walk(program.roots)
+    """Whether the program sums its raw gradient's squares anyway, and before it writes."""
+    return SQUARES in ir.walk(replace(program, outputs=()).roots)
 
 
 def measured(program: Program, fresh: bool, guarded: bool) -> Program:

@@ -48,13 +48,15 @@ def adafactor(
         return squares / frame.size(dim % frame.ndim)
 
     if frame.ndim < 2:
-        s.variance = variance = ops.lerp(s.variance, g * g, share)
+        s.variance = ops.lerp(s.variance, g * g, share)
+        inverse_root = ops.rsqrt(s.variance)
     else:
         s.row_var = ops.lerp(s.row_var, mean_square(-1), share)
         s.col_var = ops.lerp(s.col_var, mean_square(-2), share)
         rows = frame.sum_along(s.row_var, frame.ndim - 2) / frame.size(frame.ndim - 2)
-        variance = s.row_var / ops.maximum(rows, tiny) * s.col_var
-    update = g / ops.sqrt(ops.maximum(variance, tiny * tiny))
+        # Roots of the factors, since one for each element would outlast the memory traffic.
+        inverse_root = ops.rsqrt(s.row_var / ops.maximum(rows, tiny)) * ops.rsqrt(s.col_var)
+    update = g * ops.minimum(inverse_root, 1 / tiny)
     size = ops.maximum(eps[1], _rms(p)) * ops.minimum(lr, ops.rsqrt(s.step))
     return update * ((-size if maximize else size) / ops.maximum(1, _rms(update) / d))
 

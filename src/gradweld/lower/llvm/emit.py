@@ -120,7 +120,10 @@ class _Emitter:
 
         length = words[chunks.LENGTH]
         whole = b.binary("and", length, -self.lanes)
-        starts = [b.constant("double", _identity(op)) for op, _, _ in kernel.reductions]
+        starts = [
+            b.constant(self._sum_type(n), _identity(op))
+            for n, (op, _, _) in enumerate(kernel.reductions)
+        ]
         with b.loop(whole, step=self.lanes, carried=starts) as body:
             body.update(self._vector(place, body.counter, None, body.values))
         # The tail runs the same instructions under a mask, so its results are the same.
@@ -133,7 +136,7 @@ class _Emitter:
         for n, (op, _, _) in enumerate(kernel.reductions):
             if not along[self.units + n]:
                 cell = smalls[self.units + n]
-                folded = b.fold(tail.results[n], partial(self._merge, op))
+                folded = b.convert(b.fold(tail.results[n], partial(self._merge, op)), "double")
                 b.store(self._merge(op, b.load("double", cell), folded), cell)
 
     def _vector(
@@ -164,15 +167,23 @@ class _Emitter:
 
         sums = list(sums)
         for n, (op, i, _) in enumerate(kernel.reductions):
-            term = b.convert(values[i], "double")
+            term = b.convert(values[i], self._sum_type(n))
             if mask is not None:
-                term = compute(b, "where", [mask, term, b.constant("double", _identity(op))])
+                term = compute(b, "where", [mask, term, b.constant(term.element, _identity(op))])
             if self.walk.along[self.units + n]:
                 cells = b.offset("double", place.smalls[self.units + n], at)
                 b.store(self._add(op, b.load(b.vector("double"), cells, mask), term), cells, mask)
             else:
                 sums[n] = self._add(op, sums[n], term)
         return sums
+
+    def _sum_type(self, number: int) -> str:
+        """Reductions run in fp64, but a line's maximum or count is exact without it."""
+        op, i, _ = self.kernel.reductions[number]
+        term = self.kernel.code[i]
+        counts = term.op == "to_real" and self.kernel.code[term.args[0]].kind == "bool"
+        exact = (op == "max" or counts) and not self.walk.along[self.units + number]
+        return self.real if exact else "double"
 
     def _leaf(
         self, instruction: Instruction, place: _Place, at: Typed, mask: Typed | None
