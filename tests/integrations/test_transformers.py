@@ -76,6 +76,9 @@ def examples(kind="gpt2"):
     generator = torch.Generator().manual_seed(0)
     count = ROWS * ranks.size() * (2 * WINDOW + 2) - (ranks.size() == 1)
     lengths = torch.randint(2, 17, (count,), generator=generator)
+    if kind == "answers":
+        # Its softmax runs over the padding too, so the loss itself would depend on the split.
+        lengths.fill_(8)
     rows = [torch.randint(2, WORDS, (int(n),), generator=generator) for n in lengths]
     return [
         {"input_ids": ids, "attention_mask": torch.ones_like(ids), **KINDS[kind][1](ids)}

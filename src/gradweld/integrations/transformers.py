@@ -54,8 +54,10 @@ class Trainer(transformers.Trainer):
         self._adapter = Adapter(self.optimizer, "opt in Trainer(optimizers=(opt, None))")
         self._check_arguments()
         self.optimizer = _Prepared(self._adapter, self.accelerator)
+        # Trainer counts by this too, for the loss of an evaluation.
+        self._loss_shifts_labels = self._predicts_next_label()
         self._weight = weight or functools.partial(
-            _count_labels, names=self.label_names, shifted=self._predicts_next_label()
+            _count_labels, names=self.label_names, shifted=self._loss_shifts_labels
         )
         self._window_weight = 1.0
 
