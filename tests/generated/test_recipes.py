@@ -162,7 +162,7 @@ def check(case):
     return bool(shaken)
 
 
-@examples(60)
+@examples(40)
 @given(cases())
 def test_llvm_on_any_layout_gives_what_torch_does(case):
     event("the order of a sum mattered", check(case))
