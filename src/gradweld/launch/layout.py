@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
+import errno
+import os
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -63,19 +67,47 @@ def span(tensor: torch.Tensor) -> int:
 
 def outruns_storage(tensor: torch.Tensor) -> bool:
     end = int(tensor.storage_offset()) * tensor.element_size() + span(tensor)
-    return tensor.numel() > 0 and end > tensor.untyped_storage().nbytes()
+    # torch's symbolic zeros have a storage of the full size, at address 0.
+    return tensor.numel() > 0 and (end > tensor.untyped_storage().nbytes() or not tensor.data_ptr())
 
 
-def refuse_overlap(tensors: Sequence[torch.Tensor], describe: Callable[[int], str]) -> None:
-    if overlap := _find_overlap(tensors):
-        first, second = map(describe, overlap)
+def is_read_only(tensor: torch.Tensor) -> bool:
+    """Whether a write would kill the process, as one to a file mapped for reading does."""
+    storage: Any = tensor.untyped_storage()
+    if storage.resizable() or hasattr(storage, "writable") or not hasattr(os, "readv"):
+        return False
+    if not tensor.is_cpu or not tensor.numel() or storage.is_shared():
+        return False
+    # The system writes one byte back as it was, and reports a fault rather than raising a signal.
+    byte = (ctypes.c_char * 1).from_address(tensor.data_ptr())
+    source, sink = os.pipe()
+    try:
+        os.write(sink, byte)
+        os.readv(source, [byte])
+    except OSError as error:
+        return error.errno == errno.EFAULT
+    finally:
+        os.close(source)
+        os.close(sink)
+    storage.writable = True
+    return False
+
+
+def refuse_overlap(
+    tensors: Sequence[torch.Tensor], describe: Callable[[int], str], read: int = 0
+) -> None:
+    """The first `read` tensors are not written, and so may share memory among themselves."""
+    if overlap := _find_overlap(tensors, read):
+        first, second = map(describe, sorted(overlap))
+        if min(overlap) < read:
+            raise RecipeError(f"{first} shares memory with {second}, which is written. Clone it")
         raise RecipeError(
             f"{first} shares memory with {'itself' if first == second else second}, so it would "
             "be updated twice. Tie weights by using one Parameter, or clone them"
         )
 
 
-def _find_overlap(tensors: Sequence[torch.Tensor]) -> tuple[int, int] | None:
+def _find_overlap(tensors: Sequence[torch.Tensor], read: int) -> tuple[int, int] | None:
     """The places of two tensors that share memory; the same place twice if one overlaps itself."""
     spans = sorted(
         (str(t.device), t.data_ptr(), t.data_ptr() + span(t), i)
@@ -84,12 +116,14 @@ def _find_overlap(tensors: Sequence[torch.Tensor]) -> tuple[int, int] | None:
     )
     open_spans: list[tuple[str, int, int, int]] = []
     for device, start, stop, i in spans:
-        if not tensors[i].is_contiguous() and _repeats(tensors[i]):
+        if i >= read and not tensors[i].is_contiguous() and _repeats(tensors[i]):
             return i, i
         open_spans = [s for s in open_spans if s[0] == device and s[2] > start]
         for *_, j in open_spans:
             # Column slices of one matrix interleave without touching.
-            if np.shares_memory(_addresses(tensors[i]), _addresses(tensors[j])):
+            if max(i, j) >= read and np.shares_memory(
+                _addresses(tensors[i]), _addresses(tensors[j])
+            ):
                 return j, i
         open_spans.append((device, start, stop, i))
     return None

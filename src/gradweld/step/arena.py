@@ -8,6 +8,7 @@ tensor still has a storage of its own, so checkpoints and memory tools see nothi
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,7 +33,9 @@ class Arena:
         size = math.prod(shape) * dtype.itemsize
         if device.type != "cpu" or not size:
             return torch.empty_strided(shape, strides, dtype=dtype, device=device)
-        storage = torch.from_numpy(self._take(size)).untyped_storage()
+        storage: Any = torch.from_numpy(self._take(size)).untyped_storage()
+        # Spares `layout.is_read_only` its question to the system.
+        storage.writable = True
         return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
 
     def _take(self, size: int) -> np.ndarray:

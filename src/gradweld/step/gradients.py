@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -9,18 +10,23 @@ import torch
 from gradweld.errors import RecipeError
 from gradweld.launch import exchange
 from gradweld.ranks import shards
+from gradweld.step.fitness import check_gradient
 from gradweld.step.marks import Gradients
 from gradweld.step.roster import Roster
-from gradweld.step.state import Slot, check_trainable
+from gradweld.step.state import Slot
 
 
 def densified(gradients: Gradients) -> Gradients:
-    """The same list if no gradient is sparse."""
-    if all(g is None or g.layout is torch.strided for g in gradients):
-        return gradients
-    return [
-        g if g is None or g.layout is torch.strided else g.detach().to_dense() for g in gradients
-    ]
+    """The same list if every gradient has all its values in memory."""
+    dense = [g if g is None else _dense(g) for g in gradients]
+    return gradients if all(map(operator.is_, dense, gradients)) else dense
+
+
+def _dense(gradient: torch.Tensor) -> torch.Tensor:
+    if gradient.layout is not torch.strided:
+        return gradient.detach().to_dense()
+    # The backward pass of `sgn` gives a symbolic zero, which has no memory.
+    return gradient.clone() if gradient._is_zerotensor() else gradient
 
 
 def localised(slots: Sequence[Slot], gradients: Gradients) -> list[torch.Tensor | None]:
@@ -78,7 +84,7 @@ def checksum(slots: Sequence[Slot], gradients: Gradients) -> float:
 
 
 def check(slot: Slot, gradient: torch.Tensor) -> None:
-    check_trainable(gradient, f"the gradient of {slot.name}")
+    check_gradient(gradient, f"the gradient of {slot.name}")
     weight = slot.local
     if (gradient.shape, gradient.device) != (weight.shape, weight.device):
         raise RecipeError(

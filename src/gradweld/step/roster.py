@@ -10,7 +10,7 @@ import functools
 import itertools
 import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,11 +26,12 @@ from gradweld.recipe.parameters import Parameter, Source
 from gradweld.recipe.resolve import Assignment, Recipe, uncovered
 from gradweld.step import agreement, storage
 from gradweld.step.agreement import Pipeline
+from gradweld.step.fitness import check_trainable
 from gradweld.step.groups import GroupValues, Values
 from gradweld.step.programs import Programs
 from gradweld.step.progress import FORMAT, Progress
 from gradweld.step.settings import Settings
-from gradweld.step.state import Slot, Store, check_trainable
+from gradweld.step.state import Slot, Store
 from gradweld.step.tracked import Cache, Entries, States
 
 # The keys of a group that belong to gradweld.
@@ -82,8 +83,8 @@ class Roster:
         assignment, groups, signatures = self.peers.together(lambda: self._resolve(sources, new))
         slots = [slot for _, members in groups for slot in members]
         if not self.parameters:
-            values = [values.initial() for values, members in groups for _ in members]
-            treatments = list(zip(signatures, values, strict=True))
+            firsts = [values.initial() for values, members in groups for _ in members]
+            treatments = list(zip(signatures, firsts, strict=True))
             self.pipeline = agreement.agree(
                 self.peers, self.recipe, self.settings, assignment.coverage, slots, treatments, ties
             )
@@ -171,13 +172,16 @@ class Roster:
         if not isinstance(self.state, States):
             self.state = States(dict, self.state)
         for slot, signature in zip(self.slots, signatures, strict=True):
-            if not isinstance(self.state[slot.tensor], Entries):
-                self.state[slot.tensor] = Entries(self.state[slot.tensor])
+            entries = self.state[slot.tensor]
+            if not isinstance(entries, Mapping):
+                raise RecipeError(f"the state of {slot.name} must be a dict; got {entries!r}")
+            if not isinstance(entries, Entries):
+                self.state[slot.tensor] = Entries(entries)
             slot.signature, slot.state = signature, self.state[slot.tensor]
             if slot.tensor.requires_grad or slot.state:
                 self.conform(slot)
         runs = weakref.ref(self.runs)
-        for tracked in (self.state, *map(self.state.get, self.tensors)):
+        for tracked in (self.state, *map(self.state.__getitem__, self.tensors)):
             tracked.changed = functools.partial(_expire, runs)
         self._forms, self.runs.stale = forms, False
 
@@ -212,7 +216,8 @@ class Roster:
             if advance:
                 values.advance(group, updates)
             by_group.append(values.read(group))
-        if swapped or self.runs.stale or self._forms != [v.form for v, _ in self.groups]:
+        moved = swapped or self.store.counters_moved()
+        if moved or self.runs.stale or self._forms != [v.form for v, _ in self.groups]:
             self.rebuild()
         return shared, by_group
 
@@ -251,8 +256,15 @@ class Roster:
         if all(map(operator.is_, itertools.chain(*lists), self.tensors)):
             return False
         tensors = list(itertools.chain(*lists))
+        places = {id(slot.tensor): slot for slot in self.slots}
         for slot, tensor in zip(self.slots, tensors, strict=True):
-            if tensor.shape != slot.tensor.shape:
+            # State follows a replacement by its place, which would mix up that of two parameters.
+            if places.setdefault(id(tensor), slot) is not slot:
+                raise RecipeError(
+                    f"{places[id(tensor)].name} has taken the place of {slot.name} in "
+                    "param_groups. Keep their order, or build a new optimizer"
+                )
+            if getattr(tensor, "shape", None) != slot.tensor.shape:
                 raise RecipeError(
                     f"{slot.name} was replaced in param_groups by one of another shape"
                 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,11 +20,9 @@ from gradweld.plan import codecs, formats
 from gradweld.ranks import shards
 from gradweld.recipe.chain import Signature
 from gradweld.recipe.resolve import Member
-from gradweld.step import storage
+from gradweld.step import fitness, storage
 from gradweld.step.arena import Arena
 from gradweld.step.storage import Stored
-
-_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
 @dataclass(eq=False)
@@ -41,8 +40,16 @@ class Store:
     def __init__(self, size: int) -> None:
         self.counters: dict[str, npt.NDArray[np.float64]] = {}
         self._views: dict[tuple[str, int], torch.Tensor] = {}
+        self._witness: tuple[torch.Tensor, int] | None = None
         self._size = size
         self._arena = Arena()
+
+    def counters_moved(self) -> bool:
+        """Whether a view has left its table, by `.data =` or `share_memory_()`.
+
+        Such edits are made in a loop over all state, so one counter is enough to look at.
+        """
+        return self._witness is not None and self._witness[0].data_ptr() != self._witness[1]
 
     def conform(
         self, slot: Slot, wanted: Sequence[Stored], initial: Callable[[], dict[str, Any]]
@@ -54,10 +61,9 @@ class Store:
         new: dict[str, Any] = {}
         for stored in wanted:
             key = stored.state.key
-            view = self._views.get((key, slot.number))
             if stored.state.extent != SCALAR:
                 new |= self.fitted(slot, stored, held)
-            elif view is None or view is not held.get(key):
+            elif not self._is_counter(key, slot.number, held.get(key)):
                 new[key] = self._counter(key, slot.number, self.fitted(slot, stored, held)[key])
         # A codec's own state has no meaning without it.
         companions = [*map(codecs.scale_key, new), *(key for key, _ in codecs.RESTS.values())]
@@ -75,8 +81,10 @@ class Store:
         """
         (state, dtype), weight = stored, slot.tensor
         key, shape, value = state.key, shape_of(state, weight), source.get(state.key, 0.0)
-        _check_shape(value, shape, key, slot)
+        _check(value, shape, key, slot)
         if state.extent == SCALAR:
+            if not 0 <= float(value) < math.inf:
+                raise RecipeError(f"{key} of {slot.name} is {float(value)}, and not 0 or more")
             return {key: float(value)}
         if state.extent is not None:
             # Small enough for every rank to keep whole.
@@ -88,7 +96,7 @@ class Store:
         if coded:
             if not isinstance(scales, torch.Tensor):
                 raise RecipeError(f"{key} of {slot.name} is int8, but its {scale_key} is missing")
-            _check_shape(scales, scales_shape, scale_key, slot)
+            _check(scales, scales_shape, scale_key, slot)
         if coded and dtype is not torch.int8:
             value = storage.dequantized(shards.whole(value), shards.whole(scales))
         elif dtype is torch.int8 and not coded and (isinstance(value, torch.Tensor) or value):
@@ -117,12 +125,11 @@ class Store:
     ) -> torch.Tensor:
         """`value`, distributed as the weight is. It is `value` itself if that fits already."""
         weight, shape = slot.tensor, tuple(part.stop - part.start for part in region)
-        given = isinstance(value, torch.Tensor)
-        part = shards.part_for(weight, value, region) if given else value
+        part = shards.part_for(weight, value, region) if isinstance(value, torch.Tensor) else value
         strides = layout.contiguous(shape) if strides is None else strides
         placed = self._placed(part, shape, strides, dtype, slot, copy)
-        if given and placed is shards.local(value) and type(value) is _kind(weight):
-            return value  # type: ignore[no-any-return]
+        if type(value) is _kind(weight) and placed is shards.local(value):
+            return value
         return shards.like(weight, placed, whole_shape)
 
     def _placed(
@@ -137,7 +144,7 @@ class Store:
         device = slot.local.device
         if isinstance(value, torch.Tensor) and not copy:
             fits = (value.dtype, value.device, value.shape) == (dtype, device, shape)
-            if fits and layout.lies_as(value, strides):
+            if fits and layout.lies_as(value, strides) and fitness.is_writable(value):
                 return value
         # State made in inference mode could never be written outside it.
         with torch.inference_mode(False), torch.no_grad():
@@ -150,11 +157,19 @@ class Store:
         if key not in self.counters:
             self.counters[key] = np.zeros(self._size)
         self.counters[key][number] = value
-        self._views[key, number] = torch.from_numpy(self.counters[key][number, ...])
-        return self._views[key, number]
+        self._views[key, number] = view = torch.from_numpy(self.counters[key][number, ...])
+        self._witness = view, view.data_ptr()
+        return view
+
+    def _is_counter(self, key: str, number: int, value: Any) -> bool:
+        view = self._views.get((key, number))
+        if view is None or view is not value:
+            return False
+        return view.data_ptr() == self.counters[key].ctypes.data + number * view.itemsize
 
 
-def _check_shape(value: Any, shape: tuple[int, ...], key: str, slot: Slot) -> None:
+def _check(value: Any, shape: tuple[int, ...], key: str, slot: Slot) -> None:
+    fitness.check_state(shards.local(value), f"{key} of {slot.name}")
     if isinstance(value, torch.Tensor) and value.shape != shape and (shape or value.numel() != 1):
         raise RecipeError(
             f"{key} of {slot.name} has shape {tuple(value.shape)}, where the parameter, "
@@ -162,7 +177,7 @@ def _check_shape(value: Any, shape: tuple[int, ...], key: str, slot: Slot) -> No
         )
 
 
-def _kind(weight: torch.Tensor) -> type:
+def _kind(weight: torch.Tensor) -> type[torch.Tensor]:
     return type(weight) if shards.is_distributed(weight) else torch.Tensor
 
 
@@ -171,23 +186,3 @@ def shape_of(state: State, tensor: torch.Tensor) -> tuple[int, ...]:
         return ()
     kept = range(tensor.ndim) if state.extent is None else state.extent
     return tuple(size if dim in kept else 1 for dim, size in enumerate(tensor.shape))
-
-
-def check_trainable(tensor: torch.Tensor, name: str) -> None:
-    problem = None
-    if isinstance(tensor, torch.nn.parameter.UninitializedParameter):
-        problem = "is lazy and has no shape yet. Run one forward pass first"
-    elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        problem = f"is a {type(tensor).__name__}, a subclass whose memory gradweld cannot know"
-    elif tensor.is_meta:
-        problem = "is on the meta device and has no values. Materialise the model first"
-    elif tensor.layout is not torch.strided or tensor.is_nested:
-        problem = "is not a dense tensor. Train a dense one, under gw.sparse if need be"
-    elif tensor.is_complex():
-        problem = "is complex. Keep it real, and use torch.view_as_complex in the forward pass"
-    elif tensor.dtype not in _DTYPES:
-        problem = f"has dtype {tensor.dtype}, not one of {', '.join(map(str, _DTYPES))}. Freeze it"
-    elif tensor.is_inference():
-        problem = "was made in inference mode, and cannot be trained. Clone it outside that mode"
-    if problem:
-        raise RecipeError(f"{name} {problem}")
