@@ -14,9 +14,11 @@ from gradweld.errors import CheckpointError, RecipeError
 from gradweld.ir.node import SCALAR
 from gradweld.ir.program import State
 from gradweld.plan import codecs
+from gradweld.recipe import chain
 from gradweld.recipe.chain import Form, Signature
-from gradweld.recipe.transform import show
+from gradweld.recipe.transform import Stage, show
 from gradweld.step import storage
+from gradweld.step.fitness import check_trainable
 from gradweld.step.groups import SCHEDULER_TRACES, GroupValues, plainly
 from gradweld.step.interrupts import uninterrupted
 from gradweld.step.progress import FORMAT, Progress
@@ -24,6 +26,7 @@ from gradweld.step.roster import PROGRESS, RULE, Roster
 from gradweld.step.saved import Entry, Saved
 from gradweld.step.state import Slot
 from gradweld.step.storage import Stored
+from gradweld.trace.frame import STEP
 
 _STRUCTURE = {"params", "param_names", PROGRESS, RULE}
 # Arguments that most rules have, and that so say nothing about which rule saved a group.
@@ -33,7 +36,7 @@ _COMMON = {"lr", "lr_scale", "weight_decay", "maximize"}
 class Loaded(NamedTuple):
     """What `load_state_dict(strict=False)` could not carry over, each as "parameter: key"."""
 
-    #: State that the checkpoint lacks. It starts afresh.
+    #: State that starts afresh: what the checkpoint lacks, and the rest of that transform's.
     new: list[str]
     #: State in the checkpoint that has no place in this optimizer.
     dropped: list[str]
@@ -127,8 +130,8 @@ class _Load:
 
     def _same_rule(self, values: GroupValues, source: Mapping[str, Any]) -> bool:
         name, own = values.definition.__name__, values.initial().keys() - _COMMON
-        if isinstance(source.get(RULE), Mapping):
-            theirs = source[RULE].get("name")
+        if RULE in source:
+            theirs = source[RULE]["name"]
         else:
             theirs = name if not own or own & source.keys() else "another rule"
             coupled = source.get("decoupled_weight_decay") is False and source.get("weight_decay")
@@ -141,6 +144,8 @@ class _Load:
     def _values(self, values: GroupValues, sources: list[Mapping[str, Any]]) -> dict[str, Any]:
         """What a group takes from the saved groups that its parameters were in."""
         name, ours, first = values.definition.__name__, values.record()["declared"], sources[0]
+        for source in sources:
+            values.checked({**values.declared, **values.written, **source}, name)
         update = {
             key: copy.deepcopy(value) for key, value in first.items() if key not in _STRUCTURE
         }
@@ -167,40 +172,72 @@ class _Load:
             self.foreign or entry.state is not None or not slot.tensor.requires_grad
         ):
             # It had no gradient yet, and so no state.
-            return {}
+            return self._completed(slot, signature, states, {})
         if self.foreign and saved.keys() == {"momentum_buffer"}:
             # torch's SGD and Muon count no steps. That the first has been made is what matters.
             saved["step"] = 1
 
         slot.locate()
-        settings, definition = self.roster.settings, self.roster.groups[slot.group][0].definition
+        settings, (values, _) = self.roster.settings, self.roster.groups[slot.group]
         wanted = storage.stored(slot, states, settings)
         if entry is not None and not self.foreign:
             _refuse_cast_codes(slot, entry, saved)
             # A momentum that was set to 0 leaves its buffer behind, as in torch.
-            idle = [
-                s for s in definition.states(signature.ndim) if s.key in saved and s not in states
-            ]
+            declared = values.definition.states(signature.ndim)
+            idle = [s for s in declared if s.key in saved and s not in states]
             wanted = storage.stored(slot, [*states, *idle], settings)
 
-        loaded: dict[str, Any] = {}
-        missing = []
+        sources: dict[str, dict[str, Any]] = {}
+        found: dict[str, dict[str, Any]] = {}
         for stored in wanted:
             key = stored.state.key
-            source = {k: saved.pop(k) for k in (key, codecs.scale_key(key)) if k in saved}
-            if key in source and (found := self._fitted(slot, stored, source)):
-                loaded |= found
-                continue
-            missing.append(stored)
-            # A weight that was never rounded exactly has no rest, which is a rest of zero.
-            if stored.state in states:
-                self.result.new.extend(_labels(slot.name, [key]))
-                self.result.dropped.extend(_labels(slot.name, source))
-                if entry is not None and key not in source:
-                    self.problems.append(f"{key} of {slot.name} is missing")
+            sources[key] = {k: saved.pop(k) for k in (key, codecs.scale_key(key)) if k in saved}
+            if key in sources[key] and (fitted := self._fitted(slot, stored, sources[key])):
+                found[key] = fitted
+            elif entry is not None and key not in sources[key] and stored.state in states:
+                self.problems.append(f"{key} of {slot.name} is missing")
+        # A weight that was never rounded exactly has no rest, which is a rest of zero.
+        lacking = {state.key for state in states} - found.keys()
+        if entry is not None and lacking:
+            extended = self._same_rule(values, entry.group) and not any(map(sources.get, lacking))
+            lacking |= self._bound_to(lacking, signature, {*found}, extended)
+        for key in (key for key in sources if key in lacking):
+            self.result.new.extend(_labels(slot.name, [key]))
+            self.result.dropped.extend(_labels(slot.name, sources[key]))
         self.problems += [f"{key} of {slot.name} has no place here" for key in saved]
         self.result.dropped.extend(_labels(slot.name, saved))
-        if missing and (loaded or slot.tensor.requires_grad):
+        loaded = {k: v for key in found if key not in lacking for k, v in found[key].items()}
+        return self._completed(slot, signature, states, loaded)
+
+    def _bound_to(
+        self, lacking: set[str], signature: Signature, found: set[str], extended: bool
+    ) -> set[str]:
+        """What must start afresh with the lacking state, as a transform's state is one whole.
+
+        Fresh moments under an old count, or beside old moments, would make far too large a step.
+        `extended` says that the rule is the saved one, with an option such as amsgrad turned on.
+        """
+        bound: set[str] = set()
+        for link in chain.links_of(self.roster.recipe, signature):
+            keys = {state.key for state in link.states.values()}
+            if link.definition.stage is Stage.RULE:
+                if extended and keys & found and STEP.key in found:
+                    continue
+                keys.add(STEP.key)
+            if keys & lacking:
+                bound |= keys & found
+        return bound
+
+    def _completed(
+        self, slot: Slot, signature: Signature, states: tuple[State, ...], loaded: dict[str, Any]
+    ) -> dict[str, Any]:
+        """Allocates the rest now, so that `commit` has nothing left that could fail."""
+        if not (loaded or slot.tensor.requires_grad):
+            return loaded
+        check_trainable(slot.local, slot.name)
+        slot.locate()
+        wanted = storage.stored(slot, states, self.roster.settings)
+        if missing := [stored for stored in wanted if stored.state.key not in loaded]:
             starts = self.roster.initial(slot, signature)
             for stored in missing:
                 loaded |= self.roster.store.fitted(slot, stored, starts)
@@ -210,7 +247,7 @@ class _Load:
         key = stored.state.key
         kinds = (torch.Tensor, int, float) if stored.state.extent == SCALAR else torch.Tensor
         try:
-            if not isinstance(source[key], kinds) or getattr(source[key], "is_meta", False):
+            if not isinstance(source[key], kinds):
                 raise RecipeError(f"{key} of {slot.name} is not a tensor with values")
             # Trainers load what they have just saved; that needs no copy.
             fresh = any(value is not slot.state.get(name) for name, value in source.items())

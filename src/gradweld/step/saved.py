@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from gradweld.errors import CheckpointError
 from gradweld.recipe.parameters import clean
 from gradweld.step.progress import FORMAT, Progress
-from gradweld.step.roster import PROGRESS, Roster
+from gradweld.step.roster import PROGRESS, RULE, Roster
 from gradweld.step.state import Slot
 
 
@@ -68,7 +68,7 @@ class Saved:
             return None
         for group in self.groups:
             names = group["param_names"]
-            if len(names) != len(group["params"]) or not all(isinstance(n, str) for n in names):
+            if not _is_list_of(names, str) or len(names) != len(group["params"]):
                 raise CheckpointError("the checkpoint is damaged: param_names do not fit params")
         return [name for group in self.groups for name in group["param_names"]]
 
@@ -101,21 +101,33 @@ def _sections(checkpoint: Any) -> tuple[Sequence[Mapping[str, Any]], Mapping[Any
     groups, states = checkpoint["param_groups"], checkpoint["state"]
     if not (
         isinstance(groups, list | tuple)
-        and all(
-            isinstance(g, Mapping) and isinstance(g.get("params"), list | tuple) for g in groups
-        )
+        and all(isinstance(g, Mapping) and _is_list_of(g.get("params"), int | str) for g in groups)
         and isinstance(states, Mapping)
         and all(isinstance(state, Mapping) for state in states.values())
     ):
         raise CheckpointError("the checkpoint is damaged: its groups or state are not torch's kind")
+    for record in (group[RULE] for group in groups if RULE in group):
+        if not (
+            isinstance(record, Mapping)
+            and isinstance(record.get("name"), str)
+            and isinstance(record.get("declared", {}), Mapping)
+            and _is_list_of(record.get("int8", ()), str)
+        ):
+            raise CheckpointError(f"the checkpoint is damaged: its {RULE} is {record!r}")
     return groups, states
+
+
+def _is_list_of(value: Any, kind: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(item, kind) for item in value)
 
 
 def _progress(groups: Sequence[Mapping[str, Any]]) -> Progress | None:
     records = [group[PROGRESS] for group in groups if PROGRESS in group]
     for record in records:
         version = record.get("format") if isinstance(record, Mapping) else None
-        if isinstance(version, int) and version > FORMAT:
+        if not isinstance(version, int):
+            raise CheckpointError(f"the checkpoint is damaged: its format is {version!r}")
+        if version > FORMAT:
             raise CheckpointError(
                 f"the checkpoint has format {version}, which is newer than this gradweld's "
                 f"{FORMAT}. Upgrade gradweld"
