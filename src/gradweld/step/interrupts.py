@@ -5,16 +5,19 @@ from typing import Any
 
 # These are the C functions. Their wrappers in `signal` take ten times as long, to make enums.
 _handle, _handler = _signal.signal, _signal.getsignal
+# Ctrl-C, time limits, and what cluster schedulers send before they take a job's machine away.
+_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGALRM", "SIGUSR1", "SIGUSR2")
+_SIGNALS = [getattr(_signal, name) for name in _NAMES if hasattr(_signal, name)]
 
 
 class uninterrupted:
-    """Holds back Python's handlers of SIGINT and SIGTERM, which may raise or save a checkpoint."""
+    """Holds back Python's signal handlers, which may raise or save a checkpoint."""
 
     def __enter__(self) -> None:
         self._held: list[tuple[int, Any]] = []
         self._handlers: dict[int, Any] = {}
         try:
-            for number in (_signal.SIGINT, _signal.SIGTERM):
+            for number in _SIGNALS:
                 if callable(_handler(number)):
                     self._handlers[number] = _handle(number, self._hold)
         except ValueError:
@@ -22,7 +25,8 @@ class uninterrupted:
             pass
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in self._handlers.items():
+        # Ctrl-C's goes back last, as it could otherwise raise before the others are back.
+        for number, handler in reversed(self._handlers.items()):
             _handle(number, handler)
         for number, frame in self._held:
             self._handlers[number](number, frame)

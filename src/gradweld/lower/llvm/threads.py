@@ -6,7 +6,8 @@ import ctypes
 import functools
 import os
 import threading
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -26,11 +27,22 @@ def run(kernel: Compiled, job: int, threads: int) -> None:
     elif not _forked and (parallel := openmp()) is not None:
         parallel(kernel.address, job, threads, 0)
     else:
-        helpers = [_thread_pool().submit(kernel.function, job) for _ in range(threads - 1)]
+        # Futures of our own: a `submit` that fails may still have queued its task.
+        helpers: list[Future[None]] = [Future() for _ in range(threads - 1)]
         try:
+            # At exit, or out of threads, this one does the work alone rather than stop halfway.
+            with suppress(RuntimeError):
+                for helper in helpers:
+                    _thread_pool().submit(_help, helper, kernel, job)
             kernel.function(job)
         finally:
-            wait(helpers)
+            wait([helper for helper in helpers if not helper.cancel()])
+
+
+def _help(helper: Future[None], kernel: Compiled, job: int) -> None:
+    if helper.set_running_or_notify_cancel():
+        kernel.function(job)
+        helper.set_result(None)
 
 
 @functools.cache
