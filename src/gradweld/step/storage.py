@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gradweld.ir import meaning
 from gradweld.ir import node as ir
 from gradweld.ir.node import BLOCK, SCALAR
 from gradweld.ir.program import State
@@ -88,10 +89,17 @@ def _evaluate(streams: dict[Any, torch.Tensor], **work: Any) -> list[torch.Tenso
     x = streams["x"]
     operands = reference.Operands(
         streams=[streams[name] for name in sweep.streams],
-        scalars=x.new_empty(0),
+        scalars=torch.tensor([*map(_constant, sweep.scalars)], dtype=torch.float64, device="cpu"),
         units=(),
         shape=tuple(x.shape),
         region=tuple(slice(0, size) for size in x.shape),
         device=x.device,
     )
     return reference.run(sweep.kernel, operands)[1]
+
+
+def _constant(node: ir.Node) -> torch.Tensor:
+    """A kernel leaves all arithmetic on numbers alone to its caller, even that on constants."""
+    if node.op == "const":
+        return torch.tensor(node.attr, dtype=torch.float64, device="cpu")
+    return meaning.on_tensors(node.op, [*map(_constant, node.args)], torch.float64)

@@ -69,7 +69,12 @@ def _outcomes(walk: Walk, device: torch.device) -> tuple[list[torch.Tensor], lis
     region = tuple(slice(0, size) for size in shape)
     operands = reference.Operands(streams, scalars, smalls[:count], shape, region, scalars.device)
     results, _ = reference.run(on_matrix, operands)
-    return [tensor.cpu() for tensor in found], streams + smalls[:count] + results
+    found, wanted = [tensor.cpu() for tensor in found], streams + smalls[:count] + results
+    for n, i in kernel.stores:
+        # The low half of an exact weight is typed bf16, but its bits are no number.
+        if kernel.code[i].op == "as_bits" and kernel.streams[n] is torch.bfloat16:
+            found[n], wanted[n] = found[n].view(torch.int16), wanted[n].view(torch.int16)
+    return found, wanted
 
 
 def _as_stream(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
