@@ -9,12 +9,18 @@ COMPILED = {"cpu": "llvm", "cuda": "triton"}
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where tests with a `device` put the model")
+    parser.addoption("--cpu", help="compile llvm kernels for this CPU, such as x86-64")
 
 
 def pytest_configure(config):
     # Triton reads this when it is first imported.
     if torch.device(config.getoption("--device")).type == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
+    if cpu := config.getoption("--cpu"):
+        from gradweld.lower.llvm import jit
+
+        target = jit.Target(jit.host().triple, cpu)
+        jit.host = lambda: target
 
 
 def pytest_generate_tests(metafunc):

@@ -47,7 +47,7 @@ def _problem(backend: str, device: str) -> str | None:
         if backend == "llvm":
             from gradweld.lower.llvm import jit
 
-            jit.host()
+            jit.assemble("define void @kernel(ptr %job) { ret void }", jit.host())
             return None if device == "cpu" else f"it is on {device}, and llvm needs the CPU"
         if backend == "triton":
             from gradweld.lower.triton.jit import interpreting
