@@ -67,7 +67,6 @@ class Memory:
         self._check_writable(tensors)
         self._watch = watch(given, self._states)
         self._places = self._watch.pointers[self._first_weight :].tobytes()
-        self._filled = np.count_nonzero(self._watch.pointers)
         for batch in batches:
             if batch.backend != "torch":
                 self._plan_copies(batch, tensors)
@@ -78,11 +77,7 @@ class Memory:
         """Takes this step's tensors, or says that they no longer fit."""
         given, pointers = self._given(gradients), self._watch.pointers
         # Gradients move on every step. Anything else that has moved needs a closer look.
-        if (
-            not self._watch.holds(given)
-            or pointers[self._first_weight :].tobytes() != self._places
-            or np.count_nonzero(pointers) < self._filled
-        ):
+        if not self._watch.holds(given) or pointers[self._first_weight :].tobytes() != self._places:
             return False
         self.pointers[: len(pointers)] = pointers
         # Compiled kernels need only the pointers, and the gradients kept alive.
@@ -144,7 +139,10 @@ class Memory:
         for i in (i for i, tensor in enumerate(tensors) if layout.outruns_storage(tensor)):
             raise RecipeError(f"{self._describe(i)} has no memory: its storage was freed or shrunk")
         places = [i for i, (_, name) in enumerate(self._owners) if name not in _READ_ONLY]
-        layout.refuse_overlap([tensors[i] for i in places], lambda i: self._describe(places[i]))
+        places = [*range(read := self._first_weight), *places]
+        layout.refuse_overlap(
+            [tensors[i] for i in places], lambda i: self._describe(places[i]), read
+        )
 
     def _describe(self, place: int) -> str:
         item, name = self._owners[place]

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from gradweld.launch import layout
+
 _handle = operator.attrgetter("_cdata")
 
 
@@ -30,17 +32,20 @@ class Watch:
 
     def _read(self, given: Sequence[torch.Tensor]) -> Any:
         tensors = [*given, *self._kept]
-        if any(tensor.layout is not torch.strided for tensor in given):
+        if any(t.layout is not torch.strided or layout.outruns_storage(t) for t in tensors):
             return None
         self.pointers[:] = [tensor.data_ptr() for tensor in tensors]
-        return [(t.dtype, t.device, t.shape, t.stride()) for t in tensors]
+        return [(type(t), t.dtype, t.device, t.shape, t.stride(), t.is_neg()) for t in tensors]
 
 
 class CompiledWatch(Watch):
     def __init__(self, given: Sequence[torch.Tensor], kept: Sequence[torch.Tensor]) -> None:
         from gradweld.lower.llvm import survey
 
-        count, ndim = len(given) + len(kept), max((t.ndim for t in (*given, *kept)), default=0)
+        tensors = [*given, *kept]
+        count, ndim = len(tensors), max((tensor.ndim for tensor in tensors), default=0)
+        extents = [(t.element_size(), layout.span(t)) if t.numel() else (0, 0) for t in tensors]
+        self._extents = np.array(extents, np.int64)
         self._handles = np.zeros(survey.padded(count), np.int64)
         self._handles[len(given) : count] = list(map(_handle, kept))
         # torch refuses to swap the insides of a tensor that has a weak reference, which would
@@ -48,11 +53,9 @@ class CompiledWatch(Watch):
         self._pins = list(map(weakref.ref, kept))
         self._facts = bytearray(8 * count * survey.width(ndim))
         self._kept, self.pointers = kept, np.zeros(count, np.int64)
-        arrays = self._handles, self.pointers, np.frombuffer(self._facts, np.uint8)
-        handles, pointers, facts = (array.ctypes.data for array in arrays)
-        self._survey = functools.partial(
-            survey.function()[0], handles, count, ndim, pointers, facts
-        )
+        arrays = self._handles, self._extents, self.pointers, np.frombuffer(self._facts, np.uint8)
+        handles, *others = (array.ctypes.data for array in arrays)
+        self._survey = functools.partial(survey.function()[0], handles, count, ndim, *others)
         self._expected = bytes(self._read(given))
 
     def _read(self, given: Sequence[torch.Tensor]) -> Any:
@@ -73,4 +76,5 @@ def _compiles() -> bool:
     except Exception:
         return False
     found = trial.holds([probe]) and trial.pointers[0] == probe.data_ptr()
-    return bool(found) and not any(trial.holds([other]) for other in (probe.T, probe.double()))
+    others = probe.T, probe.double(), torch._neg_view(probe)
+    return bool(found) and not any(trial.holds([other]) for other in others)

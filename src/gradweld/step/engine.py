@@ -86,10 +86,11 @@ class Engine:
 
     def load(self, saved: Any, strict: bool, hyperparameters: bool) -> checkpoint.Loaded:
         self.inputs(advance=False)
-        loaded = checkpoint.load(self.roster, saved, strict, hyperparameters)
-        if self.hooks is not None:
-            self.hooks.partial = None
-        self.ledger.report = self.ledger.new_report()
+        with uninterrupted():
+            loaded = checkpoint.load(self.roster, saved, strict, hyperparameters)
+            if self.hooks is not None:
+                self.hooks.partial = None
+            self.ledger.report = self.ledger.new_report()
         return loaded
 
     def expect_outside_scaler(self) -> None:

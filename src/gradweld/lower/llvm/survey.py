@@ -15,9 +15,10 @@ import torch
 from gradweld.lower.llvm import jit
 from gradweld.lower.llvm.builder import Builder, Typed
 
-# The words written for each tensor: these, then sizes and strides.
-_FACTS = ("dtype", "device_type", "device_index")
+# The words written for each tensor: these, its dispatch keys, then sizes and strides.
+_FACTS = ("dim", "dtype", "device_index")
 _AHEAD = 8
+_SEARCHED = 32
 
 
 def width(ndim: int) -> int:
@@ -27,25 +28,35 @@ def width(ndim: int) -> int:
 
 @functools.cache
 def function() -> tuple[Any, jit.Compiled]:
-    """`f(handles, count, ndim, pointers, facts)`, and the code behind it.
+    """`f(handles, count, ndim, extents, pointers, facts)`, and the code behind it.
 
-    `handles` are `Tensor._cdata`, with padding to read ahead into.
-    The result is 0 if each tensor is strided and has at most `ndim` dimensions.
+    `handles` are `Tensor._cdata`, with padding to read ahead into. `extents` has for each tensor
+    the bytes of an element and of its span. The result is 0 if each tensor is strided, has at
+    most `ndim` dimensions, and has that span within its storage.
     """
     compiled = jit.assemble(_module(), jit.host())
     word = ctypes.c_int64
     # PYFUNCTYPE keeps the GIL, so no other thread can change a tensor while it is read.
-    return ctypes.PYFUNCTYPE(word, word, word, word, word, word)(compiled.address), compiled
+    return ctypes.PYFUNCTYPE(word, *[word] * 6)(compiled.address), compiled
 
 
 def padded(count: int) -> int:
     return count + _AHEAD
 
 
+def _keys_word() -> int:
+    """Where in a `TensorImpl` its dispatch keys lie, which differs between versions of torch."""
+    probe = torch.ones(1, device="cpu")
+    words = (ctypes.c_uint64 * _SEARCHED).from_address(probe._cdata)
+    keys: Any = torch._C._dispatch_keys(probe)
+    return next(i for i, word in enumerate(words) if word == keys.raw_repr())
+
+
 def _module() -> str:
     library = ctypes.CDLL(torch._C.__file__)
     b = Builder(1)
-    handles, pointers, facts = (Typed("ptr", f"%{n}") for n in ("handles", "pointers", "facts"))
+    arrays = [Typed("ptr", f"%{name}") for name in ("handles", "extents", "pointers", "facts")]
+    handles, extents, pointers, facts = arrays
     most = Typed("i64", "%ndim")
     scratch = b.let("ptr", "alloca i64")
 
@@ -70,9 +81,19 @@ def _module() -> str:
         ask("layout", scratch)
         require(f"icmp eq {b.load('i32', scratch)}, {library.aoti_torch_layout_strided()}")
         ask("data_ptr", b.offset("i64", pointers, loop.counter))
-        for column, name in enumerate((*_FACTS, "dim")):
+        for column, name in enumerate(_FACTS):
             ask(name, b.offset("i64", row, column))
-        ndim = b.word(row, len(_FACTS))
+        # They tell of the device, a lazy negation and a subclass. The C interface has no such call.
+        keys = b.word(b.pointer(b.word(handle, 0)), _keys_word())
+        b.store(keys, b.offset("i64", row, len(_FACTS)))
+
+        extent = b.offset("i64", extents, b.binary("mul", loop.counter, 2))
+        ask("storage_offset", scratch)
+        start = b.binary("mul", b.word(scratch, 0), b.word(extent, 0))
+        ask("storage_size", scratch)
+        require(f"icmp sle {b.binary('add', start, b.word(extent, 1))}, {b.word(scratch, 0).name}")
+
+        ndim = b.word(row, 0)
         require(f"icmp sle {ndim}, {most.name}")
         for half, name in enumerate(("sizes", "strides")):
             ask(name, scratch)
@@ -83,4 +104,4 @@ def _module() -> str:
     b.do("ret i64 0")
     b.block("unfit")
     b.do("ret i64 1")
-    return b.function("i64 @kernel(ptr %handles, i64 %count, i64 %ndim, ptr %pointers, ptr %facts)")
+    return b.function(f"i64 @kernel({handles}, i64 %count, {most}, {extents}, {pointers}, {facts})")
