@@ -51,7 +51,7 @@ class Item:
         """The tensor behind any stream but the gradient. It may be a DTensor."""
         if name in (PARTNER, PARTNER_REST):
             assert self.partner is not None
-            return self.partner.tensor if name == PARTNER else self.partner.rest  # type: ignore[no-any-return]
+            return self.partner.tensor if name == PARTNER else self.partner.rest
         tensor: torch.Tensor = self.tensor if name == WEIGHT else self.state[name]
         return tensor
 

@@ -66,8 +66,8 @@ def route(
     lines = strides if shaped else None
     if chosen == "triton":
         walks = (tiles.walk_of(sweep.kernel, item, lines) for sweep in plan.passes)
-        chosen, problem = backends.vet(backend, item, walks)
-        detour = problem or detour
+        chosen, failure = backends.vet(backend, item, walks)
+        detour = failure or detour
     return Route(plan, chosen, space, lines, detour)
 
 

@@ -145,7 +145,7 @@ class Device(Host):
         def wait() -> list[list[Array]]:
             if done is not None:
                 done.synchronize()
-            parts = iter(copy.split([tensor.numel() for tensor in tensors]))
+            parts = iter(torch.split(copy, [tensor.numel() for tensor in tensors]))
             return [
                 [next(parts).numpy().reshape(v.shape) if _is_tensor(v) else v for v in each]
                 for each in lists

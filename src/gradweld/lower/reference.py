@@ -42,9 +42,9 @@ def run(kernel: Kernel, operands: Operands) -> tuple[list[torch.Tensor], list[to
     values = _evaluate(kernel, operands, wanted | {*kernel.results})
     shape = operands.local_shape
     reductions = [_reduce(op, values[i].expand(shape), kept) for op, i, kept in kernel.reductions]
-    # A value that is merely loaded is the stream itself, which may be about to change.
+    # A value that is merely loaded or chosen is the stream itself, which may be about to change.
     for i in {*(i for _, i in kernel.stores), *kernel.results}:
-        if kernel.code[i].op == "load":
+        if kernel.code[i].op in ("load", "where"):
             values[i] = values[i].clone()
     for stream, i in kernel.stores:
         target, value = _raw(operands.streams[stream]), values[i]
@@ -70,6 +70,9 @@ def _evaluate(kernel: Kernel, operands: Operands, wanted: set[int]) -> dict[int,
             values[i] = _from_blocks(
                 _leaf(instruction, kernel.real, operands), operands.local_shape
             )
+        elif instruction.op == "where" and _is_decided(values[instruction.args[0]]):
+            condition, first, second = (values[arg] for arg in instruction.args)
+            values[i] = first if condition else second
         elif instruction.args:
             args = [values[arg] for arg in instruction.args]
             values[i] = meaning.on_tensors(instruction.op, args, kernel.real)
@@ -79,6 +82,10 @@ def _evaluate(kernel: Kernel, operands: Operands, wanted: set[int]) -> dict[int,
             if last_use[arg] == i:
                 del values[arg]
     return values
+
+
+def _is_decided(condition: torch.Tensor) -> bool:
+    return condition.ndim == 0 and condition.is_cpu
 
 
 def _leaf(instruction: Instruction, real: torch.dtype, operands: Operands) -> torch.Tensor:
@@ -107,7 +114,7 @@ def _rows(x: torch.Tensor) -> torch.Tensor:
 def _block_max(x: torch.Tensor) -> torch.Tensor:
     rows = _rows(x)
     padded = torch.nn.functional.pad(rows, (0, -rows.shape[1] % ir.BLOCK), value=-math.inf)
-    return _from_blocks(padded.unflatten(1, (-1, ir.BLOCK)).amax(2), tuple(x.shape))
+    return _from_blocks(torch.unflatten(padded, 1, (-1, ir.BLOCK)).amax(2), tuple(x.shape))
 
 
 def _from_blocks(blocks: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:

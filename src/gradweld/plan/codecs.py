@@ -75,7 +75,7 @@ def _reads(value: Node, stream: str) -> bool:
 
 
 def _rest_of(name: object, dtypes: Mapping[str, torch.dtype]) -> str | None:
-    if name not in (WEIGHT, PARTNER) or dtypes[name] not in NARROW:  # type: ignore[index]
+    if name not in (WEIGHT, PARTNER) or dtypes[name] not in NARROW:
         return None
     rest = RESTS[dtypes[WEIGHT]][0] if name == WEIGHT else PARTNER_REST
     return rest if rest in dtypes else None

@@ -144,7 +144,7 @@ def _place_reductions(
         for node in times
         if ir.sweeps(node)
     }
-    placed = {}
+    placed: dict[Node, int] = {}
     for node in sorted(windows, key=lambda node: len(windows[node])):
         streams = _streams(list(node.args))
         # Between equals, the pass with less to sum, so that none is bound by its arithmetic.

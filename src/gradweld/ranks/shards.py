@@ -77,7 +77,7 @@ def like(weight: Any, part: torch.Tensor, shape: tuple[int, ...] | None = None) 
 
 def whole(tensor: Any) -> torch.Tensor:
     """All of a tensor. For a DTensor, every rank of its mesh must ask."""
-    return local(tensor.detach().full_tensor()) if is_distributed(tensor) else tensor.detach()  # type: ignore[no-any-return]
+    return local(tensor.detach().full_tensor()) if is_distributed(tensor) else tensor.detach()
 
 
 def part_for(weight: Any, tensor: Any, region: tuple[slice, ...]) -> torch.Tensor:

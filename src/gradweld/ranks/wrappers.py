@@ -41,7 +41,7 @@ class Wrappers:
         before = [(unit, unit.reduce_grads, unit.all_reduce_grads) for unit in self._units]
         with ExitStack() as stack:
             for module in self.ddp:
-                stack.enter_context(module.no_sync())  # type: ignore[no-untyped-call]
+                stack.enter_context(module.no_sync())
             try:
                 for unit in self._units:
                     unit.reduce_grads = unit.all_reduce_grads = False
@@ -111,7 +111,7 @@ def _composed_modules() -> list[nn.Module]:
 
 
 def _units_of(modules: Sequence[Any]) -> list[Any]:
-    units = []
+    units: list[Any] = []
     for state in (module._get_fsdp_state() for module in modules if _is_a(module, "FSDPModule")):
         several = getattr(state, "_fsdp_param_groups", None)
         units += [state._fsdp_param_group] if several is None else several

@@ -27,7 +27,7 @@ from gradweld.step.state import Slot
 from gradweld.trace.frame import Phase
 
 # The handle of each parameter's hook. An optimizer that was replaced may live on in a scheduler.
-_hooked: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_hooked: Any = WeakIdKeyDictionary()
 
 
 def refuse_unfit(roster: Roster) -> None:
