@@ -144,3 +144,8 @@ def test_a_resized_weight_is_refused_rather_than_overrun(backend, device):
 
     with unchanged(model, opt), pytest.raises(gw.RecipeError, match=r"head\.bias"):
         opt.step()
+
+
+def test_a_spelt_out_name_is_pointed_to_its_initials():
+    with pytest.raises(gw.RecipeError, match="The nearest are 'lr'"):
+        gw.adamw(learning_rate=1e-3)

@@ -183,4 +183,9 @@ def _is_number(value: Any) -> bool:
 
 def nearest(word: str, known: Iterable[str], count: int = 3) -> str:
     """The entries of `known` that are most like `word`, for an error message."""
-    return ", ".join(map(repr, difflib.get_close_matches(word, list(known), count, cutoff=0)))
+    known = list(known)
+    # By their letters, "learning_rate" and "lr" have little in common.
+    initials = "".join(part[:1] for part in word.split("_"))
+    found = [initials] * (len(initials) > 1 and initials in known)
+    found += difflib.get_close_matches(word, known, count, cutoff=0)
+    return ", ".join(map(repr, list(dict.fromkeys(found))[:count]))
