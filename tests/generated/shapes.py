@@ -3,7 +3,7 @@
 from hypothesis import strategies as st
 
 # Around the chunk of 32768, a line of 4096 and a tile of 256 lines, and with whole int8 blocks.
-_LARGE = [
+LARGE = [
     (32769,),
     (65536 + 17,),
     (2, 32768 + 5),
@@ -31,5 +31,5 @@ small_shapes = st.one_of(
 def shapes(large_in):
     """One in about `large_in` is large."""
     return st.integers(1, large_in).flatmap(
-        lambda n: st.sampled_from(_LARGE) if n == large_in else small_shapes
+        lambda n: st.sampled_from(LARGE) if n == large_in else small_shapes
     )

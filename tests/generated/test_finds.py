@@ -130,3 +130,26 @@ def test_zeroing_gradients_in_place_closes_the_window():
     # In an open window the one raises and the other warns.
     opt.flush()
     opt.state_dict()
+
+
+def test_a_refusal_is_forgotten_once_the_gradients_are_cleared():
+    p = nn.Parameter(torch.zeros(3))
+    opt = gw.Optimizer([p], [gw.sgd(lr=1.0)], loss_scale=8.0)
+    opt.scale(p.sum()).backward()
+    with pytest.raises(gw.RecipeError):
+        opt.backward(p.sum())
+    p.grad = None
+
+    opt.scale(p.sum()).backward()
+    opt.add_weight(1)
+    opt.step()
+
+    assert p.tolist() == [-1] * 3
+
+
+def test_int8_state_may_start_above_zero(backend, device):
+    recipe = [gw.adagrad(lr=1.0, initial_accumulator_value=3.0)]
+
+    p = stepped(recipe, torch.ones(7, 16, device=device), backend, state_dtype=torch.int8)
+
+    assert p.flatten().tolist() == pytest.approx([-0.5] * 112)

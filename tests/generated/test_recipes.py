@@ -15,7 +15,7 @@ from tests.generated import catalogue
 from tests.generated.budget import examples
 from tests.generated.memory import Fences, Layout, layouts
 from tests.generated.rounding import as_in_llvm
-from tests.generated.shapes import shapes
+from tests.generated.shapes import LARGE, shapes
 from tests.models import assert_identical, randn
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*runs in torch", "ignore:step skipped")
@@ -101,7 +101,9 @@ def history(case, backend, fences=None):
             layout = case.weights[name].state_layout if whole else Layout(range(value.ndim))
             state[key] = placed(f"{key} of {name}", value, layout, 7)
 
-    seen = {}
+    definitions = [each.definition for each in case.recipe if hasattr(each, "definition")]
+    # The last bits of a matrix product may depend on the number of threads.
+    seen, multiplies = {}, gw.muon in definitions
 
     def record(call):
         for name, p in parameters.items():
@@ -110,7 +112,6 @@ def history(case, backend, fences=None):
         seen.update({(call, key): value for key, value in dataclasses.asdict(opt.report).items()})
 
     for n, step in enumerate(case.steps):
-        torch.set_num_threads(step.threads)
         gradients = {}
         for i, (name, layout) in enumerate(step.gradients.items()):
             p = parameters[name]
@@ -119,13 +120,16 @@ def history(case, backend, fences=None):
                 gradients[name].view(-1)[-1:] = torch.inf
             p.grad = placed(f"the gradient of {name}", gradients[name], layout, torch.nan)
         opt.add_weight(step.weight)
+        # On a busy machine, each of torch's many small ops would wait for its other threads.
+        torch.set_num_threads(step.threads if backend == "llvm" and not multiplies else 1)
         opt.step()
+        torch.set_num_threads(1)
         assert_identical({name: parameters[name].grad for name in gradients}, gradients)
         opt.zero_grad()
         record(n)
     opt.flush()
     record("flush")
-    if any(hasattr(each, "definition") and each.definition.view for each in case.recipe):
+    if any(definition.view for definition in definitions):
         with opt.averaged():
             record("averaged")
     return seen
@@ -166,6 +170,21 @@ def check(case):
 @given(cases())
 def test_llvm_on_any_layout_gives_what_torch_does(case):
     event("the order of a sum mattered", check(case))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "constraints"),
+    [(torch.bfloat16, []), (torch.float32, [gw.max_norm(2.0, dim=1)])],
+    ids=["elementwise", "by unit"],
+)
+def test_every_large_shape(dtype, constraints):
+    """The few random examples of a quick run may have none with a second chunk."""
+    plain = {f"p{i}": Layout(range(len(shape))) for i, shape in enumerate(LARGE)}
+    weights = {n: Weight(s, dtype, plain[n], plain[n]) for n, s in zip(plain, LARGE, strict=True)}
+    recipe = [gw.clip_norm(1.0), gw.sgd(0.5, momentum=0.5, weight_decay=0.1), *constraints]
+    steps = [Step(plain, weight, 2, None) for weight in (3, 0, 1)]
+
+    check(Case(weights, recipe, {"state_dtype": torch.int8} if not constraints else {}, steps))
 
 
 def test_every_transform_can_be_drawn():

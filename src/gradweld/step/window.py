@@ -90,9 +90,10 @@ class Window:
     def expect_backward(self, scale: float, weighted: bool) -> None:
         """Called before a backward pass that carries `scale`."""
         gradients, marks = self.gradients(), self._marks
-        # Several passes through `scale` may share one `add_weight`. They cannot share the weight
-        # of a `backward`, nor keep that of gradients that have been cleared since.
-        if weighted or not self._announced or (marks and marks.first_lost(gradients) is not None):
+        # Several passes through `scale` may share one `add_weight`, so they are not audited in
+        # between, unless there is a sign that the gradients have been cleared since.
+        lost = self._announced and marks is not None and marks.first_lost(gradients) is not None
+        if weighted or not self._announced or lost or self._fault or self._scale != scale:
             self._audit(gradients)
         if weighted or self._held in (Held.WEIGHTED, Held.SPENT):
             self._raise_fault()
