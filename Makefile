@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+OLDEST ?= .venv-oldest
+OLDEST_TESTS ?= $(addprefix tests/,core catalogue precision hardening triton_backend) \
+	tests/released/test_checkpoints.py tests/distributed/test_layouts.py
 
-.PHONY: demo test test-gpu test-slow lint bench clean
+.PHONY: demo test test-gpu test-slow test-oldest lint bench clean
 
 demo: .venv/has-demo
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -15,6 +18,10 @@ test-gpu: .venv/has-test
 test-slow: .venv/has-test
 	$(BIN)/python -m pytest -q -m slow $(ARGS)
 
+# The oldest versions that the package admits, in a venv of their own.
+test-oldest: $(OLDEST)/ready
+	$(OLDEST)/bin/python -m pytest -q -n 2 --dist loadgroup $(OLDEST_TESTS) $(ARGS)
+
 lint: .venv/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -24,11 +31,17 @@ bench: .venv/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf .venv build dist
+	rm -rf .venv .venv-oldest build dist
 
 # One stamp for each extra, so that a target installs only what it needs.
 .venv/has-%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	@touch $@
+
+$(OLDEST)/ready: pyproject.toml constraints-oldest.txt
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python -m pip install --quiet --constraint constraints-oldest.txt --editable . \
+		pytest pytest-xdist scikit-learn tqdm
 	@touch $@
 
 $(BIN)/python:
