@@ -11,7 +11,16 @@ from torch import nn
 import gradweld as gw
 from tests.generated.bounds import Arithmetic
 from tests.generated.budget import examples
-from tests.generated.expressions import ARITIES, REDUCTIONS, STATES, Body, Eager, bodies, traced
+from tests.generated.expressions import (
+    ARITIES,
+    REDUCTIONS,
+    STATES,
+    Body,
+    Eager,
+    Reduction,
+    bodies,
+    traced,
+)
 from tests.generated.shapes import shapes
 from tests.models import randn
 
@@ -137,6 +146,15 @@ def test_the_bound_of_each_op_is_tight(op):
     formula = (op, *["p", "g", "a"][: ARITIES[op]])
 
     assert check({"rule": Body([], formula)}, [(100,)], torch.float32, xs=[0.5], seed=1) > 0.8
+
+
+@pytest.mark.parametrize("over", ["unit", "tensor", "global"])
+def test_factors_that_the_planner_moves_out_of_a_sum(over):
+    """Few random formulas have the shape that it looks for."""
+    of_gradient, of_weight = (Reduction("norm", ("*", x, "y"), over, 0) for x in ("g", "p"))
+    body = Body([("a", of_gradient)], ("+", of_weight, Reduction("amax", ("*", "a", -1), over, 0)))
+
+    assert check({"rule": body}, [(5, 19)], torch.float64, y=-0.3, weight=3) == 1
 
 
 def test_every_op_can_be_drawn():

@@ -219,3 +219,15 @@ def test_any_sequence_of_calls_keeps_the_contract(backend, device):
     run_state_machine_as_test(
         lambda: Training(backend, device), settings=examples(15, stateful_step_count=30)
     )
+
+
+@pytest.mark.filterwarnings("ignore:step skipped")
+@pytest.mark.parametrize("k", [None, 2])
+def test_windows_that_make_no_update_keep_the_contract(k, backend, device):
+    """The few random examples of a quick run may have none of total weight 0."""
+    machine = Training(backend, device)
+    machine.build(Setup("adamw", True, "update", k, True, True, DYNAMIC))
+
+    for weight, poisoned in [(0, None), (0, None), (3, None), (1, "bias"), (0, None), (2, None)]:
+        machine.train("optimizer", [Batch(tuple(SHAPES), poisoned, weight, "mean")])
+        machine.keeps_the_contract()

@@ -181,7 +181,11 @@ def test_every_large_shape(dtype, constraints):
     """The few random examples of a quick run may have none with a second chunk."""
     plain = {f"p{i}": Layout(range(len(shape))) for i, shape in enumerate(LARGE)}
     weights = {n: Weight(s, dtype, plain[n], plain[n]) for n, s in zip(plain, LARGE, strict=True)}
-    recipe = [gw.clip_norm(1.0), gw.sgd(0.5, momentum=0.5, weight_decay=0.1), *constraints]
+    recipe = [
+        gw.clip_norm(1.0, per="tensor"),
+        gw.sgd(0.5, momentum=0.5, weight_decay=0.1),
+        *constraints,
+    ]
     steps = [Step(plain, weight, 2, None) for weight in (3, 0, 1)]
 
     check(Case(weights, recipe, {"state_dtype": torch.int8} if not constraints else {}, steps))
