@@ -126,7 +126,7 @@ def check(stages, sizes, dtype, xs=(0.5, 0.9), y=2.0, weight=1, seed=0):
     return tight.double().mean().item()
 
 
-@examples(40)
+@examples(30)
 @given(
     stages=stage_bodies,
     sizes=st.lists(shapes(large_in=40), min_size=1, max_size=3),

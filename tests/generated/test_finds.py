@@ -153,3 +153,15 @@ def test_int8_state_may_start_above_zero(backend, device):
     p = stepped(recipe, torch.ones(7, 16, device=device), backend, state_dtype=torch.int8)
 
     assert p.flatten().tolist() == pytest.approx([-0.5] * 112)
+
+
+@pytest.mark.parametrize("summed", [False, True])
+def test_a_choice_between_a_number_and_units_has_the_shape_of_units(summed, backend, device):
+    @gw.rule
+    def warm(g, p, s):
+        chosen = gw.ops.where(s.step == 1, gw.ops.amax(g), gw.ops.norm(g, "unit"))
+        return gw.ops.sum(chosen) if summed else gw.ops.where(s.step == 1, 4, chosen) * g
+
+    p = stepped([warm(lr=1.0)], torch.ones(4, 25, device=device), backend)
+
+    assert p.unique().tolist() == [-4]

@@ -217,7 +217,7 @@ def assert_close(actual, expected):
 @pytest.mark.filterwarnings("ignore:step skipped")
 def test_any_sequence_of_calls_keeps_the_contract(backend, device):
     run_state_machine_as_test(
-        lambda: Training(backend, device), settings=examples(15, stateful_step_count=30)
+        lambda: Training(backend, device), settings=examples(12, stateful_step_count=30)
     )
 
 

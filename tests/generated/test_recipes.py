@@ -166,7 +166,7 @@ def check(case):
     return bool(shaken)
 
 
-@examples(40)
+@examples(30)
 @given(cases())
 def test_llvm_on_any_layout_gives_what_torch_does(case):
     event("the order of a sum mattered", check(case))

@@ -37,7 +37,7 @@ NUMPY: Table = {
     **{name: getattr(np, name) for name in _SAME_NAME},
     # On single numbers these skip numpy's machinery for arrays, which is slow when it is cold.
     "pow": operator.pow,
-    "where": lambda c, a, b: np.where(c, a, b) if c.ndim else a if c else b,
+    "where": lambda c, a, b: np.where(c, a, b) if c.ndim or a.ndim or b.ndim else a if c else b,
     "minimum": lambda a, b: np.minimum(a, b) if a.ndim or b.ndim else a if a < b or a != a else b,
     "maximum": lambda a, b: np.maximum(a, b) if a.ndim or b.ndim else a if a > b or a != a else b,
     "to_real": lambda x: x.astype(np.float64),
