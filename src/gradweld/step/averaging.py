@@ -18,6 +18,7 @@ from gradweld.plan.timeline import Timeline
 from gradweld.ranks import shards
 from gradweld.step.engine import Engine
 from gradweld.step.interrupts import uninterrupted
+from gradweld.step.marks import is_freed
 
 
 def averages(engine: Engine) -> dict[torch.Tensor, torch.Tensor]:
@@ -78,8 +79,15 @@ def model_state(engine: Engine) -> dict[str, Any]:
 def _swap(engine: Engine, values: dict[torch.Tensor, torch.Tensor], swapped: bool) -> None:
     with uninterrupted(), torch.no_grad():
         engine.roster.peers.wrappers.reshard()
+        unfit = {t for t, v in values.items() if is_freed(t) or shards.local(t).shape != v.shape}
         for tensor, value in values.items():
-            shards.local(tensor).copy_(value)
+            if tensor not in unfit:
+                shards.local(tensor).copy_(value)
         torch.autograd.graph.increment_version(list(values))
         torch.clear_autocast_cache()
         engine.swapped = swapped
+    for slot in (slot for slot in engine.roster.slots if slot.tensor in unfit):
+        raise RecipeError(
+            f"{slot.name} was freed or reshaped inside averaged(), so its live values are lost. "
+            "All others are restored"
+        )

@@ -21,7 +21,7 @@ from gradweld.step.binding import Cast
 from gradweld.step.in_backward import Hooks, Partial
 from gradweld.step.interrupts import uninterrupted
 from gradweld.step.ledger import Entry, Ledger
-from gradweld.step.marks import Gradients
+from gradweld.step.marks import Gradients, is_freed
 from gradweld.step.progress import Report
 from gradweld.step.recorder import Recorder
 from gradweld.step.roster import Roster
@@ -114,7 +114,7 @@ class Engine:
         roster = self.roster
         tensors = [tensor for group in roster.param_groups for tensor in group["params"]]
         for tensor in tensors + [parameter.tensor for parameter in roster.frozen + roster.idle]:
-            if set_to_none:
+            if set_to_none or (tensor.grad is not None and is_freed(tensor.grad)):
                 tensor.grad = None
             elif tensor.grad is not None:
                 # A gradient that is part of a graph, as after create_graph=True, must leave it.

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
+from gradweld.launch import layout
 from gradweld.ranks import shards
 
 Gradients = Sequence[torch.Tensor | None]
@@ -70,7 +71,16 @@ def is_clear(gradient: torch.Tensor | None) -> bool:
     if gradient is None:
         return True
     local = shards.local(gradient)
+    if is_freed(local):
+        return False
     return not (local.coalesce().values() if local.is_sparse else local).any()
+
+
+def is_freed(tensor: torch.Tensor) -> bool:
+    """Whether its storage was freed or shrunk, so that any use of it could crash the process."""
+    local = shards.local(tensor)
+    plain = type(local) in (torch.Tensor, torch.nn.Parameter) and local.layout is torch.strided
+    return plain and (local.is_cpu or local.is_cuda) and layout.outruns_storage(local)
 
 
 def _sample(gradient: torch.Tensor | None) -> bytes:
@@ -78,4 +88,7 @@ def _sample(gradient: torch.Tensor | None) -> bytes:
     # Reading from another device would wait for it.
     if local is None or not local.is_cpu or local.is_sparse or not local.is_contiguous():
         return b""
-    return local.detach().view(-1)[:_SAMPLE].double().numpy(force=True).tobytes()
+    if is_freed(local):
+        return b""
+    # A copy, since numpy would pin the gradient's own storage for good.
+    return local.detach().view(-1)[:_SAMPLE].to(torch.float64, copy=True).numpy().tobytes()
