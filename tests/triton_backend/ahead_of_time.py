@@ -51,6 +51,7 @@ def describe(walk, capability):
         "wide_loads": len(re.findall("ld" + wide, ptx)),
         "wide_stores": len(re.findall("st" + wide, ptx)),
         "approximate": len(re.findall(r"\b(?:div|sqrt)\.(?:approx|full)", ptx)),
+        "flushing": len(re.findall(r"cvt\.rmi\.ftz", ptx)),
         "local": len(re.findall(r"\.local", ptx)),
         "spilled": sum(map(int, re.search(r"STACK:(\d+).*LOCAL:(\d+)", usage).groups())),
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),

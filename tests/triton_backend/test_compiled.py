@@ -39,3 +39,7 @@ def test_nothing_spills_to_local_memory(kernels):
 
 def test_no_division_or_root_is_approximate(kernels):
     assert not any(each["approximate"] for passes in kernels.values() for each in passes)
+
+
+def test_floor_does_not_flush_subnormal_numbers(kernels):
+    assert not any(each["flushing"] for each in kernels["ops"])

@@ -1,5 +1,7 @@
 """A kernel that is wrong on this device, or does not compile, never meets the weights."""
 
+import functools
+
 import pytest
 import torch
 
@@ -43,3 +45,21 @@ def test_auto_warns_and_falls_back(fault, device, monkeypatch):
 
     torch.testing.assert_close(flat(parameters), expected)
     assert "Off the fast path" in opt.explain()
+
+
+def test_a_lack_of_memory_is_not_held_against_a_kernel(device, monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    parameters = make_parameters([(50,)], device=device)
+    opt = gw.Optimizer(parameters, [gw.sgd(lr=0.1)], backend="triton")
+    set_gradients(parameters, 0)
+    monkeypatch.setattr(probe, "problem", functools.cache(probe.problem.__wrapped__))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(jit, "launch", fail)
+        with pytest.raises(torch.OutOfMemoryError):
+            opt.step()
+    opt.step()
+
+    assert opt.report.updates == 1

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from gradweld.errors import RecipeError
 from gradweld.launch import tiles
 from gradweld.launch.job import Job
 from gradweld.launch.memory import Memory
@@ -46,13 +47,12 @@ class TorchLaunch(Launch):
 class TableLaunch(Launch):
     """A compiled kernel that walks a table of chunks."""
 
-    # The elements in a chunk.
-    chunk: int
+    cut: tiles.Cut
 
     def __init__(self, walk: Walk, jobs: Sequence[Job]) -> None:
         self.jobs = jobs
         self._space = jobs[0].batch.space
-        self._tilings = [tiles.tile(job, walk, self.chunk) for job in jobs]
+        self._tilings = [tiles.tile(job, walk, self.cut) for job in jobs]
         self.table = np.concatenate([tiling.table for tiling in self._tilings])
         starts = [-math.inf if op == "max" else 0.0 for op, _, _ in walk.kernel.reductions]
         self._resets = [
@@ -72,7 +72,8 @@ class TableLaunch(Launch):
 
 
 class LlvmLaunch(TableLaunch):
-    chunk = 32768
+    # Many short lines keep the cells of a reduction few, and in the first-level cache.
+    cut = tiles.Cut(32768, across_length=4096, across_lines=256)
 
     def __init__(self, walk: Walk, jobs: Sequence[Job]) -> None:
         # Imported here, so that the torch back end works where llvmlite does not.
@@ -84,10 +85,10 @@ class LlvmLaunch(TableLaunch):
         count = len(self.table)
         elements = int(self.table[:, chunks.LINES] @ self.table[:, chunks.LENGTH])
         # Small tensors are taken several at a time: neighbours in the table are so in memory.
-        share = max(count * self.chunk // max(elements, 1), 1)
+        share = max(count * self.cut.elements // max(elements, 1), 1)
         self._header = (ctypes.c_int64 * 5)(0, count, self.table.ctypes.data, 0, share)
         self._address = ctypes.addressof(self._header)
-        self._most_threads = min(count, elements // self.chunk)
+        self._most_threads = min(count, elements // self.cut.elements)
 
     def start(self, memory: Memory) -> None:
         self._header[0], self._header[3] = 0, memory.address
@@ -97,7 +98,8 @@ class LlvmLaunch(TableLaunch):
 
 
 class TritonLaunch(TableLaunch):
-    chunk = 8192
+    # A warp or two walk a chunk's lines in turn, and it takes thousands of warps to fill a GPU.
+    cut = tiles.Cut(8192, across_length=256, across_lines=64)
 
     def __init__(self, walk: Walk, jobs: Sequence[Job]) -> None:
         # Imported here, as Triton is never needed on a CPU.
@@ -111,6 +113,11 @@ class TritonLaunch(TableLaunch):
         )
 
     def start(self, memory: Memory) -> None:
+        if self._device.is_capturing():
+            raise RecipeError(
+                "a CUDA graph cannot capture a step: each replay would reuse this step's rates, "
+                "counters and noise. Capture the forward and backward passes, and step outside"
+            )
         self._launch(memory.pointers_on(self._device))
 
 

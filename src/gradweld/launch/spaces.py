@@ -16,6 +16,8 @@ from gradweld.ir import meaning
 Array = Any
 
 _NUMPY_TYPES = {torch.float64: np.float64, torch.float32: np.float32}
+# A step has a few dozen constants. The rest are rates that never come again.
+_NUMBERS_KEPT = 256
 
 
 class Host:
@@ -96,16 +98,32 @@ class Device(Host):
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self._numbers: dict[tuple[np.dtype[Any], bytes], torch.Tensor] = {}
+
+    def is_capturing(self) -> bool:
+        return self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
     def lift(self, value: Array) -> torch.Tensor:
+        """The value on the device. It may be shared, and must not be written."""
         if isinstance(value, torch.Tensor):
             return value.to(self.device, non_blocking=True)
-        tensor = torch.from_numpy(array := np.array(value))
-        if not tensor.ndim:
-            return torch.full((), array.item(), dtype=tensor.dtype, device=self.device)
-        # A copy from pageable memory may wait for the stream.
-        pinned = tensor.pin_memory() if self.device.type == "cuda" else tensor
-        return pinned.to(self.device, non_blocking=True)
+        array = np.array(value)
+        if array.ndim:
+            return self._pinned(array).to(self.device, non_blocking=True)
+        # Making a number takes a launch, as long as the op that wants it.
+        key = array.dtype, array.tobytes()
+        if key not in self._numbers:
+            if len(self._numbers) >= _NUMBERS_KEPT:
+                self._numbers.clear()
+            dtype = torch.from_numpy(array).dtype
+            self._numbers[key] = torch.full((), array.item(), dtype=dtype, device=self.device)
+        return self._numbers[key]
+
+    def _pinned(self, array: Array) -> torch.Tensor:
+        # A copy from pageable memory may wait for the stream. torch keeps pinned memory from reuse
+        # until the copy is done.
+        tensor = torch.from_numpy(array)
+        return tensor.pin_memory() if self.device.type == "cuda" else tensor
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Array:
         with torch.inference_mode(False):
@@ -123,7 +141,7 @@ class Device(Host):
     def assign_columns(self, target: Array, values: list[Array]) -> None:
         known = np.empty(target.shape)
         super().assign_columns(known, [np.float64(0) if _is_tensor(v) else v for v in values])
-        self.assign(target, known)
+        target.copy_(self._pinned(known), non_blocking=True)
         for column, value in enumerate(values):
             if _is_tensor(value):
                 target[:, column] = self.lift(value).reshape(-1)
@@ -186,13 +204,14 @@ class Device(Host):
     def total(self, op: str, terms: list[Array]) -> Array:
         if not any(map(_is_tensor, terms)):
             return super().total(op, terms)
-        joined = torch.cat(list(map(self.lift, terms)))
+        joined = torch.cat(list(map(self.lift, terms))) if len(terms) > 1 else self.lift(terms[0])
         return joined.amax() if op == "max" else joined.sum()
 
     def segmenter(self, counts: Array) -> Callable[[str, Array], Array]:
-        lengths = self.lift(counts)
-        # Checking the lengths would wait for the device.
-        return lambda op, x: torch.segment_reduce(x, op, lengths=lengths, unsafe=True)
+        # From lengths, CUDA would add up the offsets anew on each call.
+        offsets = self.lift(np.concatenate([[0], np.cumsum(counts)]))
+        # Checking them would wait for the device.
+        return lambda op, x: torch.segment_reduce(x, op, offsets=offsets, unsafe=True)
 
 
 def _is_tensor(value: Array) -> bool:

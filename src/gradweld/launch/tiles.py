@@ -30,9 +30,16 @@ Table = npt.NDArray[np.int64]
 
 # Below this many elements a chunk, the table would be about as large as the tensor.
 _SMALLEST_CHUNK = 64
-# A reduction across lines keeps one cell for each element of a line: many short lines keep
-# those cells few, and in the first-level cache.
-_ACROSS_LENGTH, _ACROSS_LINES = 4096, 256
+
+
+class Cut(NamedTuple):
+    """How large a back end likes its chunks."""
+
+    elements: int
+    # A reduction across lines keeps one cell for each element of a line, so its chunks have at
+    # most this length, and at least this many lines.
+    across_length: int
+    across_lines: int
 
 
 class Axis(NamedTuple):
@@ -94,9 +101,9 @@ class Tiling:
         raise NotImplementedError
 
 
-def tile(job: Job, walk: Walk, chunk: int) -> Tiling:
-    """Cuts the job's tensors into chunks of about `chunk` elements."""
-    return _Flat(job, walk, chunk) if job.batch.strides is None else _Shaped(job, walk, chunk)
+def tile(job: Job, walk: Walk, cut: Cut) -> Tiling:
+    """Cuts the job's tensors into chunks."""
+    return _Flat(job, walk, cut.elements) if job.batch.strides is None else _Shaped(job, walk, cut)
 
 
 def _rows(job: Job, walk: Walk, owners: Table) -> Table:
@@ -145,15 +152,15 @@ class _Flat(Tiling):
 
 
 class _Shaped(Tiling):
-    def __init__(self, job: Job, walk: Walk, chunk: int) -> None:
+    def __init__(self, job: Job, walk: Walk, cut: Cut) -> None:
         batch, kernel, units = job.batch, walk.kernel, len(walk.kernel.units)
         assert batch.strides is not None
         self._order = layout.memory_order(batch.strides)
         self._axes = axes = axes_of(kernel, batch.items[0], batch.strides)
         sizes = np.array([axis.size for axis in axes])
         across = any(walk.along[units:])
-        length = min(axes[-1].size, _ACROSS_LENGTH if across else chunk, chunk)
-        lines = max(chunk // length, _ACROSS_LINES if across else 1)
+        length = min(axes[-1].size, cut.across_length if across else cut.elements)
+        lines = max(cut.elements // length, cut.across_lines if across else 1)
         block = np.array([*[1] * (len(axes) - 2), lines, length])
         grid = -(-sizes // block)
         owners, *rest = np.indices((len(batch.items), *grid)).reshape(len(axes) + 1, -1)

@@ -13,7 +13,7 @@ from gradweld.ir.node import BLOCK
 from gradweld.lower import chunks
 from gradweld.lower.chunks import Walk
 from gradweld.lower.triton.ops import HELPERS, expression
-from gradweld.plan.kernel import Instruction
+from gradweld.plan.kernel import Instruction, Kernel
 
 # 16-bit floats are loaded as their bits, which a codec in the program decodes.
 _TYPES = {
@@ -142,12 +142,12 @@ class _Emitter:
                 # A pointer from a table has no known alignment. The hint must be on a value of
                 # its own, or it would also hold for the other loop.
                 self._write(f"at{n} = tl.multiple_of(({address} & -16).to({pointer}), 16) + lane")
-        for i, instruction in enumerate(kernel.code):
-            if (value := self._value(instruction, masked)) is not None:
+        # Loads go first, to be in flight together. ptxas moves none above a division or a root.
+        for i in sorted(range(len(kernel.code)), key=lambda i: bool(kernel.code[i].args)):
+            if (value := self._value(kernel.code[i], masked)) is not None:
                 self._write(f"v{i} = {value}")
 
-        if kernel.blocked and kernel.stores:
-            # A block's scale is read by many threads, and written by one.
+        if _store_may_overtake_load(kernel):
             self._write("tl.debug_barrier()")
         for n, i in kernel.stores:
             where = f", mask=inside & (lane % {BLOCK} == 0)" if n in kernel.blocked else mask
@@ -215,6 +215,20 @@ class _Emitter:
         self._depth += 1
         yield
         self._depth -= 1
+
+
+def _store_may_overtake_load(kernel: Kernel) -> bool:
+    """The thread that writes an entry need not be the one that reads it.
+
+    Only a value that follows from the old one is sure to wait for it, and a block's scale has many
+    readers.
+    """
+    sources: list[set[int]] = []
+    for instruction in kernel.code:
+        own = {instruction.attr} if instruction.op == "load" else set()
+        sources.append(own.union(*(sources[arg] for arg in instruction.args)))
+    loaded = set[int]().union(*sources)
+    return any(n in kernel.blocked or n in loaded - sources[i] for n, i in kernel.stores)
 
 
 def _word(column: int) -> str:

@@ -21,8 +21,15 @@ def interpreting() -> bool:
 
 
 def options(walk: Walk) -> dict[str, Any]:
-    # The planner has chosen which products to fuse, alike for all back ends.
-    return {"num_warps": emit.warps(walk), "enable_fp_fusion": False}
+    return {
+        "num_warps": emit.warps(walk),
+        # The planner has chosen which products to fuse, alike for all back ends.
+        "enable_fp_fusion": False,
+        # The noise wraps around on purpose, which TRITON_DEBUG=1 would take for a fault.
+        "sanitize_overflow": False,
+        # Or the floor of a negative subnormal number would be 0. AMD's compiler has no such option.
+        **({} if torch.version.hip else {"enable_reflect_ftz": False}),
+    }
 
 
 @functools.lru_cache(maxsize=256)

@@ -25,6 +25,9 @@ def problem(walk: Walk, device: torch.device) -> str | None:
     try:
         with torch.inference_mode(False), np.errstate(all="ignore"):
             agrees = all(map(_agree, *_outcomes(walk, device)))
+    except torch.OutOfMemoryError:
+        # It says nothing of the kernel, and must not be remembered.
+        raise
     except Exception as error:
         return f"its Triton kernel failed to compile or run ({type(error).__name__}: {error})"
     return None if agrees else "its Triton kernel disagrees with the torch back end on a probe"
