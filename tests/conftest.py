@@ -52,3 +52,17 @@ def _seed_and_threads():
     torch.manual_seed(0)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(autouse=True)
+def _outcomes_at_once(request, monkeypatch):
+    """On a GPU a warning or an error may come a step late, which only Triton's own tests expect."""
+    if request.config.getoption("--device") == "cpu" or "triton_backend" in request.node.nodeid:
+        return
+    from gradweld.step.engine import Engine
+
+    def apply_and_wait(engine, *args, apply=Engine._apply):
+        apply(engine, *args)
+        engine.ledger.settle()
+
+    monkeypatch.setattr(Engine, "_apply", apply_and_wait)

@@ -249,10 +249,11 @@ MODES = {
 }
 
 
+@pytest.mark.parametrize("rule", [gw.muon, gw.adafactor], ids=["muon", "adafactor"])
 @pytest.mark.parametrize("mode", MODES)
-def test_a_global_mode_changes_no_bit(mode, backend):
+def test_a_global_mode_changes_no_bit(mode, rule, backend):
     # The transforms that do a part of their work in torch.
-    recipe = [gw.muon(on="weight"), gw.adamw(), gw.sparse(0.5, every=2), gw.ema(0.9)]
+    recipe = [rule(on="weight"), gw.adamw(), gw.sparse(0.5, every=2), gw.ema(0.9)]
 
     def run(context):
         model = make_net(torch.float32).head

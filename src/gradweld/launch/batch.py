@@ -107,7 +107,7 @@ class Batch:
         new = [where(gate, self.value(node), self.value(old)) for _, old, node in self._unit_stores]
         for (key, _, _), value in zip(self._unit_stores, new, strict=True):
             targets = [item.state[key] for item in self.items]
-            stacked = torch.as_tensor(value).to(targets[0].dtype).to(self.device)
+            stacked = torch.as_tensor(value, dtype=targets[0].dtype, device=self.device)
             torch._foreach_copy_(targets, stacked.expand(len(targets), *targets[0].shape).unbind())
 
     def _line(self, node: Node) -> tuple[Node, Callable[..., Array], tuple[Node, ...]]:

@@ -100,7 +100,7 @@ def _leaf(instruction: Instruction, real: torch.dtype, operands: Operands) -> to
         return _raw(operands.streams[instruction.attr]).to(dtype)
     source: Any = operands.scalars if instruction.op == "scalar" else operands.units
     value: torch.Tensor = source[instruction.attr]
-    return value.to(dtype).to(operands.device)
+    return value.to(dtype).to(operands.device, non_blocking=operands.device.type == "cuda")
 
 
 def _raw(tensor: torch.Tensor) -> torch.Tensor:
