@@ -4,6 +4,10 @@ OLDEST ?= .venv-oldest
 OLDEST_TESTS ?= $(addprefix tests/,core catalogue precision hardening triton_backend) \
 	tests/released/test_checkpoints.py tests/distributed/test_layouts.py
 
+# Compiling every installed file takes longer than installing it, so leave that to the first import.
+INSTALL := -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-gpu test-slow test-oldest lint bench clean
 
 demo: .venv/has-demo
@@ -29,7 +33,7 @@ test-oldest: $(OLDEST)/ready
 lint: .venv/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --strict
+	$(BIN)/mypy --strict --num-workers 2
 
 bench: .venv/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -39,12 +43,12 @@ clean:
 
 # One stamp for each extra, so that a target installs only what it needs.
 .venv/has-%: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	$(BIN)/python $(INSTALL) --constraint constraints.txt --editable ".[$*]"
 	@touch $@
 
 $(OLDEST)/ready: pyproject.toml constraints-oldest.txt
 	$(PYTHON) -m venv $(OLDEST)
-	$(OLDEST)/bin/python -m pip install --quiet --constraint constraints-oldest.txt --editable . \
+	$(OLDEST)/bin/python $(INSTALL) --constraint constraints-oldest.txt --editable . \
 		pytest pytest-xdist scikit-learn tqdm
 	@touch $@
 

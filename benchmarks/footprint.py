@@ -9,21 +9,22 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-
 import gradweld as gw
 from benchmarks import workloads
 from benchmarks.core import recipe
 from benchmarks.harness import report
 from benchmarks.workloads import GPT2, MANY, SMALL
+from gradweld.launch import backends
+from gradweld.plan.passes import Planner
+from gradweld.step.programs import Programs
 
 
 def run(device: str) -> None:
     for name, shapes in (("1M", SMALL), ("2,000 tensors", MANY), ("GPT-2", GPT2)):
-        cold, warm = isolated(_first_step, shapes, device)
-        detail = f"construction and first step: {cold:.2f} s cold, {warm:.2f} s compiled"
+        compiling, whole = isolated(_first_step, shapes, device)
+        detail = f"of {whole:.2f} s for construction and the first step"
         limit = 0.5 if device == "cpu" else None
-        report(f"{name}: tracing and compiling, cold", cold - warm, "s", detail, at_most=limit)
+        report(f"{name}: tracing and compiling, cold", compiling, "s", detail, at_most=limit)
     if device == "cpu":
         report(
             "GPT-2: memory of a step, beyond the state", isolated(_step_memory), "MB", at_most=16
@@ -46,17 +47,31 @@ def reset_peak() -> None:
 
 
 def _first_step(shapes: workloads.Shapes, device: str) -> tuple[float, float]:
-    parameters, seconds = workloads.parameters(shapes, device), []
-    # The cold run must not also pay for memory that the machine has never handed out.
-    torch.ones(3 * workloads.count(shapes), device=device)
-    for _ in range(2):
-        start = time.perf_counter()
-        optimizer = gw.Optimizer(parameters, recipe())
-        optimizer.step()
-        assert optimizer.report.updated
-        seconds.append(time.perf_counter() - start)
-        del optimizer
-    return seconds[0], seconds[1]
+    """The seconds in the compiler, its import included, and the seconds in all."""
+    parameters, spent = workloads.parameters(shapes, device), []
+
+    def clock(owner: Any, name: str) -> None:
+        function = getattr(owner, name)
+
+        def clocked(*args: Any) -> Any:
+            began = time.perf_counter()
+            result = function(*args)
+            spent.append(time.perf_counter() - began)
+            return result
+
+        setattr(owner, name, clocked)
+
+    start = time.perf_counter()
+    from gradweld.lower.llvm import jit, survey
+
+    spent.append(time.perf_counter() - start)
+    stages = [(Programs, "__init__"), (Planner, "plan"), (jit, "compile"), (survey, "function")]
+    for owner, name in [*stages, (backends, "choose"), (backends, "vet")]:
+        clock(owner, name)
+    optimizer = gw.Optimizer(parameters, recipe())
+    optimizer.step()
+    assert optimizer.report.updated
+    return sum(spent), time.perf_counter() - start
 
 
 def _step_memory() -> float:

@@ -23,7 +23,7 @@ class Race:
         return statistics.median(a / b for a, b in pairs)
 
     def times(self, *names: str) -> str:
-        return " / ".join(f"{statistics.median(self.seconds[n]) * 1e3:.3g}" for n in names) + " ms"
+        return " / ".join(f"{statistics.median(self.seconds[n]) * 1e3:.4g}" for n in names) + " ms"
 
 
 def race(contenders: Mapping[str, Step], rounds: int, device: str = "cpu") -> Race:

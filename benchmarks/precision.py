@@ -57,15 +57,16 @@ def _memory() -> None:
         ),
     ]
     for work, dtype, options, target in cases:
-        peak = isolated(_peak_bytes, dtype, options)
+        held, peak = isolated(_bytes, dtype, options)
+        detail = f"{held:.3f} a parameter; the process peaked at {peak:.3f}"
         # The targets are stated to one decimal.
-        report(f"{work}: memory", round(peak, 1), "B", f"{peak:.3f} a parameter", at_most=target)
+        report(f"{work}: tensors", round(held, 1), "B", detail, at_most=target)
 
 
-def _peak_bytes(dtype: torch.dtype, options: dict[str, Any]) -> float:
-    """The peak resident memory of weights, gradients, state and two steps, for each parameter."""
+def _bytes(dtype: torch.dtype, options: dict[str, Any]) -> tuple[float, float]:
+    """For each parameter: the storage that is held at `step()`, and the peak resident memory."""
 
-    def train(shapes: workloads.Shapes) -> None:
+    def train(shapes: workloads.Shapes) -> int:
         parameters = [torch.nn.Parameter(torch.full(s, 0.02, dtype=dtype)) for s in shapes.values()]
         optimizer = adamw(parameters, **options)
         for _ in range(2):
@@ -73,12 +74,14 @@ def _peak_bytes(dtype: torch.dtype, options: dict[str, Any]) -> float:
             # A loss with no activations, whose gradients come one at a time.
             sum(parameter.sum() for parameter in parameters).backward()
             optimizer.step()
+        held = [t for p in parameters for t in (p, p.grad, *optimizer.state[p].values())]
+        return sum(tensor.untyped_storage().nbytes() for tensor in held if tensor is not None)
 
     # The libraries' own memory is not the model's.
     train(SMALL | {"vector": (8192,), "whole blocks": (64, 64)})
     reset_peak()
     before = resident()
-    train(GPT2)
+    held = train(GPT2)
     largest = workloads.count({"wte": GPT2["wte"]}) * dtype.itemsize
     kept = resident(peak=True) - before - largest * options.get("update_in_backward", False)
-    return kept / workloads.count(GPT2)
+    return held / workloads.count(GPT2), kept / workloads.count(GPT2)

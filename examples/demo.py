@@ -105,7 +105,7 @@ class Race:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, metavar="FILE", help="your own UTF-8 text")
-    parser.add_argument("--steps", type=int, default=720, help="default: %(default)s")
+    parser.add_argument("--steps", type=int, default=400, help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
     args = parser.parse_args()
     if args.steps < 1:

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -32,6 +33,15 @@ def pytest_generate_tests(metafunc):
             metafunc.parametrize(
                 name, [b if on_device or b == "torch" else "llvm" for b in backends]
             )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("slow_in_torch") and item.callspec.params["backend"] == "torch":
+            item.add_marker("slow")
+    # The imported libraries would otherwise be searched for garbage again and again.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

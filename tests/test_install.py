@@ -14,6 +14,8 @@ from tests.test_docs import ROOT, RUN, python_blocks
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
 ENVIRONMENT |= {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
 ENVIRONMENT["PIP_DISABLE_PIP_VERSION_CHECK"] = "1"
+PIP = (sys.executable, "-m", "pip")
+OFFLINE = ("--no-deps", "--no-build-isolation", "--no-index")
 
 
 def run(*command, cwd, **variables):
@@ -25,7 +27,7 @@ def run(*command, cwd, **variables):
 
 
 def wheel(source):
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", "dist", ".", cwd=source)
+    run(*PIP, "wheel", *OFFLINE, "--wheel-dir", "dist", ".", cwd=source)
     (built,) = (source / "dist").glob("gradweld-*-py3-none-any.whl")
     return built
 
@@ -53,7 +55,7 @@ def test_an_install_runs_the_readmes_first_example(requirement, tmp_path):
     work.mkdir()
     (work / "first.py").write_text(f"{example}\nimport gradweld\nprint(gradweld.__file__)", "utf-8")
 
-    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", site]
+    install = [*PIP, "install", *OFFLINE, "--target", site]
     run(*install, requirement(source), cwd=work)
     output = run(sys.executable, "first.py", cwd=work, PYTHONPATH=str(site))
 

@@ -295,6 +295,7 @@ def test_dense_weights_loaded_late_are_masked_by_the_first_update():
 @pytest.mark.parametrize("order", ["weights, build, state", "weights, state", "state, weights"])
 @pytest.mark.parametrize("method", ["rigl", "set"])
 @pytest.mark.parametrize("steps", [3, 4], ids=["just after a round", "between rounds"])
+@pytest.mark.slow_in_torch
 def test_a_run_resumes_whenever_the_weights_are_loaded(order, method, steps, backend, device):
     def build(model):
         recipe = [gw.adamw(lr=0.01), gw.sparse(0.3, method, every=3, until=12)]

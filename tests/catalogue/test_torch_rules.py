@@ -53,6 +53,7 @@ def drive(weights, opt, steps):
 
 
 @pytest.mark.parametrize(("name", "options"), CASES, ids=str)
+@pytest.mark.slow_in_torch
 def test_options_and_defaults_are_torchs(name, options, backend, dtype, device):
     rule, torch_rule = RULES[name]
     weights, reference = make_weights(dtype, device), make_weights(dtype, device)
@@ -84,6 +85,7 @@ def test_a_parameter_counts_only_the_steps_that_it_took(name, backend, device):
 @pytest.mark.parametrize(("name", "options"), CASES[len(RULES) :], ids=str)
 @pytest.mark.parametrize("first", ["torch", "gradweld"])
 @pytest.mark.parametrize("steps", [0, 3])
+@pytest.mark.slow_in_torch
 def test_a_run_moves_between_the_two_and_back(name, options, first, steps):
     rule, torch_rule = RULES[name]
     weights, reference = make_weights(), make_weights()

@@ -319,11 +319,11 @@ def test_a_named_back_end_never_falls_back():
 
 
 @pytest.mark.slow
-def test_the_last_of_more_than_two_billion_elements_is_updated(backend, device):
+def test_the_last_of_more_than_two_billion_elements_is_updated(compiled_backend, device):
     p = nn.Parameter(torch.zeros(2**31 + 5, device=device))
     p.grad = torch.zeros_like(p)
     p.grad[-1] = 1
 
-    gw.Optimizer([p], [gw.sgd(lr=1.0)], backend=backend).step()
+    gw.Optimizer([p], [gw.sgd(lr=1.0)], backend=compiled_backend).step()
 
     assert p[-2:].tolist() == [0, -1]

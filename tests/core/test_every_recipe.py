@@ -30,6 +30,8 @@ def recipe(request):
 
 
 def test_it_matches_the_torch_back_end_in_fp64(recipe, backend, dtype, device):
+    if (backend, dtype, device.type) == ("torch", torch.float64, "cpu"):
+        pytest.skip("this is the reference itself")
     model, reference = make_net(dtype, device), make_net(torch.float64)
     start = flat(model)
     opt = gw.Optimizer(model, recipe(), backend=backend)
@@ -58,6 +60,7 @@ def test_a_resumed_run_is_the_unbroken_run(recipe, backend, dtype, device):
     assert_identical(resumed_opt.state_dict(), opt.state_dict())
 
 
+@pytest.mark.slow_in_torch
 def test_the_update_does_not_depend_on_the_split(recipe, backend, device):
     model, reference = twins(device=device)
     start = flat(model)
@@ -73,6 +76,7 @@ def test_the_update_does_not_depend_on_the_split(recipe, backend, device):
     assert_same_change(model, reference, start)
 
 
+@pytest.mark.slow_in_torch
 def test_a_skipped_step_leaves_no_trace(recipe, backend, device):
     model, reference = twins(device=device)
     opt = gw.Optimizer(model, recipe(), backend=backend)
@@ -97,6 +101,7 @@ def test_step_leaves_the_gradients_and_the_global_generator_alone(recipe, backen
     assert_identical((flat_gradient(model), torch.get_rng_state()), before)
 
 
+@pytest.mark.slow_in_torch
 def test_a_deep_copy_goes_on_alone(recipe, backend, device):
     model = make_net(device=device)
     opt = gw.Optimizer(model, recipe(), backend=backend)

@@ -8,7 +8,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 import gradweld as gw
 from tests.distributed.language import assert_same_change, batch, gathered, make_model, weights
 from tests.distributed.layouts import Layout, in_layouts, spread
-from tests.distributed.worlds import shares_worlds
+from tests.distributed.worlds import shares_worlds, slow
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -90,9 +90,9 @@ def last_leg(layout, steps, folder, flatten, tied):
     ("on_two", "on_four", "flatten", "tied"),
     [
         ("fsdp", "fsdp_4", False, False),
-        ("ddp", "fsdp_tensor_parallel", False, False),
+        slow("ddp", "fsdp_tensor_parallel", False, False),
         ("1f1b", "1f1b_4", True, False),
-        ("fsdp", "pipeline_fsdp", True, False),
+        slow("fsdp", "pipeline_fsdp", True, False),
         ("1f1b", "fsdp_4", True, True),
     ],
 )

@@ -14,6 +14,7 @@ from tests.distributed.language import (
     weights,
 )
 from tests.distributed.layouts import LAYOUTS, in_layouts, spread
+from tests.distributed.worlds import slow
 
 MAIN = ("accumulation", "ddp", "fsdp", "fsdp_tensor_parallel", "1f1b", "pipeline_fsdp")
 TOLERANCES = {torch.float64: (1e-10, 1e-10), torch.float32: (2e-6, 2e-5)}
@@ -45,13 +46,13 @@ def test_20_steps_are_those_of_one_process(layout, rule, clip):
     check(layout, steps(20), rule, clip)
 
 
-@pytest.mark.parametrize(("rule", "clip"), [("sgd", False), ("adamw", True)])
+@pytest.mark.parametrize(("rule", "clip"), [("sgd", False), slow("adamw", True)])
 @in_layouts(*(name for name in LAYOUTS if name not in MAIN))
 def test_so_are_those_of_the_variants(layout, rule, clip):
     check(layout, steps(20), rule, clip)
 
 
-@pytest.mark.parametrize("rule", ["sgd", "adamw"])
+@pytest.mark.parametrize("rule", ["sgd", slow("adamw")])
 @in_layouts(*MAIN)
 def test_in_fp32(layout, rule):
     check(layout, steps(20), rule, dtype=torch.float32)

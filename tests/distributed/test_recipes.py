@@ -11,7 +11,7 @@ from tests import models
 from tests.distributed import language
 from tests.distributed.language import assert_same_change, make_model, train_alone, weights, whole
 from tests.distributed.layouts import in_layouts, mesh, spread
-from tests.distributed.worlds import on_ranks
+from tests.distributed.worlds import on_ranks, slow
 from tests.recipes import RECIPES, shrink_columns, signs, unit_momentum
 
 
@@ -47,7 +47,8 @@ def test_on_uneven_shards(name):
 
 # On four ranks, the last holds nothing of the head's five rows.
 @pytest.mark.parametrize(
-    "name", ["user_written", "unit_gradients", "adafactor", "muon", "rigl", "accumulated_set"]
+    "name",
+    ["user_written", slow("unit_gradients"), "adafactor", "muon", "rigl", slow("accumulated_set")],
 )
 @on_ranks(4)
 def test_on_empty_shards(name):
@@ -93,7 +94,14 @@ MIXTURES = {
 
 
 @pytest.mark.parametrize("name", MIXTURES)
-@in_layouts("ddp", "hsdp", "tensor_parallel", "fsdp_tensor_parallel", "1f1b", "pipeline_fsdp")
+@in_layouts(
+    "ddp",
+    slow("hsdp"),
+    slow("tensor_parallel"),
+    "fsdp_tensor_parallel",
+    "1f1b",
+    slow("pipeline_fsdp"),
+)
 def test_in_other_layouts(layout, name):
     tied = layout in ("1f1b", "pipeline_fsdp")
     split, reference = spread(layout, tied=tied), make_model(tied=tied)

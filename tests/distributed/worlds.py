@@ -52,6 +52,11 @@ def on_ranks(size):
     return decorate
 
 
+def slow(*values):
+    """A case that is left to `make test-slow`, since every step of a world takes a while."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def loopback():
     return next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
 

@@ -38,6 +38,7 @@ def assert_resumes(*arguments):
 
 @detours
 @pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.slow_in_torch
 def test_a_resumed_run_is_the_unbroken_run(recipe, backend, device):
     # The model's vectors are short, so this covers bf16 state too.
     assert_resumes(recipe, torch.int8, backend, device)
@@ -80,7 +81,7 @@ def assert_converted(found, source):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_checkpoint_converts_between_all_state_types(recipe, device):
-    runs = {each: build(recipe, each, "torch", device, torch.float32) for each in STATE_TYPES}
+    runs = {each: build(recipe, each, "auto", device, torch.float32) for each in STATE_TYPES}
     for run in runs.values():
         drive(*run, 4)
     saved = {each: through_disk(opt.state_dict()) for each, (_, opt) in runs.items()}

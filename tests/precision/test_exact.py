@@ -31,6 +31,7 @@ CASES += [(name, torch.float16) for name in ("clip_adamw_ema", "fast_weights", "
 
 
 @pytest.mark.parametrize(("recipe", "narrow"), CASES, ids=str)
+@pytest.mark.slow_in_torch
 def test_it_is_bitwise_the_fp32_run(recipe, narrow, backend, device):
     model, opt, wide, wide_opt = pair(recipe, narrow, backend, device)
 

@@ -28,6 +28,7 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
     [{}, {"rounding": "exact"}, {"state_dtype": torch.bfloat16}, {"state_dtype": torch.int8}],
     ids=str,
 )
+@pytest.mark.slow_in_torch
 def test_at_a_fine_tuning_rate_weights_move_as_in_fp32(keywords, backend, device):
     start = (0.02 * randn((128, 128), 0)).to(device, torch.bfloat16)
     p, wide, stuck = (nn.Parameter(t) for t in (start.clone(), start.float(), start.clone()))

@@ -123,7 +123,7 @@ class Memory:
         weights = self._weights
         if self._sharded:
             # FSDP2 may give a parameter another local tensor.
-            weights = [getattr(weight, "_local_tensor", weight) for weight in weights]
+            weights = shards.locals_of(weights)
         return [*map(gradients.__getitem__, self._numbers), *weights]
 
     def _plan_copies(self, batch: Batch, tensors: list[torch.Tensor]) -> None:

@@ -8,6 +8,8 @@ from __future__ import annotations
 import functools
 import math
 import sys
+from collections.abc import Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -32,6 +34,13 @@ def local(tensor: Any) -> torch.Tensor:
     # The result of a collective that may still be running.
     result: torch.Tensor = part.wait() if hasattr(part, "trigger_wait") else part
     return result
+
+
+def locals_of(tensors: Sequence[Any]) -> list[Any]:
+    """`local` of each, without a call for each. None stays None."""
+    parts = list(map(getattr, tensors, repeat("_local_tensor"), tensors))
+    waiting = any(hasattr(kind, "trigger_wait") for kind in set(map(type, parts)))
+    return list(map(local, parts)) if waiting else parts
 
 
 def shard_of(tensor: Any, name: str) -> Shard:

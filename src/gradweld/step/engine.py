@@ -246,7 +246,7 @@ class Engine:
         settings, ledger = roster.settings, self.ledger
         if roster.sharded:
             roster.peers.wrappers.reshard()
-            gradients = sources.localised(roster.slots, gradients)
+            gradients = sources.localised(roster, gradients)
         if roster.pipeline.ties and phase.fresh:
             gradients, untied = sources.tied(roster, gradients)
             error = error or untied

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from itertools import repeat
+from typing import Any
 
 import torch
 
@@ -29,21 +31,27 @@ def _dense(gradient: torch.Tensor) -> torch.Tensor:
     return gradient.clone() if gradient._is_zerotensor() else gradient
 
 
-def localised(slots: Sequence[Slot], gradients: Gradients) -> list[torch.Tensor | None]:
-    result = []
-    for slot, gradient in zip(slots, gradients, strict=True):
-        spec = getattr(gradient, "_spec", None)
-        if spec is not None:
-            # The usual case, told apart without a call into DTensor.
-            own = getattr(slot.tensor, "_spec", None)
-            if own is not None and (
-                spec is own or (spec.placements == own.placements and spec.mesh is own.mesh)
-            ):
-                gradient = shards.local(gradient)
-            else:
-                gradient = shards.part_for(slot.tensor, gradient, slot.region)
-        result.append(gradient)
-    return result
+def localised(roster: Roster, gradients: Gradients) -> list[Any]:
+    """Each gradient's part on this rank, under its parameter's sharding."""
+    specs = list(map(getattr, gradients, repeat("_spec"), repeat(None)))
+    # FSDP2 uses the same objects in every step, so thousands of tensors need no second look.
+    known = roster.fitting_specs
+    if not (len(known) == len(specs) and all(map(operator.is_, specs, known))):
+        slots = roster.slots
+        if not all(map(_fits, specs, slots)):
+            return [
+                g if spec is None else shards.part_for(slot.tensor, g, slot.region)
+                for slot, spec, g in zip(slots, specs, gradients, strict=True)
+            ]
+        roster.fitting_specs = specs
+    return shards.locals_of(gradients)
+
+
+def _fits(spec: Any, slot: Slot) -> bool:
+    if spec is None:
+        return True
+    own = getattr(slot.tensor, "_spec", None)
+    return own is not None and spec.placements == own.placements and spec.mesh is own.mesh
 
 
 def tied(roster: Roster, gradients: Gradients) -> tuple[Gradients, RecipeError | None]:
@@ -70,7 +78,7 @@ def withdraw(roster: Roster, unread: Gradients | None = None) -> None:
     if roster.peers.alone:
         return
     if unread is not None:
-        tied(roster, localised(roster.slots, unread))
+        tied(roster, localised(roster, unread))
     exchange.withdraw(roster.peers, len(roster.slots))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 
 from gradweld.ir.program import Program, State
@@ -25,6 +26,7 @@ class Programs:
         self._settings = settings
         self._signatures = signatures
         self._calls: dict[Phase, tuple[dict[tuple[Signature, bool], Program], Planner]] = {}
+        self.links = functools.cache(functools.partial(chain.links_of, recipe))
         # Tracing every kind of call now finds a recipe's mistakes now, and all of its state.
         periodic = frozenset(recipe.transforms)
         phases = [Phase(), Phase(due=periodic), *[Phase(hold=True)] * (recipe.holder is not None)]

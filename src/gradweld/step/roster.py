@@ -20,7 +20,7 @@ from gradweld.launch import backends, layout
 from gradweld.launch.item import Key
 from gradweld.ranks import shards
 from gradweld.ranks.peers import Peers
-from gradweld.recipe import chain, parameters
+from gradweld.recipe import parameters
 from gradweld.recipe.chain import Form, Signature
 from gradweld.recipe.parameters import Parameter, Source
 from gradweld.recipe.resolve import Assignment, Recipe, uncovered
@@ -168,6 +168,8 @@ class Roster:
         self.programs, signatures = self.programs_for(self.groups, forms)
         self.store = Store(len(self.slots))
         self.tensors[:] = [slot.tensor for slot in self.slots]
+        # The shardings of the last gradients, if each was its parameter's.
+        self.fitting_specs: list[Any] = []
         self.sharded = any(map(shards.is_distributed, self.tensors))
         if not isinstance(self.state, States):
             self.state = States(dict, self.state)
@@ -194,7 +196,7 @@ class Roster:
     def initial(self, slot: Slot, signature: Signature | None = None) -> dict[str, Any]:
         """The values of the state that does not start at zero."""
         starts: dict[str, Any] = {}
-        for link in chain.links_of(self.recipe, signature or slot.signature):
+        for link in self.programs.links(signature or slot.signature):
             values = self.others.get(link.position) or self.groups[slot.group][0]
             arguments = {**values.declared, **values.at(0)}
             found = link.definition.initial(arguments, slot.member.parameter, self.settings.seed)
