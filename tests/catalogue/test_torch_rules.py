@@ -85,7 +85,6 @@ def test_a_parameter_counts_only_the_steps_that_it_took(name, backend, device):
 @pytest.mark.parametrize(("name", "options"), CASES[len(RULES) :], ids=str)
 @pytest.mark.parametrize("first", ["torch", "gradweld"])
 @pytest.mark.parametrize("steps", [0, 3])
-@pytest.mark.slow_in_torch
 def test_a_run_moves_between_the_two_and_back(name, options, first, steps):
     rule, torch_rule = RULES[name]
     weights, reference = make_weights(), make_weights()
