@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -88,8 +89,10 @@ def is_blocked(name: object) -> bool:
 
 def _draws() -> Iterator[Node]:
     """16 fresh random bits for each store that rounds. One hash serves two."""
-    lane = noise.REGROWTH
-    while True:
-        lane += 1
-        yield ir.apply("shr", noise.bits(lane), ir.const(16, "bits"))
-        yield ir.apply("and", noise.bits(lane), ir.const(0xFFFF, "bits"))
+    return itertools.chain.from_iterable(map(_halves, itertools.count(noise.REGROWTH + 1)))
+
+
+def _halves(lane: int) -> tuple[Node, Node]:
+    bits = noise.bits(lane)
+    high, low = ir.const(16, "bits"), ir.const(0xFFFF, "bits")
+    return ir.apply("shr", bits, high), ir.apply("and", bits, low)

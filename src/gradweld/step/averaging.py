@@ -53,7 +53,12 @@ def swapped_in(engine: Engine) -> Iterator[None]:
         del values
         yield
     finally:
-        _swap(engine, live, swapped=False)
+        try:
+            _swap(engine, live, swapped=False)
+        finally:
+            # A Ctrl-C can arrive just before `_swap` starts to hold it back.
+            if engine.swapped:
+                _swap(engine, live, swapped=False)
 
 
 def model_state(engine: Engine) -> dict[str, Any]:
