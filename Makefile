@@ -24,11 +24,12 @@ test-slow: .venv/has-test
 
 # The oldest versions that the package admits, in a venv of their own.
 # Triton 3.6 spills 8 bytes in AdamW's kernel, which is a matter of speed and not of results.
-# torch 2.11 cannot run the forward pass of the sequence-parallel test model.
+# torch 2.11 cannot run the forward pass of the sequence-parallel test model, and its own Adagrad,
+# which is a reference, fails after add_param_group.
 test-oldest: $(OLDEST)/ready
 	$(OLDEST)/bin/python -m pytest -q -n 2 --dist loadgroup $(OLDEST_TESTS) \
 		--deselect tests/triton_backend/test_compiled.py::test_nothing_spills \
-		-k "not tensor_parallel" $(ARGS)
+		-k "not tensor_parallel and not (added_later and Adagrad)" $(ARGS)
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .
