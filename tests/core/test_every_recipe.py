@@ -29,6 +29,7 @@ def recipe(request):
     return RECIPES[request.param]
 
 
+@pytest.mark.slow_in_torch
 def test_it_matches_the_torch_back_end_in_fp64(recipe, backend, dtype, device):
     if (backend, dtype, device.type) == ("torch", torch.float64, "cpu"):
         pytest.skip("this is the reference itself")
@@ -43,6 +44,7 @@ def test_it_matches_the_torch_back_end_in_fp64(recipe, backend, dtype, device):
     assert_same_change(model, reference, start, TOLERANCE[dtype])
 
 
+@pytest.mark.slow_in_torch
 def test_a_resumed_run_is_the_unbroken_run(recipe, backend, dtype, device):
     model = make_net(dtype, device)
     opt = gw.Optimizer(model, recipe(), backend=backend)

@@ -15,6 +15,7 @@ RULES = {
 }
 
 
+@pytest.mark.slow_in_torch
 @pytest.mark.parametrize("clip", [None, 0.9], ids=["unclipped", "clipped"])
 @pytest.mark.parametrize(
     ("name", "options"),

@@ -13,6 +13,7 @@ from tests.distributed.worlds import TIMEOUT, loopback
 SCRIPT = Path(__file__).parents[2] / "examples" / "distributed.py"
 
 
+@pytest.mark.slow
 def test_a_pipeline_follows_one_process_where_the_usual_recipe_does_not():
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

@@ -46,7 +46,8 @@ def test_20_steps_are_those_of_one_process(layout, rule, clip):
     check(layout, steps(20), rule, clip)
 
 
-@pytest.mark.parametrize(("rule", "clip"), [("sgd", False), slow("adamw", True)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("rule", "clip"), [("sgd", False), ("adamw", True)])
 @in_layouts(*(name for name in LAYOUTS if name not in MAIN))
 def test_so_are_those_of_the_variants(layout, rule, clip):
     check(layout, steps(20), rule, clip)

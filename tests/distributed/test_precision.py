@@ -135,6 +135,7 @@ def leg(keywords, steps, folder):
     assert_identical(everything(model, opt), everything(*unbroken))
 
 
+@pytest.mark.slow
 @shares_worlds
 @pytest.mark.parametrize("keywords", KEYWORDS)
 def test_saved_on_2_ranks_it_goes_on_bitwise_with_4_and_then_1(worlds, tmp_path, keywords):

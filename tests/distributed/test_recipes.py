@@ -93,14 +93,15 @@ MIXTURES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MIXTURES)
 @in_layouts(
     "ddp",
-    slow("hsdp"),
-    slow("tensor_parallel"),
+    "hsdp",
+    "tensor_parallel",
     "fsdp_tensor_parallel",
     "1f1b",
-    slow("pipeline_fsdp"),
+    "pipeline_fsdp",
 )
 def test_in_other_layouts(layout, name):
     tied = layout in ("1f1b", "pipeline_fsdp")

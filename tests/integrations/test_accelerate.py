@@ -210,5 +210,6 @@ def on_each_rank(folder):
     test_without_the_adapter_the_result_is_torchs(False)
 
 
+@pytest.mark.slow
 def test_on_two_processes(tmp_path):
     ranks.launch(__name__, tmp_path)

@@ -258,5 +258,6 @@ def on_each_rank(folder):
         fit(Module([gw.freeze("*.bias", stop_gradient=True), gw.sgd(0.1)]))
 
 
+@pytest.mark.slow
 def test_on_two_processes(tmp_path):
     ranks.launch(__name__, tmp_path)
