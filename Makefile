@@ -34,7 +34,7 @@ test-oldest: $(OLDEST)/ready
 lint: .venv/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --strict --num-workers 2
+	$(BIN)/mypy --strict
 
 bench: .venv/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
