@@ -14,13 +14,11 @@ from gradweld.errors import CheckpointError, RecipeError
 from gradweld.ir.node import SCALAR
 from gradweld.ir.program import State
 from gradweld.plan import codecs
-from gradweld.recipe import chain
 from gradweld.recipe.chain import Form, Signature
 from gradweld.recipe.transform import Stage, show
 from gradweld.step import storage
 from gradweld.step.fitness import check_trainable
 from gradweld.step.groups import SCHEDULER_TRACES, GroupValues, plainly
-from gradweld.step.interrupts import uninterrupted
 from gradweld.step.progress import FORMAT, Progress
 from gradweld.step.roster import PROGRESS, RULE, Roster
 from gradweld.step.saved import Entry, Saved
@@ -81,8 +79,7 @@ def load(roster: Roster, checkpoint: Any, strict: bool, hyperparameters: bool) -
             "Load with hyperparameters=False to keep the recipe's",
             stacklevel=4,
         )
-    with uninterrupted():
-        plan.commit()
+    plan.commit()
     return plan.result
 
 
@@ -218,7 +215,7 @@ class _Load:
         `extended` says that the rule is the saved one, with an option such as amsgrad turned on.
         """
         bound: set[str] = set()
-        for link in chain.links_of(self.roster.recipe, signature):
+        for link in self.roster.programs.links(signature):
             keys = {state.key for state in link.states.values()}
             if link.definition.stage is Stage.RULE:
                 if extended and keys & found and STEP.key in found:
