@@ -4,10 +4,11 @@ It only adds. A checkpoint or a line that is there is a promise, and is never wr
 """
 
 import copy
+import pickle
 
 import torch
 
-from tests.released import api
+from tests.released import api, pickled
 from tests.released.runs import AFTER, BEFORE, FOLDER, RUNS, outcome
 
 
@@ -26,6 +27,21 @@ def write_checkpoints(folder=FOLDER, runs=RUNS):
         print("wrote", path)
 
 
+def write_pickles():
+    for name, run in pickled.PICKLED.items():
+        path = pickled.FOLDER / f"{name}.pt"
+        if path.exists():
+            continue
+        parameters, opt = run.build(run.first_weights())
+        run.train(parameters, opt, range(BEFORE))
+        saved = {"whole": pickle.dumps((parameters, opt)), "report": vars(opt.report)}
+        saved |= {"state_dict": copy.deepcopy(opt.state_dict()), "defaults": list(opt.defaults)}
+        run.train(parameters, opt, range(BEFORE, BEFORE + AFTER))
+        with path.open("xb") as file:
+            torch.save(saved | {"later": outcome(parameters, opt)}, file)
+        print("wrote", path)
+
+
 def write_listing():
     for module in api.CORE + api.adapters():
         known = api.listed(module)
@@ -36,4 +52,5 @@ def write_listing():
 
 if __name__ == "__main__":
     write_checkpoints()
+    write_pickles()
     write_listing()

@@ -1,0 +1,76 @@
+"""Whole optimizers that a release pickled must open, and go on as they did then."""
+
+import pickle
+
+import pytest
+import torch
+
+import gradweld as gw
+from tests.models import assert_identical, assert_same_change, flat, set_gradients
+from tests.released.pickled import FOLDER, PICKLED
+from tests.released.runs import AFTER, BEFORE, outcome
+
+
+def opened(name):
+    saved = torch.load(FOLDER / f"{name}.pt", weights_only=False)
+    return saved, *pickle.loads(saved["whole"])
+
+
+@pytest.mark.parametrize("name", PICKLED)
+def test_it_opens_whole_and_goes_on_as_it_did(name):
+    saved, parameters, opt = opened(name)
+    run, expected, start = PICKLED[name], saved["later"], flat(parameters)
+    assert_identical(opt.state_dict(), saved["state_dict"])
+    assert vars(opt.report) == saved["report"]
+    assert set(saved["defaults"]) <= set(opt.defaults)
+
+    run.train(parameters, opt, range(BEFORE, BEFORE + AFTER))
+
+    found = outcome(parameters, opt)
+    assert found.keys() == expected.keys()
+    assert found["counts"] == expected["counts"]
+    for key in expected.keys() - {"counts"}:
+        assert_same_change(found[key], expected[key], start, run.tolerance)
+
+
+def test_every_file_has_its_run():
+    assert {path.stem for path in FOLDER.iterdir()} == PICKLED.keys()
+
+
+def test_the_model_and_the_class_come_along():
+    names = ["codes", "0.weight", "0.bias", "1.weight", "1.bias"]
+
+    assert type(opened("optim.RMSprop")[2]) is gw.optim.RMSprop
+    assert "Frozen: 1 tensor" in (opt := opened("module")[2]).explain()
+    assert list(copy_of(opt)._engine.roster.model.state_dict()) == names
+
+
+def copy_of(opt):
+    return pickle.loads(pickle.dumps(opt))
+
+
+def test_the_monitors_history_comes_along():
+    _, _, opt = opened("monitor")
+
+    assert opt.stats.step == BEFORE
+    assert list(opt.stats) == ["weight", "bias", "gain"]
+    assert [stats.step for stats in opt._engine.recorder().history] == [1, 2, 4, 5]
+
+
+def test_it_still_updates_in_the_backward_pass():
+    _, parameters, _ = kept = opened("in_backward")
+    start = flat(parameters)
+
+    parameters["bias"].sum().backward()
+
+    assert not flat(parameters).equal(start)
+    assert parameters["bias"].grad is None
+    del kept
+
+
+def test_it_still_expects_a_weight():
+    _, parameters, opt = opened("add_weight")
+    set_gradients(parameters, 0)
+
+    with pytest.raises(gw.RecipeError, match="no weight"):
+        opt.step()
