@@ -1,4 +1,4 @@
-"""The runs behind the committed pickles of whole optimizers. Add runs freely, but never edit one."""
+"""The runs behind the committed pickles of whole optimizers. Add runs, but never edit one."""
 
 import re
 from dataclasses import dataclass, replace
