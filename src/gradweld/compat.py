@@ -91,6 +91,8 @@ def neon_sgd(
 
     Past gradients keep the rate that they came with. `nesterov=True` is neon's form and also the
     two-buffer form of its forks, which is the same algebra. Keeps `velocity` unless momentum is 0.
+
+    c = min(1, clip_norm / the global gradient norm), and `clip_value` clamps g. 0 turns either off.
     """
     if nesterov and momentum is None:
         raise RecipeError("nesterov needs a momentum above 0")
@@ -112,6 +114,8 @@ def neon_rmsprop(
     """RMSprop with eps on both sides of the root: p <- p - c * lr * g / (sqrt(v + eps) + eps).
 
     Keeps `square_avg`, which does not see c. Decay is decoupled.
+
+    c = min(1, clip_norm / the global gradient norm), and `clip_value` clamps g. 0 turns either off.
     """
     g, factor = _neon_clips(g, clip_norm, clip_value)
     return g / (_running_root(g, s, alpha, eps) + eps) * factor
@@ -130,9 +134,11 @@ def neon_rmsprop_nesterov(
     clip_norm: Switch = 0,
     clip_value: Switch = 0,
 ) -> Value:
-    """The forks' rule: Nesterov momentum over the steps c * lr * g / sqrt(v + eps).
+    """RMSprop as in neon's forks: Nesterov momentum over the steps c * lr * g / sqrt(v + eps).
 
     Keeps `square_avg`, which does not see c, and `velocity`. Decay is decoupled.
+
+    c = min(1, clip_norm / the global gradient norm), and `clip_value` clamps g. 0 turns either off.
     """
     g, factor = _neon_clips(g, clip_norm, clip_value)
     step = g / _running_root(g, s, alpha, eps) * (lr * factor)
@@ -152,6 +158,8 @@ def neon_adagrad(
     """Adagrad with eps inside the root: p <- p - c * lr * g / sqrt(sum of g^2 + eps).
 
     Keeps `sum`, which does not see c. Decay is decoupled.
+
+    c = min(1, clip_norm / the global gradient norm), and `clip_value` clamps g. 0 turns either off.
     """
     g, factor = _neon_clips(g, clip_norm, clip_value)
     s.sum = s.sum + g * g
@@ -172,6 +180,8 @@ def neon_adam(
     """`tf_adam` with its step multiplied by c.
 
     Keeps `exp_avg` and `exp_avg_sq`, which do not see c. Decay is decoupled.
+
+    c = min(1, clip_norm / the global gradient norm), and `clip_value` clamps g. 0 turns either off.
     """
     g, factor = _neon_clips(g, clip_norm, clip_value)
     return _tf_direction(g, s, betas, eps) * factor

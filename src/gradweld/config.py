@@ -6,7 +6,7 @@ import functools
 import inspect
 import operator
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -17,7 +17,7 @@ from gradweld.recipe.arguments import Argument, nearest
 from gradweld.recipe.directives import freeze, override
 from gradweld.recipe.resolve import Entry
 from gradweld.recipe.selectors import ByClassName, Selector, matrices, select, vectors
-from gradweld.recipe.transform import Definition, Stage, blamed
+from gradweld.recipe.transform import Definition, Stage, Transform, blamed
 
 _SCHEDULES = {name: getattr(schedules, name) for name in schedules.__all__ if name.islower()}
 _SCHEDULE_COUNTS = ("warmup", "total", "decay", "every", "at", "per_epoch")
@@ -31,7 +31,9 @@ _WORDS: dict[str, bool | None] = {
 _PREFIX = re.compile(r"^((gw|gradweld|compat|schedules)\.)+")
 
 
-def from_config(config: Any, *, transforms: Mapping[str, Definition] | None = None) -> list[Entry]:
+def from_config(
+    config: Any, *, transforms: Mapping[str, Callable[..., Transform]] | None = None
+) -> list[Entry]:
     """Builds a recipe from what a YAML, JSON or TOML loader returns, or from OmegaConf's nodes.
 
         from_config([{"clip_norm": 1.0}, {"adamw": {"lr": "3e-4", "betas": [0.9, 0.95]}}])

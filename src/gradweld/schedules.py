@@ -31,7 +31,7 @@ __all__ = [
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Schedule:
-    """What this module's functions return. Unlike a lambda, it can be printed and pickled."""
+    """A function from the update count to a number. Unlike a lambda, it prints and pickles."""
 
     _name: str
     _formula: Callable[..., float]
@@ -49,6 +49,7 @@ class Schedule:
         self._require(whole, "per_epoch must be a whole number of updates above 0")
 
     def __call__(self, updates: int) -> float:
+        """The value after `updates` updates have been applied, so the first update uses 0."""
         return float(self._formula(updates // (self._per_epoch or 1), **self._arguments))
 
     def __repr__(self) -> str:
@@ -137,7 +138,7 @@ def piecewise(
 
 
 def inverse_time(value: float, decay: float, *, per_epoch: int | None = None) -> Schedule:
-    """value / (1 + decay * n)."""
+    """value / (1 + decay * n), where n is the number of updates applied so far."""
     return Schedule("inverse_time", _inverse_time, {"value": value, "decay": decay}, per_epoch)
 
 

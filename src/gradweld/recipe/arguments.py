@@ -7,7 +7,7 @@ import inspect
 import math
 import numbers
 import typing
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
@@ -55,6 +55,9 @@ Fraction = Annotated[Number, Range(0, 1, "[]")]
 Betas = Annotated[tuple[Number, Number], Range(0, 1, "[)")]
 Switch = Annotated[Number | None, Range(0, ends="[)"), Mark.ZERO_IS_OFF]
 Count = Annotated[int, Range(1, ends="[)")]
+
+# What a caller may pass where the traced function takes a `Number`. The generated stubs use it.
+NumberOrSchedule = float | torch.Tensor | Callable[[int], float | torch.Tensor]
 
 
 @dataclass(frozen=True)

@@ -34,18 +34,23 @@ class Selector:
         yield self
 
     def __and__(self, other: On) -> Selector:
+        """The parameters that both sides select."""
         return _Combined("&", (self, select(other)))
 
     def __or__(self, other: On) -> Selector:
+        """The parameters that either side selects."""
         return _Combined("|", (self, select(other)))
 
     def __rand__(self, other: On) -> Selector:
+        """The parameters that both sides select."""
         return select(other) & self
 
     def __ror__(self, other: On) -> Selector:
+        """The parameters that either side selects."""
         return select(other) | self
 
     def __invert__(self) -> Selector:
+        """The parameters that this selector leaves out."""
         return _Not(self)
 
     def __bool__(self) -> bool:
@@ -147,6 +152,8 @@ class _ByPredicate(Selector):
 
 @dataclass(frozen=True, repr=False)
 class _ByRank(Selector):
+    """Selects by number of dimensions: 0 or 1 for `gw.vectors`, 2 or more for `gw.matrices`."""
+
     name: str
     ranks: range
 
@@ -199,4 +206,6 @@ class _Not(Selector):
 
 everything: Selector = _ByRank("everything", range(2**31))
 vectors: Selector = _ByRank("gw.vectors", range(2))
+"""The parameters with fewer than two dimensions, such as biases and the gains of norm layers."""
 matrices: Selector = _ByRank("gw.matrices", range(2, 2**31))
+"""The parameters with two or more dimensions, such as linear, embedding and convolution weights."""

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 
@@ -97,6 +97,11 @@ class Definition:
         with blamed(name):
             self.check(values)
         return Transform(self, values, self.selector(values, None if on is None else select(on)))
+
+    def __get__(self, instance: object, owner: type | None = None) -> Self:
+        # With `__get__`, `inspect.isroutine` holds, so `help()` prints the signature and the
+        # function's docstring instead of this class. Nothing is bound, as with a staticmethod.
+        return self
 
     def __repr__(self) -> str:
         return f"<transform {self.__name__}{self.__signature__}>"

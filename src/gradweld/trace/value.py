@@ -23,42 +23,55 @@ class Value:
         self.node = node
 
     def __add__(self, other: Number) -> Value:
+        """The elementwise sum self + other."""
         return arithmetic("add", self, other)
 
     def __radd__(self, other: Number) -> Value:
+        """The elementwise sum other + self."""
         return arithmetic("add", other, self)
 
     def __sub__(self, other: Number) -> Value:
+        """The elementwise difference self - other."""
         return arithmetic("sub", self, other)
 
     def __rsub__(self, other: Number) -> Value:
+        """The elementwise difference other - self."""
         return arithmetic("sub", other, self)
 
     def __mul__(self, other: Number) -> Value:
+        """The elementwise product self * other."""
         return arithmetic("mul", self, other)
 
     def __rmul__(self, other: Number) -> Value:
+        """The elementwise product other * self."""
         return arithmetic("mul", other, self)
 
     def __truediv__(self, other: Number) -> Value:
+        """The elementwise quotient self / other."""
         return arithmetic("div", self, other)
 
     def __rtruediv__(self, other: Number) -> Value:
+        """The elementwise quotient other / self."""
         return arithmetic("div", other, self)
 
     def __floordiv__(self, other: Number) -> Value:
+        """floor(self / other) for each element."""
         return arithmetic("floor", self / other)
 
     def __rfloordiv__(self, other: Number) -> Value:
+        """floor(other / self) for each element."""
         return arithmetic("floor", other / self)
 
     def __mod__(self, other: Number) -> Value:
+        """The remainder self - floor(self / other) * other for each element."""
         return self - (self // other) * other
 
     def __rmod__(self, other: Number) -> Value:
+        """The remainder other - floor(other / self) * self for each element."""
         return other - (other // self) * self
 
     def __pow__(self, exponent: Number) -> Value:
+        """Each element to the power `exponent`, as `torch.pow`."""
         # A general power is a library call for each element; the usual ones need none.
         if not isinstance(exponent, Value):
             if exponent in (-0.5, -1, -2, -3, -4):
@@ -70,27 +83,34 @@ class Value:
         return arithmetic("pow", self, exponent)
 
     def __rpow__(self, base: Number) -> Value:
+        """`base` to the power of each element, as `torch.pow`."""
         return arithmetic("pow", base, self)
 
     def __neg__(self) -> Value:
+        """Each element with its sign reversed."""
         return arithmetic("neg", self)
 
     def __pos__(self) -> Value:
         return Value(real(self))
 
     def __abs__(self) -> Value:
+        """The absolute value of each element."""
         return arithmetic("abs", self)
 
     def __lt__(self, other: Number) -> Value:
+        """The elementwise condition self < other, for use in `gw.ops.where`."""
         return arithmetic("lt", self, other)
 
     def __le__(self, other: Number) -> Value:
+        """The elementwise condition self <= other, for use in `gw.ops.where`."""
         return arithmetic("le", self, other)
 
     def __gt__(self, other: Number) -> Value:
+        """The elementwise condition self > other, for use in `gw.ops.where`."""
         return arithmetic("lt", other, self)
 
     def __ge__(self, other: Number) -> Value:
+        """The elementwise condition self >= other, for use in `gw.ops.where`."""
         return arithmetic("le", other, self)
 
     def __eq__(self, other: Number) -> Value:  # type: ignore[override]
@@ -100,17 +120,21 @@ class Value:
         return arithmetic("ne", self, other)
 
     def __and__(self, other: Number) -> Value:
+        """True where both sides are true or nonzero, as `torch.logical_and`."""
         return Value(ir.apply("and", truth(self), truth(other)))
 
     def __or__(self, other: Number) -> Value:
+        """True where either side is true or nonzero, as `torch.logical_or`."""
         return Value(ir.apply("or", truth(self), truth(other)))
 
     def __xor__(self, other: Number) -> Value:
+        """True where exactly one side is true or nonzero, as `torch.logical_xor`."""
         return Value(ir.apply("xor", truth(self), truth(other)))
 
     __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
 
     def __invert__(self) -> Value:
+        """True where this value is false or 0, as `torch.logical_not`."""
         return Value(ir.apply("not", truth(self)))
 
     def __bool__(self) -> NoReturn:

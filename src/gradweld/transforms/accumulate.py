@@ -20,12 +20,13 @@ class Accumulator(Gradient):
 
 @defines(Accumulator, "accumulated", HELD)
 def accumulate(g: Value, p: Value, s: StateView, k: Count, average: bool = True) -> Value:
-    """For loops that call `step()` after every micro-batch: updates on every k-th call.
+    """Accumulates gradients over k calls of `step()`, and updates on every k-th call.
 
-    Transforms before it see each call. Those after it see the mean of the calls, by their
-    weights, or their sum. A non-finite call is dropped and not counted. `flush()` applies a
-    short last window. The buffer is at least fp32, and is saved in checkpoints. A sum beyond its
-    range stays at the largest number.
+    It is for loops that call `step()` after every micro-batch. Transforms before it see each
+    call's gradient. Those after it see the weighted mean of the k gradients, or their sum with
+    `average=False`. A non-finite call is dropped and not counted. `flush()` applies a last window
+    of fewer than k calls. The buffer is at least fp32 and is saved in checkpoints. A sum that
+    would overflow stays at the largest finite number.
     """
     frame, weight = current(), Value(CALL_WEIGHT)
     total = s.accumulated

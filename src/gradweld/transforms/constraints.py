@@ -26,7 +26,10 @@ def max_norm(p: Value, s: StateView, limit: Limit, dim: int = 0) -> Value:
 
 @constraint(on=matrices)
 def standardize(p: Value, s: StateView, dim: int = 0) -> Value:
-    """Gives each unit mean 0 and norm 1. A unit whose weights are all equal becomes 0."""
+    """Gives each unit mean 0 and norm 1. A unit whose weights are all equal becomes 0.
+
+    A unit is one index along `dim`, such as a row of a linear layer's weight.
+    """
     centered = p - ops.mean(p, "unit", dim)
     norm = ops.norm(centered, "unit", dim)
     return centered * ops.where(norm > 0, 1 / norm, 0)

@@ -12,7 +12,7 @@ from gradweld.trace.value import Value
 
 @gradient
 def scale_grad(g: Value, p: Value, s: StateView, factor: Finite) -> Value:
-    """g <- factor * g.
+    """Scales the gradient: g <- factor * g.
 
     A factor of 0 is not a freeze, as decay and momentum go on: see `freeze`. Under Adam a factor
     cancels, so it is not a learning rate either: see `override(lr_scale=...)`.
@@ -24,16 +24,17 @@ def scale_grad(g: Value, p: Value, s: StateView, factor: Finite) -> Value:
 def clip_norm(
     g: Value, p: Value, s: StateView, max_norm: Limit, per: Literal["global", "tensor"] = "global"
 ) -> Value:
-    """g <- g * min(1, max_norm / (norm + 1e-6)), as in `torch.nn.utils.clip_grad_norm_`.
+    """Limits the gradient's norm to `max_norm`, as `torch.nn.utils.clip_grad_norm_` does.
 
-    The "global" norm spans the parameters that this transform selects, on all ranks.
+    g <- g * min(1, max_norm / (norm + 1e-6)). The "global" norm spans the parameters that this
+    transform selects, on all ranks. With `per="tensor"`, each parameter is clipped on its own.
     """
     return g * ops.minimum(max_norm / (ops.norm(g, over=per) + 1e-6), 1)
 
 
 @gradient
 def clip_value(g: Value, p: Value, s: StateView, bound: Limit) -> Value:
-    """Clamps each element of the gradient to [-bound, bound]."""
+    """Clamps each element of the gradient to [-bound, bound], as torch's `clip_grad_value_`."""
     return ops.clamp(g, -bound, bound)
 
 
@@ -52,7 +53,10 @@ def adaptive_clip(
 
 @gradient(on=matrices)
 def centralize(g: Value, p: Value, s: StateView, dim: int = 0) -> Value:
-    """Subtracts from each unit's gradient its mean (Yong et al., 2020)."""
+    """Gradient centralization (Yong et al., 2020): g <- g - mean(g) within each unit.
+
+    A unit is one index along `dim`, such as a row of a linear layer's weight.
+    """
     return g - ops.mean(g, "unit", dim)
 
 
