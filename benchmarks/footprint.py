@@ -9,14 +9,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from gradweld.launch import backends
+from gradweld.step.programs import Programs
+
 import gradweld as gw
 from benchmarks import workloads
 from benchmarks.core import recipe
 from benchmarks.harness import report
 from benchmarks.workloads import GPT2, MANY, SMALL
-from gradweld.launch import backends
 from gradweld.plan.passes import Planner
-from gradweld.step.programs import Programs
 
 
 def run(device: str) -> None:

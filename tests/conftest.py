@@ -73,10 +73,10 @@ def _outcomes_at_once(request, monkeypatch):
     """On a GPU a warning or an error may come a step late, which only Triton's own tests expect."""
     if request.config.getoption("--device") == "cpu" or "triton_backend" in request.node.nodeid:
         return
-    from gradweld.step.engine import Engine
+    from gradweld.engine import Engine
 
-    def apply_and_wait(engine, *args, apply=Engine._apply):
-        apply(engine, *args)
-        engine.ledger.settle()
+    def update_and_wait(engine, *args, update=Engine._update, **kwargs):
+        update(engine, *args, **kwargs)
+        engine.outcomes.settle()
 
-    monkeypatch.setattr(Engine, "_apply", apply_and_wait)
+    monkeypatch.setattr(Engine, "_update", update_and_wait)

@@ -1,16 +1,17 @@
 """gradweld: the update step of PyTorch training as one fused, declared recipe."""
 
 from gradweld import compat, ops, optim, schedules
+from gradweld.checkpoint import legacy as _legacy
 from gradweld.config import from_config
 from gradweld.errors import CheckpointError, NonFiniteError, RecipeError
+from gradweld.observe.plot import plot
+from gradweld.observe.report import Report
+from gradweld.observe.stats import Stats
 from gradweld.optimizer import Optimizer
-from gradweld.plotting import plot
 from gradweld.recipe.directives import freeze, override
 from gradweld.recipe.selectors import matrices, restored, select, vectors
 from gradweld.recipe.stages import constraint, gradient, rule
-from gradweld.step.progress import Report
-from gradweld.step.settings import DynamicScale
-from gradweld.step.stats import Stats
+from gradweld.settings import DynamicScale
 from gradweld.trace.value import Value
 from gradweld.transforms.accumulate import accumulate
 from gradweld.transforms.adafactor import adafactor
@@ -33,6 +34,8 @@ from gradweld.transforms.sparse import sparse
 from gradweld.verification import Verification, verify
 
 __version__ = "0.1.0"
+
+_legacy.install()
 
 __all__ = [
     "CheckpointError",

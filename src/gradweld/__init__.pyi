@@ -13,14 +13,14 @@ from gradweld.recipe.transform import Transform
 from gradweld import compat, ops, optim, schedules
 from gradweld.config import from_config
 from gradweld.errors import CheckpointError, NonFiniteError, RecipeError
+from gradweld.observe.plot import plot
+from gradweld.observe.report import Report
+from gradweld.observe.stats import Stats
 from gradweld.optimizer import Optimizer
-from gradweld.plotting import plot
 from gradweld.recipe.directives import freeze, override
 from gradweld.recipe.selectors import matrices, restored, select, vectors
 from gradweld.recipe.stages import constraint, gradient, rule
-from gradweld.step.progress import Report
-from gradweld.step.settings import DynamicScale
-from gradweld.step.stats import Stats
+from gradweld.settings import DynamicScale
 from gradweld.trace.value import Value
 from gradweld.verification import Verification, verify
 

@@ -3,31 +3,35 @@
 from __future__ import annotations
 
 import functools
+import pkgutil
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Literal, Self, TypeVar, overload
 
 import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from gradweld import averaging
+from gradweld.checkpoint import legacy, pickling
+from gradweld.checkpoint.load import Loaded
+from gradweld.checkpoint.save import save
+from gradweld.distributed import pipeline
+from gradweld.distributed.topology import Topology
+from gradweld.distributed.wrappers import Wrappers
+from gradweld.engine import Engine
 from gradweld.errors import RecipeError
-from gradweld.ranks import pipeline
-from gradweld.ranks.peers import Peers
-from gradweld.ranks.wrappers import Wrappers
+from gradweld.gradients.window import checked_weight, scaled
+from gradweld.observe import explain, listing
+from gradweld.observe.report import Report
+from gradweld.observe.stats import Stats
+from gradweld.params.agreement import checked_ties
+from gradweld.params.groups import Group
+from gradweld.params.table import ParamTable
 from gradweld.recipe import parameters
 from gradweld.recipe.resolve import Recipe, RecipeLike
-from gradweld.step import averaging, checkpoint, explain
-from gradweld.step.agreement import checked_ties
-from gradweld.step.checkpoint import Loaded
-from gradweld.step.engine import Engine
-from gradweld.step.groups import GroupValues
-from gradweld.step.progress import Report
-from gradweld.step.roster import Roster
-from gradweld.step.settings import DynamicScale, Settings
-from gradweld.step.stats import Stats
-from gradweld.step.window import checked_weight, scaled
+from gradweld.settings import DynamicScale, Settings
 
 Model = (
     torch.nn.Module
@@ -84,12 +88,12 @@ class Optimizer(torch.optim.Optimizer):
         backend: Literal["auto", "llvm", "triton", "torch"] = "auto",
     ) -> None:
         module = model if isinstance(model, torch.nn.Module) else None
-        Wrappers(module).reshard()
+        Wrappers.find(module).reshard()
         sources = parameters.collect(model)
         tensors = [parameter.tensor for source in sources for parameter in source.parameters]
-        peers = Peers(module, tensors, group, stages)
+        topology = Topology.find(module, tensors, group, stages)
 
-        def declared() -> tuple[Roster, list[tuple[str, ...]]]:
+        def declared() -> tuple[ParamTable, list[tuple[str, ...]]]:
             settings = Settings(
                 average,
                 loss_scale,
@@ -102,37 +106,45 @@ class Optimizer(torch.optim.Optimizer):
                 backend,
             )
             if not average:
-                peers.check_replicas()
-            return Roster(Recipe(recipe), settings, module, peers), checked_ties(tied, peers)
+                topology.check_replicas()
+            return ParamTable(Recipe(recipe), settings, module, topology), checked_ties(
+                tied, topology
+            )
 
-        roster, ties = peers.together(declared)
-        self._engine = Engine(roster)
+        table, ties = topology.together(declared)
+        self._engine = Engine(table)
         super().__init__([_NO_GROUP], {})
-        roster.add(sources, ties)
+        # torch's constructor has set `state`, but kept no reference to it.
+        table.state_is_shared = False
+        table.add(sources, ties)
         self._engine.attach_hooks()
-        for position, rule in reversed(roster.recipe.rules.items()):
-            self.defaults |= GroupValues(position, rule.definition, rule.arguments).initial()
+        for position, rule in reversed(table.recipe.rules.items()):
+            self.defaults |= Group(position, rule.definition, rule.arguments).initial()
 
     # Both live in the engine, so that a trainer's wrapper of this object cannot fork them.
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
-        return self._engine.roster.param_groups
+        """As in torch: one dict for each group, whose values may be edited between steps."""
+        return self._engine.table.param_groups
 
     @param_groups.setter
     def param_groups(self, groups: list[dict[str, Any]]) -> None:
-        self._engine.roster.param_groups = groups
+        self._engine.table.param_groups = groups
 
     @property
     def state(self) -> defaultdict[torch.Tensor, Any]:
-        self._engine.ledger.settle()
-        state: defaultdict[torch.Tensor, Any] = self._engine.roster.state
+        """As in torch: each parameter's state, which may be read and edited between steps."""
+        self._engine.outcomes.settle()
+        self._engine.table.state_is_shared = True
+        state: defaultdict[torch.Tensor, Any] = self._engine.table.state
         return state
 
     @state.setter
     def state(self, state: Mapping[torch.Tensor, Any]) -> None:
-        self._engine.roster.state = defaultdict(dict, state)
-        self._engine.roster.runs.expire()
+        self._engine.table.state = defaultdict(dict, state)
+        self._engine.table.state_is_shared = True
+        self._engine.table.cache.clear()
 
     @property
     def report(self) -> Report:
@@ -142,7 +154,7 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def stats(self) -> Stats | None:
         """What the recipe's `gw.monitor()` saw in the last step; None before the first."""
-        return self._engine.recorder().last
+        return self._engine.monitor().last
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -159,7 +171,7 @@ class Optimizer(torch.optim.Optimizer):
         `loss` is the mean over `weight` items, or their sum if `summed`. The step then uses the
         mean over all the items of the window, however they were split.
         """
-        self._engine.roster.peers.check_known("a weight")
+        self._engine.table.topology.check_known("a weight")
         self._engine.backward(loss, checked_weight(weight), summed)
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
@@ -172,7 +184,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def add_weight(self, weight: float | torch.Tensor) -> None:
         """Declares that the backward pass just made was of a loss summed over `weight` items."""
-        self._engine.roster.peers.check_known("a weight")
+        self._engine.table.topology.check_known("a weight")
         self._engine.refuse_late_weight()
         self._engine.declare(checked_weight(weight))
         self._engine.window.expects_weight = True
@@ -182,12 +194,12 @@ class Optimizer(torch.optim.Optimizer):
 
         DDP and FSDP2 then keep its gradients local. In a single process it does nothing.
         """
-        roster = self._engine.roster
-        if roster.model is None and not (roster.peers.known and roster.peers.group.size == 1):
+        table = self._engine.table
+        if table.model is None and not (table.topology.known and table.topology.group.size == 1):
             raise RecipeError(
                 "no_sync() needs the wrapped model. Give the optimizer the model itself"
             )
-        return roster.peers.wrappers.no_sync() if enabled else nullcontext()
+        return table.topology.wrappers.no_sync() if enabled else nullcontext()
 
     def run_schedule(
         self, schedule: Any, *args: Any, weight: float | torch.Tensor | None = None, **kwargs: Any
@@ -198,10 +210,10 @@ class Optimizer(torch.optim.Optimizer):
         number in this call. Only the last stage needs it. The loss scale is applied, and the
         schedule's own division of the gradients is turned off.
         """
-        peers, last = self._engine.roster.peers, pipeline.has_loss(schedule)
-        if not peers.pipelined:
+        topology, last = self._engine.table.topology, pipeline.has_loss(schedule)
+        if not topology.pipelined:
             raise RecipeError("run_schedule needs an optimizer that was built with stages=")
-        peers.check_known("a weight")
+        topology.check_known("a weight")
         items = checked_weight(weight) if last else None
         with pipeline.summing(schedule, self.scale):
             output = schedule.step(*args, **kwargs)
@@ -209,7 +221,7 @@ class Optimizer(torch.optim.Optimizer):
             self.add_weight(items)
             if losses := kwargs.get("losses"):
                 losses[:] = [
-                    loss.detach() / self._engine.roster.progress.loss_scale for loss in losses
+                    loss.detach() / self._engine.table.progress.loss_scale for loss in losses
                 ]
         return output
 
@@ -263,18 +275,23 @@ class Optimizer(torch.optim.Optimizer):
             raise RecipeError(f"a parameter group is a dict; got {type(param_group).__name__}")
         if param_group is not _NO_GROUP:
             self._engine.refuse_if_swapped("add_param_group()")
-            self._engine.ledger.settle()
-            roster = self._engine.roster
-            if roster.peers.pipelined:
+            self._engine.outcomes.settle()
+            table = self._engine.table
+            if table.topology.pipelined:
                 raise RecipeError(
                     "a pipeline's stages agree on their parameters once, at the start"
                 )
-            roster.add(parameters.collect([param_group], len(roster.parameters)))
+            table.add(parameters.collect([param_group], len(table.parameters)))
             self._engine.attach_hooks()
 
-    def explain(self) -> str:
-        """Which parameters get which transforms, and what a step costs in passes and bytes."""
-        return explain.explain(self._engine)
+    def explain(self, *, program: bool = False) -> str:
+        """Which parameters get which transforms, and what a step costs in passes and bytes.
+
+        `program=True` adds the commands that a step runs. Their wording may change.
+        """
+        self._engine.refresh(advance=False)
+        text = explain.explain(self._engine.table)
+        return type(text)(f"{text}\n\n{listing.listing(self._engine.table)}") if program else text
 
     def averaged(self) -> AbstractContextManager[None]:
         """A context in which the model holds the averaged weights. It restores the live ones."""
@@ -286,9 +303,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The optimizer's state, in torch's layout. It loads with `weights_only=True`."""
-        self._engine.refuse_if_swapped("state_dict()")
-        if self._engine.hooks is not None:
-            self._engine.hooks.refuse_saving()
+        self._engine.refuse_saving("state_dict()")
         for before in self._optimizer_state_dict_pre_hooks.values():
             before(self)
         if self._engine.window.is_open:
@@ -297,8 +312,8 @@ class Optimizer(torch.optim.Optimizer):
                 "a resumed run must repeat this window's micro-batches",
                 stacklevel=2,
             )
-        self._engine.inputs(advance=False)
-        saved = checkpoint.save(self._engine.roster)
+        self._engine.refresh(advance=False)
+        saved = save(self._engine.table)
         for after in self._optimizer_state_dict_post_hooks.values():
             saved = after(self, saved) or saved
         return saved
@@ -322,13 +337,32 @@ class Optimizer(torch.optim.Optimizer):
         return loaded
 
     def __getstate__(self) -> dict[str, Any]:
-        self._engine.refuse_if_swapped("copying the optimizer")
-        return {"defaults": self.defaults, "_engine": self._engine}
+        return {"defaults": self.defaults, "gradweld": pickling.describe(self._engine)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        if isinstance(state.get("_engine"), legacy.Record):
+            state["gradweld"] = legacy.describe(state["_engine"])
+        if "gradweld" in state:
+            state["_engine"] = pickling.restore(state.pop("gradweld"))
         super().__setstate__(state)
-        self._engine.roster.restore()
-        self._engine.attach_hooks()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        kind = _PublicName() if type(self) is Optimizer else type(self)
+        return object.__new__, (kind,), self.__getstate__()
+
+    def __copy__(self) -> Self:
+        """Another handle on the same optimizer, as a shallow copy of torch's is."""
+        twin = object.__new__(type(self))
+        twin.__setstate__({"defaults": self.defaults, "_engine": self._engine})
+        return twin
+
+
+class _PublicName:
+    """Unpickles as `gradweld.Optimizer`, so that a pickle does not depend on this file's name."""
+
+    def __reduce__(self) -> Any:
+        return pkgutil.resolve_name, ("gradweld:Optimizer",)
 
 
 def _eagerly(function: Callable[..., None]) -> Callable[..., None]:

@@ -7,6 +7,7 @@ count in a schedule is in epochs of n updates, and the value changes once an epo
 from __future__ import annotations
 
 import bisect
+import functools
 import math
 import numbers
 from collections.abc import Callable, Sequence
@@ -57,6 +58,11 @@ class Schedule:
         rest += [("per_epoch", self._per_epoch)]
         shown = [f"{k}={v!r}" for k, v in rest if v or k not in ("start", "end", "per_epoch")]
         return f"{self._name}({', '.join([repr(first[1]), *shown])})"
+
+    def __reduce__(self) -> Any:
+        # As a call of the public function, so that a pickle names nothing internal.
+        make = globals()[self._name]
+        return functools.partial(make, **self._arguments, per_epoch=self._per_epoch), ()
 
     def _require(self, holds: bool, problem: str) -> Schedule:
         if not holds:

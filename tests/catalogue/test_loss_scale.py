@@ -217,7 +217,7 @@ def test_an_outside_scaler_is_refused_in_a_weighted_window(unscale_first):
     if unscale_first:
         scaler.unscale_(opt)
 
-    with unchanged(model, opt), pytest.raises(gw.RecipeError, match=r"GradScaler|changed after"):
+    with unchanged(model, opt), pytest.raises(gw.RecipeError, match=r"GradScaler"):
         scaler.step(opt)
 
 

@@ -1,5 +1,6 @@
 """What a kernel over raw pointers could get wrong: tails, layouts, threads and long sums."""
 
+import ctypes
 import subprocess
 import sys
 import textwrap
@@ -10,6 +11,7 @@ from torch import nn
 
 import gradweld as gw
 from gradweld.lower.llvm import jit, threads
+from tests.hardening.processes import run_script
 from tests.models import (
     assert_identical,
     assert_same_change,
@@ -23,6 +25,7 @@ from tests.models import (
     train,
     twins,
 )
+from tests.programs import launches
 from tests.recipes import shrink_columns, unit_momentum
 
 FENCE = 64
@@ -224,10 +227,13 @@ def test_one_norm_spans_tensors_of_different_dtypes(backend, device):
 @pytest.mark.parametrize("openmp", [True, False], ids=["openmp", "thread pool"])
 @pytest.mark.parametrize("recipe", [full_recipe, unit_recipe])
 def test_llvm_gives_the_same_bits_on_any_number_of_threads(recipe, openmp, dtype, monkeypatch):
-    used, launch = set(), threads.run
+    used, launch, parallel = set(), threads.run, threads.openmp()
     monkeypatch.setattr(threads, "run", lambda *args: used.add(args[-1]) or launch(*args))
-    if not openmp:
-        monkeypatch.setattr(threads, "openmp", lambda: None)
+    if openmp and parallel is not None:
+        noted = ctypes.CFUNCTYPE(None, *parallel.argtypes)(
+            lambda *args: used.add(args[2]) or parallel(*args)
+        )
+    monkeypatch.setattr(threads, "openmp", lambda: noted if openmp and parallel else None)
 
     def result(count):
         torch.set_num_threads(count)
@@ -267,16 +273,13 @@ def test_gradients_whose_squares_leave_fp32_have_a_true_norm(size, backend, devi
     assert p.tolist() == pytest.approx([-min(size, 0.1)] * 100, rel=1e-6, abs=0)
 
 
-def test_launches_and_compiles_do_not_grow_with_the_model(monkeypatch):
-    launches, launch = [], threads.run
-    monkeypatch.setattr(threads, "run", lambda *args: launches.append(args) or launch(*args))
+def test_launches_and_compiles_do_not_grow_with_the_model():
     run(make_parameters([(3, 3)]), full_recipe(), "llvm", steps=1)
     compiled = jit.compile.cache_info().misses
-    launches.clear()
 
-    run(make_parameters([(n, 5) for n in range(1, 200)]), full_recipe(), "llvm", steps=1)
+    opt = run(make_parameters([(n, 5) for n in range(1, 200)]), full_recipe(), "llvm", steps=1)
 
-    assert len(launches) == 2
+    assert launches(opt) == 2
     assert jit.compile.cache_info().misses == compiled
 
 
@@ -311,6 +314,24 @@ def test_a_step_needs_no_compiler_and_no_model_sized_temporary():
 
 
 def test_a_named_back_end_never_falls_back():
+    # A process of its own, since in this one Triton's interpreter may accept CPU tensors.
+    script = """
+        import os
+        os.environ.pop("TRITON_INTERPRET", None)
+        import pytest, torch, gradweld as gw
+
+        p = torch.nn.Parameter(torch.zeros(1))
+        p.grad = torch.ones(1)
+        with pytest.raises(gw.RecipeError, match='backend="triton" cannot run weight'):
+            gw.Optimizer({"weight": p}, [gw.sgd(lr=1.0)], backend="triton").step()
+        print(p.item())
+        gw.Optimizer({"weight": p}, [gw.sgd(lr=1.0)], backend="torch").step()
+        print(p.item())
+    """
+    assert run_script(script).split() == ["0.0", "-1.0"]
+
+
+def test_a_meta_tensor_is_refused_under_a_named_back_end():
     p = nn.Parameter(torch.zeros(3, device="meta"))
     p.grad = torch.zeros_like(p)
 

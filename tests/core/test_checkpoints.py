@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import gradweld as gw
-from gradweld.step.roster import PROGRESS
+from gradweld.params.table import PROGRESS
 from tests.models import (
     assert_identical,
     assert_same_change,

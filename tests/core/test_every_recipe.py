@@ -98,8 +98,12 @@ def test_step_leaves_the_gradients_and_the_global_generator_alone(recipe, backen
     loss_on(model, batch(0)).backward()
     before = flat_gradient(model), torch.get_rng_state()
 
-    gw.Optimizer(model, recipe(), backend=backend).step()
+    opt = gw.Optimizer(model, recipe(), backend=backend)
+    # The first update of `accumulate`, and the first random regrowth, come with the third call.
+    for _ in range(3):
+        opt.step()
 
+    assert opt.report.updated
     assert_identical((flat_gradient(model), torch.get_rng_state()), before)
 
 

@@ -185,13 +185,17 @@ def test_an_outside_grad_scaler_works_in_an_unweighted_loop():
     assert_same_change(model, reference, start)
 
 
-def test_an_outside_grad_scaler_in_a_weighted_window_raises():
+# At a scale of 1 the gradients keep their values, so the check for edits cannot stand in.
+@pytest.mark.parametrize(
+    ("scale", "message"), [(65536.0, "GradScaler"), (1.0, "outside GradScaler")]
+)
+def test_an_outside_grad_scaler_in_a_weighted_window_raises(scale, message):
     model = make_net(torch.float32)
     opt = gw.Optimizer(model, [gw.sgd(lr=0.1)])
-    scaler = torch.amp.GradScaler("cpu")
+    scaler = torch.amp.GradScaler("cpu", init_scale=scale)
     opt.backward(scaler.scale(loss_on(model, batch(0))), weight=8)
 
-    with unchanged(model, opt), pytest.raises(gw.RecipeError):
+    with unchanged(model, opt), pytest.raises(gw.RecipeError, match=message):
         scaler.step(opt)
 
 
@@ -273,4 +277,8 @@ def test_saving_a_model_inside_a_window_stores_nothing_of_the_optimizer():
     opt = gw.Optimizer(model, [gw.sgd()])
     opt.backward(loss_on(model, batch(0)))
 
-    assert_identical(through_disk(list(model.parameters())), list(model.parameters()))
+    loaded = through_disk(list(model.parameters()))
+
+    assert_identical(loaded, list(model.parameters()))
+    # torch saves a tensor's attributes with it, and equal values say nothing of those.
+    assert not any(vars(p) for p in loaded)

@@ -177,6 +177,8 @@ def test_the_default_weight_is_one(pair):
         pair.opt.backward(loss_on(pair.model, part))
     pair.opt.step()
 
+    # Any default cancels in the mean, so the update alone cannot tell.
+    assert pair.opt.report.weight == 2
     pair.assert_stepped_on(batch(0))
 
 
@@ -265,6 +267,10 @@ def test_the_seed_of_the_backward_pass_is_formed_in_fp32():
     opt.step()
 
     assert p.item() == 1 - 500
+
+    # No gradient depends on the product's value, so only `scale` can show its type.
+    scaled = gw.Optimizer([p], [gw.sgd()], loss_scale=1024).scale(torch.tensor(1000.0).half())
+    assert (scaled.dtype, scaled.item()) == (torch.float32, 1024 * 1000)
 
 
 @pytest.mark.parametrize("slip", TAMPERINGS)

@@ -110,7 +110,9 @@ def test_a_parameter_that_no_rank_uses_is_left_out():
     model.first.spare = nn.Parameter(torch.ones(3, dtype=torch.float64))
     split = ddp(model, find_unused_parameters=True)
 
-    split.train(split.optimizer(recipe("sgd")), BATCHES)
+    # Without decay, a gradient of zero would leave it where it is too.
+    decayed = [recipe("sgd"), gw.override(weight_decay=0.5, on="first.spare")]
+    split.train(split.optimizer(decayed), BATCHES)
 
     assert model.first.spare.tolist() == [1, 1, 1]
     del model.first.spare

@@ -177,7 +177,9 @@ def test_everything_is_left_as_it_was(fails):
             raise KeyError
 
     def everything(model, opt):
-        generators = torch.get_rng_state(), random.getstate(), np.random.get_state()[1].tolist()
+        # Most draws move only numpy's position, and leave its keys as they are.
+        _, keys, position, *_ = np.random.get_state()
+        generators = torch.get_rng_state(), random.getstate(), keys.tolist(), position
         return snapshot(model, opt), opt.state_dict(), opt.report, model.state_dict(), generators
 
     untouched = build()

@@ -24,11 +24,11 @@ def as_in_llvm(shake=0):
         ops |= {"add_product": _fused, "sub_product": lambda a, b, c: _fused(a, -b, c)}
     reduce = reference._reduce
 
-    def shaken(op, x, kept):
-        result = reduce(op, x, kept)
+    def shaken(op, x, *where):
+        result = reduce(op, x, *where)
         if not shake or op == "max":
             return result
-        return result + shake * 2.0**-52 * reduce(op, x.abs(), kept)
+        return result + shake * 2.0**-52 * reduce(op, x.abs(), *where)
 
     with mock.patch.dict(meaning.TORCH, ops), mock.patch.object(reference, "_reduce", shaken):
         yield

@@ -1,5 +1,7 @@
 """What the generated tests found, each as a plain example."""
 
+import warnings
+
 import pytest
 import torch
 from torch import nn
@@ -125,11 +127,16 @@ def test_zeroing_gradients_in_place_closes_the_window():
     model = nn.Linear(2, 1)
     opt = gw.Optimizer(model, [gw.accumulate(2), gw.sgd()])
     opt.backward(model.bias.sum(), 2)
-    model.zero_grad(set_to_none=False)
+    with pytest.warns(UserWarning, match="inside a window"):
+        opt.state_dict()
+    with pytest.raises(gw.RecipeError, match="would leave out"):
+        opt.flush()
 
-    # In an open window the one raises and the other warns.
-    opt.flush()
-    opt.state_dict()
+    model.zero_grad(set_to_none=False)
+    with warnings.catch_warnings(action="error"):
+        opt.state_dict()
+        opt.flush()
+    assert opt.report.updates == 0
 
 
 def test_a_refusal_is_forgotten_once_the_gradients_are_cleared():

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import gradweld as gw
-from gradweld.step.progress import FORMAT
+from gradweld.params.progress import FORMAT
 from tests.models import (
     assert_identical,
     assert_same_change,

@@ -259,6 +259,8 @@ def test_a_global_mode_changes_no_bit(mode, rule, backend):
         model = make_net(torch.float32).head
         with context():
             opt = gw.Optimizer(model, recipe, backend=backend)
+            # So late in a run that Adam's beta ** step underflows, which numpy could raise for.
+            opt.state[model.bias]["step"].fill_(10_000)
         for seed in range(2):
             set_gradients(model, seed)
             with context():

@@ -7,7 +7,7 @@ import torch
 
 import gradweld as gw
 from gradweld.lower.llvm import jit
-from gradweld.step.arena import Arena
+from gradweld.tensors.arena import Arena
 from tests.models import (
     assert_identical,
     make_net,
@@ -90,7 +90,7 @@ def test_a_load_that_runs_out_of_memory_has_changed_nothing(source):
     parameters, opt = prepare(steps=1)
     saved = (opt if source == "gradweld" else torch.optim.AdamW(parameters.values())).state_dict()
 
-    each_failure(Arena, "empty", prepare, lambda opt: opt.load_state_dict(saved))
+    each_failure(Arena, "zeros", prepare, lambda opt: opt.load_state_dict(saved))
 
 
 def test_a_load_for_a_weight_that_can_no_longer_be_trained_changes_nothing():

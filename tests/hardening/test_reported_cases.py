@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import gradweld as gw
-from gradweld.lower.llvm import threads
 from tests.models import assert_same_change, flat, make_net, set_gradients, twins
+from tests.programs import launches
 
 
 @pytest.mark.parametrize("on", [gw.vectors, nn.RMSNorm], ids=["by shape", "by class"])
@@ -68,11 +68,7 @@ def test_weights_mapped_from_safetensors_at_odd_addresses_train_on_the_fast_path
 @pytest.mark.parametrize(
     ("clip", "nonfinite"), [([], "skip"), ([gw.clip_norm(1.0)], "ignore")], ids=["guard", "clip"]
 )
-def test_the_gradient_norm_costs_no_pass_beside_the_guards_or_the_clips(
-    clip, nonfinite, monkeypatch
-):
-    launches, launch = [], threads.run
-    monkeypatch.setattr(threads, "run", lambda *args: launches.append(args) or launch(*args))
+def test_the_gradient_norm_costs_no_pass_beside_the_guards_or_the_clips(clip, nonfinite):
     model = make_net()
     opt = gw.Optimizer(model, [clip, gw.adamw()], nonfinite=nonfinite, backend="llvm")
     set_gradients(model, 0)
@@ -82,4 +78,4 @@ def test_the_gradient_norm_costs_no_pass_beside_the_guards_or_the_clips(
     opt.zero_grad()
 
     assert opt.report.grad_norm == pytest.approx(norm, rel=1e-12)
-    assert len(launches) == 2
+    assert launches(opt) == 2

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import gradweld as gw
-from gradweld.lower.llvm import threads
+from gradweld.execute.native import Stretch
 from tests.models import (
     assert_identical,
     flat,
@@ -135,17 +135,16 @@ def test_ctrl_c_at_any_moment_of_averaged(moments):
     opt.step()
 
 
-def signal_after_each_launch(monkeypatch, number):
-    """Only after the launches that write, which are those that follow the guard's."""
-    launches, launch = [], threads.run
+def signal_after_the_kernels(monkeypatch, number):
+    """Once, when the weights are written and the counters are not yet."""
+    run = Stretch.__call__
 
-    def launch_and_signal(*args):
-        launch(*args)
-        launches.append(args)
-        if len(launches) > 1:
-            signal.raise_signal(number)
+    def run_and_signal(stretch):
+        monkeypatch.setattr(Stretch, "__call__", run)
+        run(stretch)
+        signal.raise_signal(number)
 
-    monkeypatch.setattr(threads, "run", launch_and_signal)
+    monkeypatch.setattr(Stretch, "__call__", run_and_signal)
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP", "SIGALRM", "SIGUSR1", "SIGUSR2"])
@@ -154,7 +153,7 @@ def test_a_handler_that_saves_a_checkpoint_sees_the_whole_step(name, monkeypatch
     opt = gw.Optimizer(parameters, [gw.adamw()], backend="llvm")
     set_gradients(parameters, 0)
     number, saved = getattr(signal, name), []
-    signal_after_each_launch(monkeypatch, number)
+    signal_after_the_kernels(monkeypatch, number)
 
     with handled(number, lambda *_: saved.append(through_disk(opt.state_dict()))):
         opt.step()
@@ -192,7 +191,7 @@ def test_ctrl_c_from_another_thread_while_the_kernel_writes():
 def test_ctrl_c_in_a_backward_pass_that_updates_leaves_each_weight_whole(monkeypatch):
     parameters, reference = (make_parameters([(5,), (6,)]) for _ in range(2))
     opt = gw.Optimizer(parameters, [gw.adamw()], update_in_backward=True, backend="llvm")
-    signal_after_each_launch(monkeypatch, signal.SIGINT)
+    signal_after_the_kernels(monkeypatch, signal.SIGINT)
 
     with handled(signal.SIGINT, signal.default_int_handler), pytest.raises(KeyboardInterrupt):
         opt.backward(sum(p.sum() for p in parameters.values()))

@@ -335,9 +335,12 @@ def test_the_hooks_end_with_the_optimizer(device):
     model, opt = build("adamw", "torch", device)
     train(model, opt, 1)
     start = flat(model)
+    assert all(p._post_accumulate_grad_hooks for p in model.parameters())
 
     del opt
     gc.collect()
+    # A hook that outlived its optimizer would move no weight either.
+    assert not any(p._post_accumulate_grad_hooks for p in model.parameters())
     loss_on(model, batch(0)).backward()
 
     assert torch.equal(flat(model), start)

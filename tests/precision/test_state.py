@@ -158,6 +158,8 @@ def largest_step(rule, gradient_at, steps, **keywords):
         p.data.zero_()
         p.grad = gradient_at(step)
         opt.step()
+        # Python's max would pass over a NaN.
+        assert p.isfinite().all(), step
         largest = max(largest, p.abs().max().item())
     return largest
 

@@ -42,7 +42,7 @@ def test_the_model_and_the_class_come_along():
 
     assert type(opened("optim.RMSprop")[2]) is gw.optim.RMSprop
     assert "Frozen: 1 tensor" in (opt := opened("module")[2]).explain()
-    assert list(copy_of(opt)._engine.roster.model.state_dict()) == names
+    assert list(copy_of(opt)._engine.table.model.state_dict()) == names
 
 
 def copy_of(opt):
@@ -54,7 +54,7 @@ def test_the_monitors_history_comes_along():
 
     assert opt.stats.step == BEFORE
     assert list(opt.stats) == ["weight", "bias", "gain"]
-    assert [stats.step for stats in opt._engine.recorder().history] == [1, 2, 4, 5]
+    assert [stats.step for stats in opt._engine.monitor().history] == [1, 2, 4, 5]
 
 
 def test_it_still_updates_in_the_backward_pass():

@@ -14,9 +14,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import gradweld as gw
-from gradweld.launch import routes, tiles
 from gradweld.lower.triton import jit
-from gradweld.trace.frame import Phase
+from gradweld.program.routes import Router
+from gradweld.trace.frame import Variant
 from tests.recipes import every_op
 
 CASES = {
@@ -30,11 +30,9 @@ CASES = {
 
 def walks(recipe, dtype, options):
     weight = torch.nn.Parameter(torch.ones(512, 512, dtype=dtype))
-    roster = gw.Optimizer([weight], recipe, backend="torch", **options)._engine.roster
-    (slot,), programs = roster.slots, roster.programs
-    program, planner = programs.program(slot.signature, Phase()), programs.planner(Phase())
-    way = routes.route(slot, program, None, planner, "torch")
-    return [tiles.walk_of(sweep.kernel, slot, way.strides) for sweep in way.plan.passes]
+    table = gw.Optimizer([weight], recipe, backend="torch", **options)._engine.table
+    route, *_ = Router(table.traces.of(Variant()), "torch").routes(table.params[0], None)
+    return [route.walk(sweep.kernel) for sweep in route.plan.passes]
 
 
 def describe(walk, capability):

@@ -8,9 +8,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradweld as gw
-from gradweld.launch import spaces
+from gradweld.execute import device as on_device
 from gradweld.lower.triton import jit
 from tests.models import assert_same_change, flat, make_parameters, set_gradients, unchanged
+from tests.programs import executors
 
 
 def build(device, backend="triton", recipe=None, **options):
@@ -39,16 +40,16 @@ def test_a_step_reads_nothing_back_until_the_report_is_read(device, monkeypatch)
     set_gradients(parameters, 0)
     opt.step()
     assert opt.report.updates == 1
-    waits, fetch = [], spaces.Device.fetch
+    waits, download = [], on_device.download
 
-    def counted(self, lists):
-        wait = fetch(self, lists)
+    def counted(values):
+        wait = download(values)
         return lambda: waits.append(1) or wait()
 
-    monkeypatch.setattr(spaces.Device, "fetch", counted)
-    monkeypatch.setattr(spaces.Host, "on_host", lambda *_: pytest.fail("a value came to the host"))
+    monkeypatch.setattr(on_device, "download", counted)
     with Reads() as reads:
         opt.step()
+    assert executors(opt)[0].program.device == parameters["p0"].device
 
     assert (reads.count, waits) == (0, [])
     assert opt.report.updates == 2

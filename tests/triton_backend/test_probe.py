@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import gradweld as gw
-from gradweld.launch import backends
+from gradweld.lower import backends
 from gradweld.lower.triton import jit, ops, probe
 from tests.models import flat, flat_gradient, make_parameters, set_gradients, unchanged
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import gradweld as gw
-from gradweld.launch import spaces
+from gradweld.execute import triton
 from gradweld.lower import chunks
 from gradweld.lower.triton import emit, jit
 from tests.models import assert_same_change, flat, make_parameters, set_gradients, unchanged
@@ -62,7 +62,7 @@ def test_a_cuda_graph_cannot_capture_a_step(device, monkeypatch):
     parameters = make_parameters([(7,)], device=device)
     opt = gw.Optimizer(parameters, [gw.sgd(lr=0.1)], backend="triton", nonfinite="ignore")
     set_gradients(parameters, 0)
-    monkeypatch.setattr(spaces.Device, "is_capturing", lambda _: True)
+    monkeypatch.setattr(triton, "is_capturing", lambda _: True)
 
     with unchanged(parameters, opt), pytest.raises(gw.RecipeError, match="CUDA graph"):
         opt.step()

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from gradweld import averaging
 from gradweld.errors import RecipeError
 from gradweld.optimizer import Optimizer
 from gradweld.recipe.directives import Freeze
-from gradweld.step import averaging
 from gradweld.transforms.gradient import adaptive_clip, clip_norm, clip_value
 
 _SCALER_DEFAULTS = {
@@ -41,24 +41,24 @@ class Adapter:
             raise RecipeError(f"{where} must be a gw.Optimizer; got {type(optimizer).__name__}")
         self.optimizer = optimizer
         self._engine = optimizer._engine
-        self._roster = self._engine.roster
+        self._table = self._engine.table
         self._joined: list[nn.Module] | None = None
 
     @property
     def clips(self) -> bool:
-        transforms = self._roster.recipe.transforms.values()
+        transforms = self._table.recipe.transforms.values()
         return any(t.definition in (clip_norm, clip_value, adaptive_clip) for t in transforms)
 
     @property
     def averages(self) -> bool:
-        return any(t.definition.view for t in self._roster.recipe.transforms.values())
+        return any(t.definition.view for t in self._table.recipe.transforms.values())
 
     @property
     def stops_gradients(self) -> bool:
-        return any(isinstance(e, Freeze) and e.stop_gradient for e in self._roster.recipe.entries)
+        return any(isinstance(e, Freeze) and e.stop_gradient for e in self._table.recipe.entries)
 
     def schedules(self, name: str) -> bool:
-        return any(name in values.scheduled for values, _ in self._roster.groups)
+        return any(name in group.scheduled for group in self._table.groups)
 
     def scalars(self) -> dict[str, float]:
         return {f"gradweld/{key}": value for key, value in self.optimizer.report.scalars().items()}
@@ -69,8 +69,8 @@ class Adapter:
             return
         own = {id(p) for group in self.optimizer.param_groups for p in group["params"]}
         ours = [model for model in models if not own.isdisjoint(map(id, model.parameters()))]
-        self._engine.ledger.settle()
-        self._roster.join(nn.ModuleList(ours))
+        self._engine.outcomes.settle()
+        self._table.join(nn.ModuleList(ours))
         self._engine.attach_hooks()
         self._joined = models
 
@@ -78,7 +78,7 @@ class Adapter:
         """Raises unless the host's GradScaler can be dropped for the optimizer's loss scale."""
         if scaler is None or not scaler.is_enabled():
             return
-        if self._roster.settings.loss_scale is None:
+        if self._table.settings.loss_scale is None:
             raise RecipeError(
                 f"{setting} brings a GradScaler, which cannot unscale a weighted window. Give the "
                 'optimizer loss_scale="dynamic", and it takes the scaler\'s place'
@@ -93,7 +93,7 @@ class Adapter:
     def check_clip(self, setting: str) -> None:
         if self.clips:
             raise RecipeError(f"the recipe clips, and {setting} would clip again. Remove one")
-        if self._roster.settings.update_in_backward:
+        if self._table.settings.update_in_backward:
             raise RecipeError(
                 f"update_in_backward=True leaves no gradient for {setting} to clip. Turn that off"
             )
@@ -119,13 +119,17 @@ class Adapter:
     @contextmanager
     def _editing(self) -> Iterator[float]:
         """Lets `.grad` change inside a window, and gives its ratio to the true gradient."""
-        window, peers, scale = self._engine.window, self._roster.peers, self._engine.loss_scale()
+        window, topology, scale = (
+            self._engine.window,
+            self._table.topology,
+            self._engine.loss_scale(),
+        )
         window.expect_backward(scale, weighted=True)
-        if self._roster.settings.average:
-            total = peers.group.reduce(np.array([float(window.weight or 0)]))
-            unit = float(total[0]) / peers.group.size
+        if self._table.settings.average:
+            total = topology.group.reduce(np.array([float(window.weight or 0)]))
+            unit = float(total[0]) / topology.group.size
         else:
-            unit = 1 / (peers.replicas or 1)
+            unit = 1 / (topology.replicas or 1)
         with torch.no_grad():
             yield scale * (unit or 1)
         # To the window, the edit was one more backward pass, over no items.

@@ -35,11 +35,13 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self._wrapped: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
     def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        """As in Accelerate. The optimizer learns of the replicas from the wrapped model."""
         wrapped: nn.Module = super().prepare_model(model, *args, **kwargs)
         self._wrapped.add(wrapped)
         return wrapped
 
     def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
+        """Takes one `gw.Optimizer`, whose loss scale replaces Accelerate's scaler."""
         if any(optimizer is not other for other in self._optimizers):
             raise RecipeError(
                 "this Accelerator takes one optimizer, and has one. A recipe can give each part "
@@ -71,6 +73,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             self._adapter().clip_value(_listed(parameters), clip_value)
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
+        """Refused: the optimizer removes the loss scale inside its step."""
         raise RecipeError(
             "the optimizer unscales inside its step, and .grad is in its own units until then. "
             "Read optimizer.report.grad_norm, or put the change of the gradient in the recipe"

@@ -31,9 +31,9 @@ class LightningModule(pl.LightningModule):
     the report is logged under `gradweld/`.
     """
 
-    #: Evaluate with the averaged weights, if the recipe keeps any, and put them in a checkpoint's
-    #: "state_dict". The live ones are saved beside them, for resuming.
     use_averaged: bool = True
+    """Evaluate with the averaged weights, if the recipe keeps any, and put them in a checkpoint's
+    "state_dict". The live ones are saved beside them, for resuming."""
 
     _declared: tuple[float | Tensor, bool] | None = None
 
@@ -50,6 +50,7 @@ class LightningModule(pl.LightningModule):
         return [] if _Hooks.of(self) else [_Hooks()]
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        """Runs the optimizer's backward pass, with the weight given to `weighted`."""
         if args or kwargs:
             raise RecipeError("gradweld's backward pass takes the loss and no other argument")
         declared, self._declared = self._declared or (1, False), None
@@ -75,12 +76,14 @@ class LightningModule(pl.LightningModule):
         clip(self.trainer.precision_plugin.main_params(optimizer), limit)
 
     def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
+        """Steps a scheduler. One that counts steps waits out a step that made no update."""
         configs = self.trainer.lr_scheduler_configs
         by_step = any(c.scheduler is scheduler and c.interval == "step" for c in configs)
         if not by_step or self._adapter().optimizer.report.updated:
             super().lr_scheduler_step(scheduler, metric)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Puts the averaged weights in the checkpoint, if `use_averaged` is set."""
         # Callbacks are not shown a checkpoint that holds only weights.
         if hooks := _Hooks.of(self):
             hooks.on_save_checkpoint(self.trainer, self, checkpoint)

@@ -105,12 +105,14 @@ class Trainer(transformers.Trainer):
         return self._loss_shifts_labels or any(c.__name__ in causal for c in type(model).__mro__)
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        """Trainer's scheduler, or one that does nothing if the recipe schedules the rate."""
         scheduled = self._adapter.schedules("lr") or self._adapter.schedules("lr_scale")
         if scheduled and not self._explicit_schedule():
             self.lr_scheduler = _RecipeSchedule(self._adapter.optimizer)  # type: ignore[assignment]
         return super().create_scheduler(num_training_steps, optimizer)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
+        """Fetches a window's micro-batches, and notes their total weight."""
         batches, count = super().get_batch_samples(*args, **kwargs)
         # Only the logged loss needs the total in advance.
         total = sum(float(self._weight(batch)) for batch in batches)
@@ -150,6 +152,7 @@ class Trainer(transformers.Trainer):
         return grad_norm
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        """Logs as Trainer does, with the optimizer's report beside the loss."""
         if "loss" in logs:
             if (norm := self._adapter.optimizer.report.grad_norm) is not None:
                 logs.setdefault("grad_norm", norm)
@@ -157,10 +160,12 @@ class Trainer(transformers.Trainer):
         super().log(logs, *args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """Evaluates with the averaged weights, if `use_averaged` is set."""
         with self._adapter.averaged(self.use_averaged):
             return super().evaluation_loop(*args, **kwargs)
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
+        """Saves the averaged weights, if `use_averaged` is set."""
         with self._adapter.averaged(self.use_averaged):
             super().save_model(*args, **kwargs)
 

@@ -1,15 +1,14 @@
-"""What each elementwise op means, on numpy arrays and on torch tensors."""
+"""What each elementwise op means, on torch tensors."""
 
 import operator
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 
-Table = dict[str, Callable[..., Any]]
+_SAME_NAME = ("sqrt", "exp", "log", "tanh", "floor", "pow", "where", "minimum", "maximum")
 
-_SHARED: Table = {
+TORCH: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
@@ -29,24 +28,7 @@ _SHARED: Table = {
     "shr": lambda x, n: (x >> n) & (0x7FFFFFFF >> (n - 1)),
     "add_product": lambda a, b, c: a + b * c,
     "sub_product": lambda a, b, c: a - b * c,
-}
-_SAME_NAME = ("sqrt", "exp", "log", "tanh", "floor")
-
-NUMPY: Table = {
-    **_SHARED,
-    **{name: getattr(np, name) for name in _SAME_NAME},
-    # On single numbers these skip numpy's machinery for arrays, which is slow when it is cold.
-    "pow": operator.pow,
-    "where": lambda c, a, b: np.where(c, a, b) if c.ndim or a.ndim or b.ndim else a if c else b,
-    "minimum": lambda a, b: np.minimum(a, b) if a.ndim or b.ndim else a if a < b or a != a else b,
-    "maximum": lambda a, b: np.maximum(a, b) if a.ndim or b.ndim else a if a > b or a != a else b,
-    "to_real": lambda x: x.astype(np.float64),
-}
-
-TORCH: Table = {
-    **_SHARED,
     **{name: getattr(torch, name) for name in _SAME_NAME},
-    **{name: getattr(torch, name) for name in ("pow", "where", "minimum", "maximum")},
     "to_real": lambda x: x,
     "to_bits": lambda x: x.to(torch.int32),
     "as_bits": lambda x: x.float().view(torch.int32),

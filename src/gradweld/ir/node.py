@@ -36,7 +36,7 @@ class Node:
     Besides the elementwise ops of `meaning`, `op` is one of:
 
     - `const`: the number `attr`.
-    - `input`: a small value that the launcher supplies under the key `attr`.
+    - `input`: a small value that the runtime supplies under the key `attr`.
     - `load`: the elements of the stream `attr`, such as the weight or a moment.
     - `index`: each element's position in the whole, unsharded tensor.
     - `block_max`: the largest value in each element's block of `BLOCK` along a row.

@@ -1,7 +1,6 @@
 """Counter-based noise: a hash of an element's position and two keys, with no generator."""
 
 import hashlib
-from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -37,9 +36,9 @@ def identity(seed: int, name: str) -> int:
     return int.from_bytes(hashlib.blake2b(f"{seed}/{name}".encode(), digest_size=8).digest())
 
 
-def keys(identities: npt.NDArray[np.uint64], update: int, lane: int, half: int) -> Any:
-    """One of the two keys of `bits(lane)` for each parameter, by SplitMix64."""
+def keys(identities: npt.NDArray[np.uint64], update: int, lane: int) -> npt.NDArray[np.int32]:
+    """The two keys of `bits(lane)` for each parameter, side by side, by SplitMix64."""
     x = identities + np.uint64(((update << 16) + lane + 1) * 0x9E3779B97F4A7C15 % 2**64)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return ((x ^ (x >> np.uint64(31))) >> np.uint64(32 * half)).astype(np.uint32).view(np.int32)
+    return (x ^ (x >> np.uint64(31))).astype("<u8", copy=False).view("<i4")

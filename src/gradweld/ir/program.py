@@ -24,6 +24,8 @@ SCALE = ir.given("scale")
 CALL_WEIGHT = ir.given("weight")
 # The weight of the calls that `accumulate` holds.
 HELD_WEIGHT = ir.given("held weight")
+# 1 if the parameter has a gradient in this call, 0 if it has none, and -1 if it must be left alone.
+HAS_GRADIENT = ir.given("has gradient")
 # The updates applied so far.
 UPDATES = ir.given("updates")
 # The machine epsilon of the arithmetic.
@@ -64,25 +66,40 @@ class State(NamedTuple):
         return ir.given("state", self.key, extent=self.extent)
 
 
-# How many of those calls gave this parameter a gradient.
-HELD = State("accumulated_calls", SCALAR)
+TRUE = ir.const(True, "bool")
 
 Named = tuple[tuple[Any, Node], ...]
 
 
 @dataclass(frozen=True)
 class Program:
-    """Every read sees the values from before the step; stores happen only if `gate` holds."""
+    """Every read sees the values from before the step.
+
+    Stores happen only if `active`, `finite` and `gate` all hold.
+    """
 
     states: tuple[State, ...]
     stores: Named
     small_stores: Named
     outputs: Named
+    # The parameter takes part in this call. It follows from the inputs alone.
+    active: Node
+    # The call has any weight.
     gate: Node
+    # The guard's verdict on all gradients.
+    finite: Node = TRUE
+    # Its updates come from an accumulator, and so not on every call.
+    accumulates: bool = False
+
+    @property
+    def write_inputs(self) -> list[Node]:
+        """All that must be known before anything is stored."""
+        stored = (node for _, node in self.stores + self.small_stores)
+        return [self.active, self.finite, self.gate, *stored]
 
     @property
     def roots(self) -> list[Node]:
-        return [self.gate, *(node for _, node in self.stores + self.small_stores + self.outputs)]
+        return [*self.write_inputs, *(node for _, node in self.outputs)]
 
     def rewritten(self, change: Callable[[Node], Node]) -> Program:
         new = ir.rewrite(self.roots, change)
@@ -95,7 +112,9 @@ class Program:
             stores=each(self.stores),
             small_stores=each(self.small_stores),
             outputs=each(self.outputs),
+            active=new[self.active],
             gate=new[self.gate],
+            finite=new[self.finite],
         )
 
 

@@ -8,6 +8,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+import numpy.typing as npt
+
 from gradweld.plan.kernel import Kernel
 
 LINES = 0
@@ -31,9 +34,9 @@ _FIXED = 10
 class Walk:
     """A kernel, and how its small arrays lie against the lines.
 
-    The small arrays are the unit operands, in the kernel's real type, and then one fp64 array of
-    partial results for each reduction. `along` says for each whether it has an entry for every
-    element of a line, or one for the whole line.
+    The small arrays are fp64: the unit operands, and then one array of partial results for each
+    reduction. `along` says for each whether it has an entry for every element of a line, or one
+    for the whole line.
     """
 
     kernel: Kernel
@@ -48,5 +51,17 @@ class Walk:
         return self.stream(len(self.kernel.streams)) + 2 * number
 
     @property
+    def addresses(self) -> list[int]:
+        """The columns that point to fp64 values."""
+        return [SCALARS, *map(self.small, range(len(self.along)))]
+
+    @property
     def columns(self) -> int:
         return self.small(len(self.along))
+
+
+def located(table: npt.NDArray[np.int64], walk: Walk, values: int) -> npt.NDArray[np.int64]:
+    """A copy of a table, with its positions among the fp64 array at `values` made addresses."""
+    table = table.copy()
+    table[:, walk.addresses] = values + 8 * table[:, walk.addresses]
+    return table

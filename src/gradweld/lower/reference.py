@@ -1,4 +1,4 @@
-"""The torch back end: a kernel in plain torch ops, one tensor at a time, on any device."""
+"""The torch back end: a kernel in plain torch ops, on any device."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from gradweld.ir import meaning
@@ -20,15 +21,21 @@ _BITS = {torch.bfloat16: torch.int16, torch.float16: torch.int16}
 
 @dataclass
 class Operands:
-    """What a kernel reads for one tensor."""
+    """What a kernel reads for one tensor, or for several that are joined into one vector."""
 
     streams: Sequence[torch.Tensor]
-    scalars: torch.Tensor
+    # For joined tensors, a scalar may be a vector with an entry for each.
+    scalars: torch.Tensor | Sequence[torch.Tensor]
     units: Sequence[torch.Tensor]
     # The shape of the whole tensor, and where in it this rank's part lies.
     shape: tuple[int, ...]
     region: tuple[slice, ...]
     device: torch.device
+    # For joined tensors: the length of each, and the position of its first element in its whole.
+    lengths: Sequence[int] = ()
+    firsts: Sequence[int] = ()
+    # The caller has not made sure that the gate is open, since that would wait for a device.
+    gate_unread: bool = False
 
     @property
     def local_shape(self) -> tuple[int, ...]:
@@ -41,7 +48,10 @@ def run(kernel: Kernel, operands: Operands) -> tuple[list[torch.Tensor], list[to
     wanted = {*(i for _, i in kernel.stores), *(i for _, i, _ in kernel.reductions)}
     values = _evaluate(kernel, operands, wanted | {*kernel.results})
     shape = operands.local_shape
-    reductions = [_reduce(op, values[i].expand(shape), kept) for op, i, kept in kernel.reductions]
+    reductions = [
+        _reduce(op, values[i].expand(shape), kept, operands.lengths)
+        for op, i, kept in kernel.reductions
+    ]
     # A value that is merely loaded or chosen is the stream itself, which may be about to change.
     for i in {*(i for _, i in kernel.stores), *kernel.results}:
         if kernel.code[i].op in ("load", "where"):
@@ -50,8 +60,7 @@ def run(kernel: Kernel, operands: Operands) -> tuple[list[torch.Tensor], list[to
         target, value = _raw(operands.streams[stream]), values[i]
         if stream in kernel.blocked:
             value = _rows(value.expand(shape))[:, :: ir.BLOCK].reshape(target.shape)
-        if kernel.gated and not operands.scalars.is_cpu:
-            # Reading the gate would wait for the device. On the host, the caller has read it.
+        if kernel.gated and operands.gate_unread:
             value = torch.where(operands.scalars[0] != 0, value.to(target.dtype), target)
         target.copy_(value)
     return reductions, [values[i].expand(shape) for i in kernel.results]
@@ -100,7 +109,14 @@ def _leaf(instruction: Instruction, real: torch.dtype, operands: Operands) -> to
         return _raw(operands.streams[instruction.attr]).to(dtype)
     source: Any = operands.scalars if instruction.op == "scalar" else operands.units
     value: torch.Tensor = source[instruction.attr]
-    return value.to(dtype).to(operands.device, non_blocking=operands.device.type == "cuda")
+    value = value.to(dtype).to(operands.device, non_blocking=operands.device.type == "cuda")
+    return _per_element(value, operands) if operands.lengths and value.ndim else value
+
+
+def _per_element(values: torch.Tensor, operands: Operands) -> torch.Tensor:
+    """Repeats each joined tensor's value for all of its elements."""
+    lengths = torch.tensor(operands.lengths, device=operands.device)
+    return values.repeat_interleave(lengths, output_size=operands.shape[0])
 
 
 def _raw(tensor: torch.Tensor) -> torch.Tensor:
@@ -122,22 +138,33 @@ def _from_blocks(blocks: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
 
 
 def _index(operands: Operands) -> torch.Tensor:
+    if operands.lengths:
+        shifts = operands.firsts - (np.cumsum(operands.lengths) - operands.lengths)
+        shift = _per_element(torch.as_tensor(shifts, device=operands.device), operands)
+        return torch.arange(len(shift), device=operands.device) + shift
     index = torch.zeros((), dtype=torch.int64, device=operands.device)
     for size, part in zip(operands.shape, operands.region, strict=True):
         index = index[..., None] * size + torch.arange(part.start, part.stop, device=index.device)
     return index
 
 
-def _reduce(op: str, x: torch.Tensor, kept: tuple[int, ...]) -> torch.Tensor:
-    dims = tuple(dim for dim in range(x.ndim) if dim not in kept)
-    shape = [size if dim in kept else 1 for dim, size in enumerate(x.shape)]
+def _reduce(
+    op: str, x: torch.Tensor, kept: tuple[int, ...], lengths: Sequence[int] = ()
+) -> torch.Tensor:
+    """In fp64. Without kept dimensions, the result has one entry for each joined tensor."""
     x = (x.cpu() if x.is_mps else x).detach().to(torch.float64)
-    if x.numel() == 0:
-        return x.new_full(shape, -math.inf if op == "max" else 0.0)
+    x = x * x if op == "sumsq" else x
+    # On the CPU numpy sums, since torch's last bits depend on the number of threads.
+    if not kept and x.is_cpu:
+        starts = np.cumsum([0, *lengths[:-1]])
+        function = np.maximum if op == "max" else np.add
+        return torch.from_numpy(function.reduceat(x.reshape(-1).numpy(), starts))
+    if len(lengths) > 1:
+        counts = torch.tensor(lengths, device=x.device)
+        return torch.segment_reduce(x, "max" if op == "max" else "sum", lengths=counts, unsafe=True)
+    dims = tuple(dim for dim in range(x.ndim) if dim not in kept)
     if op == "max":
         return x.amax(dims, keepdim=True)
-    x = x * x if op == "sumsq" else x
     if x.is_cpu:
-        # torch's own sum depends on the number of threads in its last bits.
         return torch.as_tensor(x.numpy().sum(dims, keepdims=True), device="cpu")
     return x.sum(dims, keepdim=True)

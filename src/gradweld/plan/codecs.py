@@ -36,6 +36,9 @@ def coded(program: Program, dtypes: Mapping[str, torch.dtype], stochastic: bool)
     draws = _draws()
     for name, value in program.stores:
         dtype, rest = dtypes[name], _rest_of(name, dtypes)
+        if dtype in NARROW or dtype is torch.int8:
+            # A codec works on bits, which only kernels have, so it needs a value for each element.
+            value = ir.spread(value)
         if name != WEIGHT and dtype.is_floating_point and _reads(value, name):
             value = formats.floored(value, dtype)
         if rest is not None:

@@ -17,12 +17,12 @@ def is_free(program: Program) -> bool:
 
 
 def measured(program: Program, fresh: bool, guarded: bool) -> Program:
-    """Adds the output "squares" and, if `guarded`, closes the gate on a non-finite norm."""
+    """Adds the output "squares" and, if `guarded`, stops all work on a non-finite norm."""
     term = SQUARES if fresh else ir.const(0.0)
     norm = ir.make("total", (term,), NORM, "real", SCALAR)
     finite = ir.apply("lt", norm, ir.const(float("inf")))
     return replace(
         program,
         outputs=(*program.outputs, ("squares", term), ("norm", norm)),
-        gate=ir.apply("and", program.gate, finite) if guarded else program.gate,
+        finite=finite if guarded else program.finite,
     )

@@ -21,6 +21,8 @@ Dtypes = tuple[tuple[str, torch.dtype], ...]
 
 @dataclass(frozen=True, eq=False)
 class Round:
+    # Whether a parameter's work in this round is done at all.
+    gate: Node
     # Functions that run in torch before the pass, each with the pass that gives its tensors.
     calls: dict[Node, Pass]
     sweep: Pass | None
@@ -32,6 +34,8 @@ class Plan:
     program: Program
     rounds: tuple[Round, ...]
     write: int
+    # Whether a parameter's stores happen.
+    gate: Node
     # Gives the outputs that are whole tensors, just before the write.
     exports: Pass | None
 
@@ -49,6 +53,13 @@ class Plan:
     def reports(self) -> list[tuple[Any, Node]]:
         """The outputs that transforms asked for, as against the guard's."""
         return [(name, node) for name, node in self.program.outputs if isinstance(name, tuple)]
+
+    def measured(self, node: Node) -> Node:
+        """Whether all the passes that a small value depends on were made."""
+        under, condition = set(ir.walk([node], lambda n: n.op != "total")), self.program.active
+        for sweep in (sweep for sweep in self.passes if not under.isdisjoint(sweep.reductions)):
+            condition = ir.apply("and", condition, sweep.scalars[0])
+        return condition
 
     @cached_property
     def has_blocks(self) -> bool:
@@ -97,22 +108,28 @@ def _plan(
     def tensors(nodes: list[Node]) -> Pass:
         return kernel.build(real, dtypes, results=[n for n in nodes if n.extent is ELEMENT])
 
+    # The guard's verdict is known after round 0.
+    passed = ir.apply("and", program.active, program.finite)
+    writes = ir.apply("and", passed, program.gate)
     rounds = []
     for r in range(timeline.rounds):
         reductions = [node for node in times if placed.get(node) == r]
         stores = program.stores if r == write else ()
-        gate = program.gate if stores else None
-        sweep = kernel.build(real, dtypes, stores=stores, reductions=reductions, gate=gate)
+        gate = passed if r else program.active
+        sweep = kernel.build(
+            real, dtypes, stores=stores, reductions=reductions, gate=writes if stores else gate
+        )
         calls = [n for n in times if n.op == "call" and times[n] == 2 * r]
         rounds.append(
             Round(
+                gate=gate,
                 calls={node: tensors(list(node.args)) for node in calls},
                 sweep=sweep if stores or reductions else None,
                 totals=tuple(n for n in times if n.op == "total" and times[n] == 2 * r + 2),
             )
         )
     exports = tensors([node for _, node in program.outputs])
-    return Plan(program, tuple(rounds), write, exports if exports.kernel.results else None)
+    return Plan(program, tuple(rounds), write, writes, exports if exports.kernel.results else None)
 
 
 def _place_reductions(
@@ -121,7 +138,7 @@ def _place_reductions(
     """Gives each reduction the round, among those in time, in which it reads the least anew."""
     # The last round whose pass may still produce each node. Outputs may ride with the write.
     deadlines = {node: write for _, node in program.outputs}
-    for node in (program.gate, *(node for _, node in program.stores + program.small_stores)):
+    for node in program.write_inputs:
         deadlines[node] = write - 1
     for node in reversed(times):
         deadline = deadlines[node]

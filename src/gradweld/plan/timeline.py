@@ -73,8 +73,7 @@ class Timeline:
         return times
 
     def write_round(self, program: Program, times: Mapping[Node, int]) -> int:
-        needed = [program.gate, *(node for _, node in program.stores + program.small_stores)]
-        return max(self.write, *(round_at(times[node]) for node in needed))
+        return max(self.write, *(round_at(times[node]) for node in program.write_inputs))
 
     def _advance(self, programs: list[Program]) -> int:
         last = 0

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from torch.nn.modules.conv import _ConvNd
+
 from gradweld.errors import RecipeError
 from gradweld.ir import node as ir
-from gradweld.ir.program import Program, State
+from gradweld.ir.program import TRUE, Program, State
 from gradweld.recipe.arguments import Mark
 from gradweld.recipe.resolve import Recipe
 from gradweld.recipe.transform import Arguments, Definition, blamed, returned
-from gradweld.trace.frame import STEP, Frame, Phase, StateView, Trait
+from gradweld.trace.frame import STEP, Frame, StateView, Trait, Variant
 from gradweld.trace.value import Value
 
 Form = tuple[tuple[str, Any], ...]
@@ -39,6 +41,12 @@ def form_of(definition: Definition, values: Arguments) -> Form:
     return tuple((name, spec.form(values[name])) for name, spec in definition.arguments.items())
 
 
+def traits_of(owners: Iterable[type], partnered: bool) -> frozenset[Trait]:
+    convolution = any(issubclass(owner, _ConvNd) for owner in owners)
+    found = {Trait.PARTNERED: partnered, Trait.CONVOLUTION: convolution}
+    return frozenset(trait for trait, holds in found.items() if holds)
+
+
 def links_of(recipe: Recipe, signature: Signature) -> list[Link]:
     links, repeats = [], Counter[str]()
     for position, form in signature.links:
@@ -58,9 +66,9 @@ def links_of(recipe: Recipe, signature: Signature) -> list[Link]:
     return links
 
 
-def trace(recipe: Recipe, signature: Signature, phase: Phase, name: str) -> Program:
+def trace(recipe: Recipe, signature: Signature, variant: Variant, name: str) -> Program:
     """The program for one kind of call. `name` is a parameter to cite in errors."""
-    frame = Frame(signature.ndim, phase, signature.traits)
+    frame = Frame(signature.ndim, variant, signature.traits)
     links = links_of(recipe, signature)
 
     def run(hook: str, part: list[Link]) -> None:
@@ -69,28 +77,29 @@ def trace(recipe: Recipe, signature: Signature, phase: Phase, name: str) -> Prog
                 getattr(link.definition, hook)(frame, s, link.arguments)
 
     cut = next((i + 1 for i, link in enumerate(links) if link.definition.holds), 0)
-    if cut and phase.fresh:
+    if cut and variant.fresh:
         # Transforms before the accumulator see the gradient as the later ones will.
         run("prepare", links[cut:])
         run("apply", links[: cut - 1])
         run("suspend", links[cut:])
     run("apply", links[cut - 1 : cut] if cut else [])
-    if not (cut and phase.hold):
+    if not (cut and variant.hold):
         run("prepare", links[cut:])
         run("apply", links[cut:])
         run("finish", links)
         frame.write(STEP, frame.step)
-    return frame.program()
+    return replace(frame.program(), accumulates=cut > 0)
 
 
 def trace_view(recipe: Recipe, signature: Signature, name: str) -> Program | None:
     """A program whose one output is the weight to evaluate with, if any transform has one."""
-    frame = Frame(signature.ndim, Phase(), signature.traits)
+    frame = Frame(signature.ndim, Variant(), signature.traits)
     for link in reversed(links_of(recipe, signature)):
         if link.definition.view is not None:
             with _tracing(frame, link, name) as s:
                 weight = returned(link.definition.view(frame.p, s, **link.arguments), "a weight")
-            return replace(frame.program(), outputs=(("view", weight.node),))
+            outputs = (("view", weight.node),)
+            return replace(frame.program(), outputs=outputs, active=TRUE, gate=TRUE)
     return None
 
 

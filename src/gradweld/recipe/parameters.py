@@ -100,6 +100,20 @@ def clean(names: Sequence[str]) -> list[str]:
     return [".".join(path[replicated:]) for path in paths]
 
 
+def find(module: nn.Module, name: str) -> torch.Tensor | None:
+    """The parameter that `collect` would give this name now, if there is one."""
+    head, _, rest = name.partition(".")
+    if not rest and head in module._parameters:
+        return module._parameters[head]
+    if rest and (child := module._modules.get(head)) is not None:
+        if not isinstance(module, _REPLICATORS):
+            return find(child, rest)
+    for key, inner in module._modules.items():
+        if inner is not None and (key in _WRAPPER_SEGMENTS or isinstance(module, _REPLICATORS)):
+            return find(inner, name)
+    return None
+
+
 _Entry = tuple[str | None, torch.Tensor, type | None]
 
 

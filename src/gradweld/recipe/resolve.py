@@ -7,15 +7,12 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, TypeAlias
 
-from torch.nn.modules.conv import _ConvNd
-
 from gradweld.errors import RecipeError
 from gradweld.recipe.arguments import nearest
 from gradweld.recipe.directives import Freeze, Override
 from gradweld.recipe.parameters import Parameter, Source
 from gradweld.recipe.selectors import ByClass, ByClassName, ByName, everything
 from gradweld.recipe.transform import Definition, Stage, Transform, blamed
-from gradweld.trace.frame import Trait
 
 Entry = Transform | Freeze | Override
 RecipeLike: TypeAlias = Entry | Sequence["RecipeLike"]
@@ -28,12 +25,6 @@ class Member:
     parameter: Parameter
     chain: tuple[int, ...]
     partner: Parameter | None = None
-
-    @property
-    def traits(self) -> frozenset[Trait]:
-        convolution = any(issubclass(owner, _ConvNd) for owner in self.parameter.owners)
-        found = {Trait.PARTNERED: self.partner is not None, Trait.CONVOLUTION: convolution}
-        return frozenset(trait for trait, holds in found.items() if holds)
 
 
 @dataclass(eq=False)
@@ -83,6 +74,8 @@ class Recipe:
         self.rules = {i: t for i, t in self.transforms.items() if t.definition.stage is Stage.RULE}
         holders = [i for i, t in self.transforms.items() if t.definition.holds]
         self.holder = holders[0] if holders else None
+        self.periodic = self._overriding("due")
+        self.with_initial = self._overriding("initial")
         if len(holders) > 1:
             raise RecipeError("a recipe takes one accumulate. For nested ones, multiply their k")
         if sum(transform.definition.records for transform in self.transforms.values()) > 1:
@@ -116,6 +109,11 @@ class Recipe:
             problem = _problem(position, entry, coverage)
             if problem:
                 raise RecipeError(f"{entry!r}: {problem}")
+
+    def _overriding(self, hook: str) -> dict[int, Transform]:
+        """The transforms that have a hook of their own, so that others need not be asked."""
+        default, pairs = getattr(Definition, hook), self.transforms.items()
+        return {i: t for i, t in pairs if getattr(type(t.definition), hook) is not default}
 
     def _check_order(self) -> None:
         given = list(self.transforms.values())

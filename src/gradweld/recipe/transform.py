@@ -118,6 +118,10 @@ class Definition:
     def check(self, arguments: Arguments) -> None:
         """Refuses what the arguments' annotations cannot."""
 
+    def as_given(self, arguments: Arguments) -> Arguments:
+        """A transform's arguments, as a user could pass them to make it again."""
+        return arguments
+
     def selector(self, arguments: Arguments, on: Selector | None) -> Selector:
         """What the transform acts on, given the user's `on=`."""
         return self.on if on is None else on

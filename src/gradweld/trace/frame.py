@@ -13,13 +13,23 @@ import torch
 from gradweld.errors import RecipeError
 from gradweld.ir import node as ir
 from gradweld.ir.node import ELEMENT, SCALAR, Kind, Node
-from gradweld.ir.program import CALL_WEIGHT, GRADIENT, PARTNER, SCALE, WEIGHT, Call, Program, State
+from gradweld.ir.program import (
+    CALL_WEIGHT,
+    GRADIENT,
+    HAS_GRADIENT,
+    PARTNER,
+    SCALE,
+    WEIGHT,
+    Call,
+    Program,
+    State,
+)
 from gradweld.trace.value import Number, Value, real, truth
 
 STEP = State("step", SCALAR)
 
 
-class Phase(NamedTuple):
+class Variant(NamedTuple):
     """What kind of call a program is for."""
 
     # A gradient arrived in this call. Without one, only what `accumulate` holds is applied.
@@ -40,14 +50,15 @@ class Trait(Enum):
 class Frame:
     """`g` and `p` are the gradient and the weight as the transforms so far have left them."""
 
-    def __init__(self, ndim: int, phase: Phase, traits: frozenset[Trait]) -> None:
+    def __init__(self, ndim: int, variant: Variant, traits: frozenset[Trait]) -> None:
         self.traits = traits
         self.ndim = ndim
-        self.phase = phase
+        self.variant = variant
         self.before = self.p = Value(ir.load(WEIGHT))
         self.g = Value(ir.load(GRADIENT)) * Value(SCALE)
         # Another parameter's weight, read after that one's update.
         self.partner = Value(ir.load(PARTNER)) if Trait.PARTNERED in traits else None
+        self.active = Value(HAS_GRADIENT) == int(variant.fresh)
         self.gate = Value(CALL_WEIGHT) > 0
         self.states: dict[State, Value] = {}
         self.outputs: dict[Hashable, Node] = {}
@@ -89,7 +100,7 @@ class Frame:
     @property
     def due(self) -> bool:
         """Whether it is the turn of the transform that is being traced."""
-        return self._position in self.phase.due
+        return self._position in self.variant.due
 
     def sum_along(self, x: Value, dim: int) -> Value:
         return Value(ir.reduce("sum", real(x), tuple(d for d in range(self.ndim) if d != dim)))
@@ -135,6 +146,7 @@ class Frame:
             stores=tuple(stores),
             small_stores=tuple((s.key, node) for s, node in changed if s.extent is not ELEMENT),
             outputs=tuple(self.outputs.items()),
+            active=self.active.node,
             gate=self.gate.node,
         )
 

@@ -5,7 +5,8 @@ import math
 import torch
 
 from gradweld import ops
-from gradweld.ir.program import CALL_WEIGHT, EPSILON, HELD, HELD_WEIGHT
+from gradweld.ir.node import SCALAR
+from gradweld.ir.program import CALL_WEIGHT, EPSILON, HELD_WEIGHT, State
 from gradweld.recipe.arguments import Count
 from gradweld.recipe.stages import Gradient, defines
 from gradweld.trace.frame import StateView, current
@@ -18,7 +19,7 @@ class Accumulator(Gradient):
     exclusive = holds = True
 
 
-@defines(Accumulator, "accumulated", HELD)
+@defines(Accumulator, "accumulated", State("accumulated_calls", SCALAR))
 def accumulate(g: Value, p: Value, s: StateView, k: Count, average: bool = True) -> Value:
     """Accumulates gradients over k calls of `step()`, and updates on every k-th call.
 
@@ -30,11 +31,14 @@ def accumulate(g: Value, p: Value, s: StateView, k: Count, average: bool = True)
     """
     frame, weight = current(), Value(CALL_WEIGHT)
     total = s.accumulated
-    if frame.phase.fresh:
+    if frame.variant.fresh:
         # Finite gradients have passed the guard, and a clip would make NaN of an infinite sum.
         largest = ops.where(Value(EPSILON) < _FP32.eps, math.inf, _FP32.max)
         total = ops.clamp(total + (weight * g if average else g), -largest, largest)
-    if frame.phase.hold:
+    else:
+        # A parameter without a gradient in this call is updated if it had one in an earlier call.
+        frame.active &= s.accumulated_calls > 0
+    if frame.variant.hold:
         s.accumulated, s.accumulated_calls = total, s.accumulated_calls + 1
         return total
     s.accumulated = s.accumulated_calls = 0

@@ -51,6 +51,9 @@ class _Monitor(Gradient):
                 )
         return replace(transform, arguments={**transform.arguments, "to": sinks})
 
+    def as_given(self, arguments: Arguments) -> Arguments:
+        return {**arguments, "to": arguments["to"] and arguments["to"].each}
+
     def finish(self, frame: Frame, s: StateView, arguments: Arguments) -> None:
         size = ops.norm(frame.before)
         frame.output("weight_norm", size)

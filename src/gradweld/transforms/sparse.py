@@ -12,12 +12,12 @@ from gradweld.errors import RecipeError
 from gradweld.ir import noise
 from gradweld.ir.node import ELEMENT
 from gradweld.ir.program import UPDATES, State
-from gradweld.ranks import shards
 from gradweld.recipe.arguments import Count, Fraction, Mark
 from gradweld.recipe.parameters import Parameter
 from gradweld.recipe.selectors import Selector, everything, matrices, named
 from gradweld.recipe.stages import Constraint, defines
 from gradweld.recipe.transform import Arguments
+from gradweld.tensors import dtensor
 from gradweld.trace.frame import Frame, StateView, current
 from gradweld.trace.value import Value
 
@@ -68,7 +68,7 @@ class _Sparse(Constraint):
     def initial(self, arguments: Arguments, parameter: Parameter, seed: int) -> Arguments:
         if (mask := _given(arguments, parameter)) is not None:
             return {"mask": mask}
-        weight, block = shards.whole(parameter.tensor).cpu(), arguments["block"]
+        weight, block = dtensor.whole(parameter.tensor).cpu(), arguments["block"]
         empty = _pooled(weight, block) == 0
         generator = torch.Generator("cpu").manual_seed(parameter.identity(seed))
         order = torch.randperm(len(empty), generator=generator, device="cpu")
@@ -80,8 +80,8 @@ class _Sparse(Constraint):
 
     def begin(self, weight: torch.Tensor, state: Mapping[str, Any]) -> None:
         # A weight that is already as sparse may be a resumed one, whose mask is yet to be loaded.
-        if shards.whole(weight).count_nonzero() > shards.whole(state["mask"]).count_nonzero():
-            shards.local(weight).masked_fill_(~shards.local(state["mask"]), 0)
+        if dtensor.whole(weight).count_nonzero() > dtensor.whole(state["mask"]).count_nonzero():
+            dtensor.local(weight).masked_fill_(~dtensor.local(state["mask"]), 0)
 
     def due(self, arguments: Arguments, updates: int) -> bool:
         running = arguments["until"] is None or updates + 1 < arguments["until"]

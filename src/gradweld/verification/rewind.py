@@ -5,60 +5,59 @@ from __future__ import annotations
 import copy
 import random
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 import torch
 
-from gradweld.launch.result import Result
-from gradweld.ranks import shards
-from gradweld.step import checkpoint
-from gradweld.step.engine import Engine
-from gradweld.step.ledger import Ledger
+from gradweld.checkpoint.save import save
+from gradweld.engine import Engine
+from gradweld.outcome import Outcomes
+from gradweld.tensors import dtensor
 
 
-class _Scratch(Ledger):
-    """Books that neither the monitor nor the user hears of."""
+class _Silent(Outcomes):
+    """Counts the trial's steps, without a warning or an error for a skipped one."""
 
-    def announce(self, results: Sequence[Result]) -> None:
+    def announce(self) -> None:
         pass
 
 
 @contextmanager
 def rewound(engine: Engine) -> Iterator[dict[torch.Tensor, torch.Tensor]]:
     """Starts without gradients. It yields this rank's part of each tensor as it was."""
-    roster = engine.roster
-    roster.peers.wrappers.reshard()
-    tensors = [parameter.tensor for parameter in roster.parameters]
-    if roster.model is not None:
-        tensors += [*roster.model.parameters(), *roster.model.buffers()]
-    values = {tensor: shards.local(tensor).detach().clone() for tensor in dict.fromkeys(tensors)}
+    table = engine.table
+    table.topology.wrappers.reshard()
+    tensors = [parameter.tensor for parameter in table.parameters]
+    if table.model is not None:
+        tensors += [*table.model.parameters(), *table.model.buffers()]
+    values = {tensor: dtensor.local(tensor).detach().clone() for tensor in dict.fromkeys(tensors)}
     devices = sorted({value.device.index for value in values.values() if value.is_cuda})
     with _optimizer_kept(engine), _gradients_aside(engine, list(values)), _generators_kept(devices):
         try:
             yield values
         finally:
-            roster.peers.wrappers.reshard()
+            table.topology.wrappers.reshard()
             for tensor, value in values.items():
-                shards.local(tensor).detach().copy_(value)
+                dtensor.local(tensor).detach().copy_(value)
             torch.clear_autocast_cache()
 
 
 @contextmanager
 def _optimizer_kept(engine: Engine) -> Iterator[None]:
-    engine.inputs(advance=False)
-    state = copy.deepcopy(checkpoint.save(engine.roster))
-    groups = [dict(group) for group in engine.roster.param_groups]
+    engine.refresh(advance=False)
+    state = copy.deepcopy(save(engine.table))
+    groups = [dict(group) for group in engine.table.param_groups]
     own, window = dict(vars(engine)), dict(vars(engine.window))
-    engine.ledger = _Scratch(engine.roster)
+    engine.outcomes = _Silent(engine.table.settings, engine.table.progress, monitor=None)
     try:
         yield
     finally:
-        engine.ledger.pending = None
+        engine.outcomes.pending = None
         with warnings.catch_warnings(action="ignore"):
             engine.load(state, strict=True, hyperparameters=True)
-        for group, old in zip(engine.roster.param_groups, groups, strict=True):
+        for group, old in zip(engine.table.param_groups, groups, strict=True):
             group.update(old)
         vars(engine).update(own)
         vars(engine.window).update(window, _hook=engine.window._hook)
@@ -68,7 +67,7 @@ def _optimizer_kept(engine: Engine) -> Iterator[None]:
 def _gradients_aside(engine: Engine, tensors: list[torch.Tensor]) -> Iterator[None]:
     gradients = {tensor: tensor.grad for tensor in tensors if tensor.requires_grad}
     # DDP writes into its buckets whether or not their views are still the gradients.
-    bucketed = any(ddp.gradient_as_bucket_view for ddp in engine.roster.peers.wrappers.ddp)
+    bucketed = engine.table.topology.wrappers.uses_buckets
     copies = [(g, g.clone()) for g in gradients.values() if bucketed and g is not None]
     try:
         for tensor in gradients:

@@ -10,9 +10,8 @@ from typing import Any
 import torch
 
 from gradweld.errors import RecipeError
-from gradweld.launch.tally import Tally
 from gradweld.optimizer import Optimizer
-from gradweld.step.marks import Gradients
+from gradweld.params.memory import Gradients
 from gradweld.verification.rewind import rewound
 
 # This rank's part of a tensor for each parameter, by its number, in fp64 on the host.
@@ -32,13 +31,13 @@ class Trial:
     drew: bool = False
     dtypes: set[torch.dtype] = field(default_factory=set)
 
-    def see(self, gradients: Gradients, scale: float, tally: Tally) -> None:
-        self.weights.append(float(tally.call_weight))
-        self.declared |= tally.weight is not None
+    def see(self, gradients: Gradients, scale: float, weight: float, declared: bool) -> None:
+        self.weights.append(weight)
+        self.declared |= declared
         factor = scale * (self.weights[-1] if self.average else 1)
         for number, gradient in enumerate(gradients):
             if gradient is not None:
-                term = gradient.detach().to_dense().cpu().double() * factor
+                term = gradient.detach().cpu().double() * factor
                 self.sums[number] = self.sums[number] + term if number in self.sums else term
 
     def gradient(self) -> Parts:
@@ -48,10 +47,10 @@ class Trial:
 
 def run(optimizer: Optimizer, loop: Callable[[Any], object], batches: list[Any]) -> Trial:
     engine = optimizer._engine
-    roster = engine.roster
-    trial = Trial(roster.settings.average)
-    with rewound(engine) as before, _noting_dtypes(roster.model, trial.dtypes):
-        generators, updates, skips = _generators(), roster.progress.updates, roster.progress.skips
+    table = engine.table
+    trial = Trial(table.settings.average)
+    with rewound(engine) as before, _noting_dtypes(table.model, trial.dtypes):
+        generators, updates, skips = _generators(), table.progress.updates, table.progress.skips
         engine.observer = trial.see
         loop(batches)
         if not trial.weights:
@@ -66,10 +65,10 @@ def run(optimizer: Optimizer, loop: Callable[[Any], object], batches: list[Any])
             raise RecipeError("verify(): the batch has weight 0, so there is nothing to compare")
         trial.updates = engine.report.updates - updates
         trial.drew = not all(map(torch.equal, generators, _generators()))
-        for slot in roster.slots:
-            after = slot.local.detach().cpu().double()
-            trial.change[slot.number] = after - before[slot.tensor].cpu()
-            trial.dtypes.add(slot.tensor.dtype)
+        for param in table.params:
+            after = param.local.detach().cpu().double()
+            trial.change[param.number] = after - before[param.tensor].cpu()
+            trial.dtypes.add(param.tensor.dtype)
     return trial
 
 

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch.utils import _pytree
 
+from gradweld.distributed.topology import Topology
+from gradweld.engine import Engine
 from gradweld.errors import RecipeError
 from gradweld.optimizer import Optimizer
-from gradweld.ranks.peers import Peers
-from gradweld.step.engine import Engine
 from gradweld.verification import trial
 from gradweld.verification.trial import Parts, Trial
 
@@ -26,17 +26,22 @@ _NARROW_TOLERANCE = 3e-2
 class Verification:
     """The split run against the whole one. It is true if they agree."""
 
-    #: Relative L2 errors, over all parameters and ranks, of the gradient and the weight change.
     gradient_error: float
+    """The relative L2 error of the gradient, over all parameters and ranks."""
     update_error: float
-    #: The limit for the gradient. That for the update is its square root, since a rule like
-    #: Adam magnifies the rounding in gradients that are near zero.
+    """The same for the change in the weights."""
     tolerance: float
-    #: What is likely to be wrong, if they do not agree.
+    """The limit for the gradient's error.
+
+    That for the update is its square root, since a rule like Adam magnifies the rounding in
+    gradients that are near zero.
+    """
     causes: tuple[str, ...] = ()
+    """What is likely to be wrong, if they do not agree."""
 
     @property
     def ok(self) -> bool:
+        """Whether both errors are within their limits."""
         return self.gradient_error <= self.tolerance and self.update_error <= self.tolerance**0.5
 
     def __bool__(self) -> bool:
@@ -66,10 +71,10 @@ def verify(
     were; a torch scheduler is not, so keep it out of `loop`.
     """
     engine = optimizer._engine
-    peers = engine.roster.peers
+    topology = engine.table.topology
     engine.refuse_if_swapped("verify()")
-    peers.check_known("verify()")
-    if peers.stages.size > 1:
+    topology.check_known("verify()")
+    if topology.stages.size > 1:
         raise RecipeError(
             "verify() cannot run a pipeline, whose schedule is fixed to one shape of batch. "
             "Verify the same loss on the unsplit model"
@@ -79,20 +84,20 @@ def verify(
             "verify() cannot see the gradients that update_in_backward=True frees. Verify the "
             "loop with an optimizer that is built without it"
         )
-    engine.ledger.settle()
-    if engine.window.is_open or engine.roster.progress.held_calls:
+    engine.outcomes.settle()
+    if engine.window.is_open or engine.table.progress.held_calls:
         raise RecipeError("verify() needs a fresh window. Call it before a window's first batch")
     micro_batches = list(micro_batches)
     if whole is None:
-        whole = _whole(peers, micro_batches)
+        whole = _whole(topology, micro_batches)
 
-    split, replicas = trial.run(optimizer, loop, micro_batches), peers.replicas
+    split, replicas = trial.run(optimizer, loop, micro_batches), topology.replicas
     # Every replica runs the whole batch, which must still count only once.
-    peers.replicas = 1
+    topology.replicas = 1
     try:
         joined = trial.run(optimizer, loop, [whole])
     finally:
-        peers.replicas = replicas
+        topology.replicas = replicas
     gradient, factor = _compare(engine, split.gradient(), joined.gradient())
     update, _ = _compare(engine, split.change, joined.change)
     if tolerance is None:
@@ -106,10 +111,10 @@ def verify(
     return replace(result, causes=tuple(causes))
 
 
-def _whole(peers: Peers, micro_batches: list[Any]) -> Any:
-    everyone = peers.group.gather(micro_batches)
+def _whole(topology: Topology, micro_batches: list[Any]) -> Any:
+    everyone = topology.group.gather(micro_batches)
     # The ranks of one tensor-parallel replica hold the same data.
-    copies = len(everyone) // (peers.replicas or len(everyone))
+    copies = len(everyone) // (topology.replicas or len(everyone))
     if sum(map(len, everyone)) < 2 * copies:
         raise RecipeError("verify() has nothing to compare. Give it two or more micro-batches")
     if copies > 1:
@@ -139,11 +144,11 @@ def _joined(batches: list[Any]) -> Any:
 
 def _compare(engine: Engine, found: Parts, wanted: Parts) -> tuple[float, float | None]:
     """The relative error, and the factor between the two if they point the same way."""
-    group, products = engine.roster.peers.group, np.zeros(4)
-    for slot in engine.roster.slots:
-        a, b = (each.get(slot.number, torch.zeros(())) for each in (found, wanted))
+    group, products = engine.table.topology.group, np.zeros(4)
+    for param in engine.table.params:
+        a, b = (each.get(param.number, torch.zeros(())) for each in (found, wanted))
         terms = ((a - b) ** 2, a * a, b * b, a * b)
-        products += [float(term.sum()) / (group.size // slot.parts) for term in terms]
+        products += [float(term.sum()) / (group.size // param.placement.parts) for term in terms]
     error, own, size, cross = group.reduce(products)
     parallel = own * size > 0 and cross > 0.99999 * math.sqrt(own * size)
     relative = math.sqrt(error / size) if size else math.inf if error else 0.0
@@ -153,7 +158,7 @@ def _compare(engine: Engine, found: Parts, wanted: Parts) -> tuple[float, float 
 def _in_the_update(engine: Engine, split: Trial, same_gradient: bool) -> Iterator[str]:
     if split.updates > 1:
         yield f"the loop made {split.updates} updates, not one. Step once, or use gw.accumulate"
-    elif same_gradient and engine.roster.recipe.holder is not None:
+    elif same_gradient and engine.table.recipe.holder is not None:
         yield "a transform before gw.accumulate sees each micro-batch alone. Move it behind"
     elif same_gradient:
         yield "the loop writes to the weights, or the rule magnifies the gradient's rounding"
@@ -162,7 +167,7 @@ def _in_the_update(engine: Engine, split: Trial, same_gradient: bool) -> Iterato
 def _in_the_gradient(
     engine: Engine, split: Trial, joined: Trial, factor: float | None, explained: bool
 ) -> list[str]:
-    model, causes = engine.roster.model, []
+    model, causes = engine.table.model, []
     modules = [] if model is None else [(n, m) for n, m in model.named_modules() if m.training]
     if split.drew:
         causes.append("dropout, or other randomness in the loop. Call model.eval() for this check")
@@ -179,7 +184,7 @@ def _in_the_gradient(
             "unweighted means: each micro-batch counts the same, whatever its size. Write "
             "opt.backward(loss, weight=number_of_items)"
         )
-    elif engine.roster.peers.replicas and not math.isclose(parts, whole, rel_tol=1e-6):
+    elif engine.table.topology.replicas and not math.isclose(parts, whole, rel_tol=1e-6):
         causes.append(
             f"the micro-batches weigh {parts:g} and the whole {whole:g}: a zero_grad() inside the "
             "window, a weight that is no count of items, or other data in `whole`"

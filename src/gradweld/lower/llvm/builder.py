@@ -88,6 +88,16 @@ class Builder:
             self.do(f"br {condition}, label %{label}, label %{otherwise}")
 
     @contextmanager
+    def when(self, condition: Typed) -> Iterator[None]:
+        """Runs the enclosed code only if the condition holds."""
+        body, after = self.fresh(), self.fresh()
+        self.branch(body, condition, after)
+        self.block(body)
+        yield
+        self.branch(after)
+        self.block(after)
+
+    @contextmanager
     def loop(self, stop: Typed, step: int, carried: Sequence[Typed] = ()) -> Iterator[Loop]:
         """Counts from 0 to `stop`, passing the `carried` values from one turn to the next."""
         head, body, after = (self.fresh() for _ in range(3))

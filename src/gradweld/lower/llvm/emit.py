@@ -20,12 +20,20 @@ from gradweld.plan.kernel import Instruction
 
 # The same on every machine, since it fixes the order of a sum. LLVM splits it to fit registers.
 LANES = 16
-# Bytes to prefetch ahead. The hardware's own prefetcher stops at each page and each new tensor.
-_AHEAD = 2048
 
 
-def module(walk: Walk) -> str:
-    return _Emitter(walk).emit()
+def module(walk: Walk, cpu: str = "") -> str:
+    """The kernel's IR, tuned for the processor that LLVM calls `cpu`."""
+    return _Emitter(walk, prefetch_distance(cpu)).emit()
+
+
+def prefetch_distance(cpu: str) -> int:
+    """How many bytes ahead to prefetch.
+
+    The hardware's own prefetcher stops at each page and each new tensor. AMD's Zen is fastest with
+    a shorter distance than Intel's Xeon.
+    """
+    return 512 if cpu.startswith("znver") else 2048
 
 
 class _Place(NamedTuple):
@@ -38,8 +46,9 @@ class _Place(NamedTuple):
 
 
 class _Emitter:
-    def __init__(self, walk: Walk) -> None:
+    def __init__(self, walk: Walk, ahead: int) -> None:
         self.walk = walk
+        self.ahead = ahead
         self.kernel = walk.kernel
         # With int8 state, a vector is a block.
         self.lanes = BLOCK if self.kernel.blocked else LANES
@@ -109,11 +118,10 @@ class _Emitter:
         smalls = []
         for n in range(len(along)):
             address, step = words[self.walk.small(n) : self.walk.small(n) + 2]
-            entry = self.real if n < self.units else "double"
-            smalls.append(b.offset(entry, b.pointer(address), b.binary("mul", line, step)))
+            smalls.append(b.offset("double", b.pointer(address), b.binary("mul", line, step)))
         for i, instruction in enumerate(kernel.code):
             if instruction.op == "unit" and not along[instruction.attr]:
-                value = b.load(self.real, smalls[instruction.attr])
+                value = b.load("double", smalls[instruction.attr])
                 self.steady[i] = b.splat(b.convert(value, self.types[instruction.kind]))
         index = stepped(words[chunks.INDEX], words[chunks.INDEX_PER_LINE])
         place = _Place(streams, smalls, index, words[chunks.INDEX_PER_ELEMENT])
@@ -200,11 +208,11 @@ class _Emitter:
             dtype = self.kernel.streams[instruction.attr]
             entry, base = SCALAR_TYPES[dtype], place.streams[instruction.attr]
         else:
-            entry, base = self.real, place.smalls[instruction.attr]
+            entry, base = "double", place.smalls[instruction.attr]
         address = b.offset(entry, base, at)
         if mask is None and instruction.op == "load":
             size = self.lanes * self.kernel.streams[instruction.attr].itemsize
-            for ahead in range(_AHEAD, _AHEAD + size, 64):
+            for ahead in range(self.ahead, self.ahead + size, 64):
                 b.prefetch(b.offset("i8", address, ahead))
         value = b.load(b.vector(entry), address, mask)
         return b.convert(value, self.types[instruction.kind])

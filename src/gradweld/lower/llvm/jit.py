@@ -42,7 +42,7 @@ def host() -> Target:
 
 @functools.lru_cache(maxsize=256)
 def compile(walk: Walk, target: Target) -> Compiled:
-    return assemble(emit.module(walk), target)
+    return assemble(emit.module(walk, target.cpu), target)
 
 
 def assemble(text: str, target: Target) -> Compiled:

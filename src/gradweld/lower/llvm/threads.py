@@ -24,7 +24,7 @@ def run(kernel: Compiled, job: int, threads: int) -> None:
     """Calls the kernel on `threads` threads, this one among them, and waits for all."""
     if threads <= 1:
         kernel.function(job)
-    elif not _forked and (parallel := openmp()) is not None:
+    elif (parallel := usable_openmp()) is not None:
         parallel(kernel.address, job, threads, 0)
     else:
         # Futures of our own: a `submit` that fails may still have queued its task.
@@ -43,6 +43,11 @@ def _help(helper: Future[None], kernel: Compiled, job: int) -> None:
     if helper.set_running_or_notify_cancel():
         kernel.function(job)
         helper.set_result(None)
+
+
+def usable_openmp() -> Any:
+    """`openmp()`, or None in a forked child, which lacks the threads that OpenMP waits for."""
+    return None if _forked else openmp()
 
 
 @functools.cache

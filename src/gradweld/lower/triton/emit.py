@@ -93,8 +93,8 @@ class _Emitter:
             first = "block" if n in kernel.blocked else "start"
             self._write(f"address{n} = base{n} + {first} * {dtype.itemsize}")
         for n in range(len(walk.along)):
-            entry, column = self.real if n < self.units else "tl.float64", walk.small(n)
-            pointer = f"{_word(column)}.to(tl.pointer_type({entry}))"
+            column = walk.small(n)
+            pointer = f"{_word(column)}.to(tl.pointer_type(tl.float64))"
             self._write(f"small{n} = {pointer} + line * {_word(column + 1)}")
         for i, instruction in enumerate(kernel.code):
             if instruction.op == "unit" and not walk.along[instruction.attr]:

@@ -50,7 +50,7 @@ def _outcomes(walk: Walk, device: torch.device) -> tuple[list[torch.Tensor], lis
     kept = [(1,) if along else (0,) for along in walk.along]
     sizes = [(1, shape[1]) if along else (_LINES, 1) for along in walk.along]
     count, scalars = len(kernel.units), draw(kernel.scalars + 1)
-    smalls = [draw(*size).to(kernel.real) for size in sizes[:count]]
+    smalls = [draw(*size) for size in sizes[:count]]
     for size, (op, _, _) in zip(sizes[count:], kernel.reductions, strict=True):
         smalls.append(draw(*size).fill_(-math.inf if op == "max" else 0.0))
 

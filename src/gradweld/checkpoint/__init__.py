@@ -1,0 +1,1 @@
+"""Saving and loading: state dicts, and pickles of whole optimizers."""

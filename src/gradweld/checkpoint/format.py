@@ -1,0 +1,144 @@
+"""Reading a checkpoint's structure, ours or torch's, and matching its parameters to ours."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from gradweld.errors import CheckpointError
+from gradweld.params.param import TrainedParam
+from gradweld.params.progress import FORMAT, Progress
+from gradweld.params.table import PROGRESS, RULE, ParamTable
+from gradweld.recipe.parameters import clean
+
+
+class Entry(NamedTuple):
+    """One parameter in a checkpoint."""
+
+    name: str
+    group: Mapping[str, Any]
+    # None if the checkpoint lists the parameter without any entry in its state.
+    state: Mapping[str, Any] | None
+
+
+class Saved:
+    def __init__(self, checkpoint: Any) -> None:
+        self.groups, states = _sections(checkpoint)
+        # None for a checkpoint of torch's.
+        self.progress = _progress(self.groups)
+        if any(group.keys() == {"params"} and group["params"] for group in self.groups):
+            raise CheckpointError(
+                "a group of the checkpoint has no values. In a distributed checkpoint, pipeline "
+                "stages overwrite each other's: save and load with "
+                "StateDictOptions(flatten_optimizer_state_dict=True)"
+            )
+        keys = [key for group in self.groups for key in group["params"]]
+        for key in states.keys() - keys:
+            raise CheckpointError(f"the checkpoint has state for {key!r}, which is in no group")
+        # torch.distributed.checkpoint puts names in place of the numbers.
+        names = keys if all(isinstance(key, str) for key in keys) else self._names()
+        self.named = names is not None
+        owners = [group for group in self.groups for _ in group["params"]]
+        self.entries = [
+            Entry(name, group, states.get(key))
+            for name, group, key in zip(names or (f"#{k}" for k in keys), owners, keys, strict=True)
+        ]
+
+    def match(self, table: ParamTable) -> tuple[dict[TrainedParam, Entry], list[Entry]]:
+        """The entry of each of our parameters that has one, and the entries that are left."""
+        if not (self.named and table.named):
+            return dict(zip(self._by_position(table), self.entries, strict=True)), []
+        params = {name: param for param in table.params for name in param.source.names}
+        matched: dict[TrainedParam, Entry] = {}
+        left = []
+        for entry, bare in zip(self.entries, clean([e.name for e in self.entries]), strict=True):
+            param = params.get(entry.name) or params.get(bare)
+            if param is None:
+                left.append(entry)
+            elif param not in matched or not matched[param].state:
+                matched[param] = entry
+            elif entry.state:
+                left.append(entry)
+        return matched, left
+
+    def _names(self) -> list[str] | None:
+        if not all("param_names" in group for group in self.groups):
+            return None
+        for group in self.groups:
+            names = group["param_names"]
+            if not _is_list_of(names, str) or len(names) != len(group["params"]):
+                raise CheckpointError("the checkpoint is damaged: param_names do not fit params")
+        return [name for group in self.groups for name in group["param_names"]]
+
+    def _by_position(self, table: ParamTable) -> list[TrainedParam]:
+        ours = [len(group.params) for group in table.groups]
+        theirs = [len(group["params"]) for group in self.groups]
+        if ours == theirs:
+            return table.params
+        if theirs == [len(table.params)]:
+            # One group is in the order of model.parameters(), which overrides have regrouped.
+            params = {param.source: param for param in table.params}
+            return [params[parameter] for parameter in table.parameters if parameter in params]
+        raise CheckpointError(
+            "without names on both sides a checkpoint is matched by position, but its groups hold "
+            f"{theirs} parameters and this optimizer's hold {ours}"
+        )
+
+
+def _sections(checkpoint: Any) -> tuple[Sequence[Mapping[str, Any]], Mapping[Any, Any]]:
+    if not isinstance(checkpoint, Mapping):
+        raise CheckpointError(
+            f"expected an optimizer's state dict; got {type(checkpoint).__name__}"
+        )
+    for key in ("state", "param_groups"):
+        if key not in checkpoint:
+            raise CheckpointError(
+                f"this is not an optimizer's state dict, or it is truncated: it has no {key!r}. "
+                f"Its keys begin {list(checkpoint)[:4]}"
+            )
+    groups, states = checkpoint["param_groups"], checkpoint["state"]
+    if not (
+        isinstance(groups, list | tuple)
+        and all(isinstance(g, Mapping) and _is_list_of(g.get("params"), int | str) for g in groups)
+        and isinstance(states, Mapping)
+        and all(isinstance(state, Mapping) for state in states.values())
+    ):
+        raise CheckpointError("the checkpoint is damaged: its groups or state are not torch's kind")
+    for record in (group[RULE] for group in groups if RULE in group):
+        if not (
+            isinstance(record, Mapping)
+            and isinstance(record.get("name"), str)
+            and isinstance(record.get("declared", {}), Mapping)
+            and _is_list_of(record.get("int8", ()), str)
+        ):
+            raise CheckpointError(f"the checkpoint is damaged: its {RULE} is {record!r}")
+    return groups, states
+
+
+def _is_list_of(value: Any, kind: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(item, kind) for item in value)
+
+
+def _progress(groups: Sequence[Mapping[str, Any]]) -> Progress | None:
+    records = [group[PROGRESS] for group in groups if PROGRESS in group]
+    for record in records:
+        version = record.get("format") if isinstance(record, Mapping) else None
+        if not isinstance(version, int):
+            raise CheckpointError(f"the checkpoint is damaged: its format is {version!r}")
+        if version > FORMAT:
+            raise CheckpointError(
+                f"the checkpoint has format {version}, which is newer than this gradweld's "
+                f"{FORMAT}. Upgrade gradweld"
+            )
+        for field in dataclasses.fields(Progress):
+            value = record.get(field.name) if version == FORMAT else None
+            kinds = int if field.type == "int" else int | float
+            if not isinstance(value, kinds) or not 0 <= value < math.inf:
+                raise CheckpointError(f"the checkpoint is damaged: its {field.name} is {value!r}")
+    if not records:
+        return None
+    return Progress(
+        **{field.name: records[0][field.name] for field in dataclasses.fields(Progress)}
+    )

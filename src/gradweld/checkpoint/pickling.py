@@ -1,0 +1,173 @@
+"""A whole optimizer as plain data, for `pickle` and `copy.deepcopy`.
+
+The data holds tensors, the user's own objects and built-in types, and no internal class, so the
+inside can change without stranding a pickle. It has the groups as they were resolved: the model
+may be only half unpickled when the optimizer is, and cannot be looked at again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from gradweld.checkpoint import recipes
+from gradweld.distributed.collectives import Ranks
+from gradweld.distributed.topology import Topology
+from gradweld.distributed.wrappers import Wrappers
+from gradweld.engine import Engine
+from gradweld.errors import CheckpointError, RecipeError
+from gradweld.observe.report import Report
+from gradweld.observe.stats import Stats
+from gradweld.params.groups import Group
+from gradweld.params.param import TrainedParam
+from gradweld.params.table import PROGRESS, ParamTable
+from gradweld.recipe.parameters import Parameter
+from gradweld.recipe.resolve import Recipe
+from gradweld.settings import DynamicScale, Settings
+
+VERSION = 2
+
+_SETTINGS = tuple(Settings.__dataclass_fields__)
+
+
+class _ProcessGroups(tuple[Any, ...]):
+    """A process group cannot be copied, so the copies of an optimizer share it."""
+
+    def __deepcopy__(self, memo: Any) -> _ProcessGroups:
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return tuple, (tuple(self),)
+
+
+def describe(engine: Engine) -> dict[str, Any]:
+    engine.refuse_saving("copying the optimizer")
+    engine.refresh(advance=False)
+    table, topology, monitor = engine.table, engine.table.topology, engine.outcomes.monitor
+    if topology.pipelined:
+        raise RecipeError("a pipeline stage's optimizer cannot be copied. Use its state_dict()")
+    table.state_is_shared = True
+    numbers = {id(source): i for i, source in enumerate(table.parameters)}
+    return {
+        "version": VERSION,
+        "model": table.model,
+        "recipe": recipes.Entries(table.recipe.entries),
+        "settings": plain_settings(table.settings),
+        **plain_parameters(table.parameters, table.frozen, table.idle),
+        "groups": [
+            plain_group(group, [(p.source, p.chain, p.partner) for p in group.params], numbers)
+            for group in table.groups
+        ],
+        "param_groups": table.param_groups,
+        "state": table.state,
+        "progress": vars(table.progress),
+        "report": vars(engine.outcomes.report),
+        "warned": engine.outcomes.warned,
+        "expects_weight": engine.window.expects_weight,
+        "monitor": monitor and plain_monitor(monitor, monitor.updates, monitor.spacing),
+        "ranks": {
+            "given": _ProcessGroups(topology.given),
+            "axes": _ProcessGroups(topology.group.axes),
+            "device": topology.group.device,
+            "ddp": topology.wrappers.ddp,
+            "fsdp": topology.wrappers.units,
+            "facts": (topology.known, topology.replicas, topology.local_under_ddp),
+        },
+    }
+
+
+# `legacy` uses these four too, on the objects of released pickles, which have the same attributes.
+
+
+def plain_settings(settings: Any) -> dict[str, Any]:
+    plain = {name: getattr(settings, name) for name in _SETTINGS}
+    if isinstance(settings.loss_scale, DynamicScale):
+        plain["loss_scale"] = vars(settings.loss_scale)
+    return plain
+
+
+def plain_parameters(everyone: list[Parameter], frozen: Any, idle: Any) -> dict[str, Any]:
+    numbers = {parameter: i for i, parameter in enumerate(everyone)}
+    return {
+        "parameters": [vars(parameter) for parameter in everyone],
+        "frozen": [numbers[parameter] for parameter in frozen],
+        "idle": [numbers[parameter] for parameter in idle],
+    }
+
+
+def plain_group(group: Any, members: list[Any], numbers: Mapping[int, int]) -> dict[str, Any]:
+    """A member is (its `Parameter`, its chain, its partner). `numbers` is by the first's id."""
+    return {
+        "rule": group.position,
+        "declared": group.declared,
+        "written": group.written,
+        "borrowed": group.borrowed,
+        "params": [(numbers[id(p)], chain, other and other.number) for p, chain, other in members],
+    }
+
+
+def plain_monitor(monitor: Any, updates: int, spacing: int) -> dict[str, Any]:
+    def plain(stats: Stats) -> dict[str, Any]:
+        return vars(stats) | {"report": vars(stats.report)}
+
+    return {
+        "last": None if monitor.last is None else plain(monitor.last),
+        "history": list(map(plain, monitor.history)),
+        "skips": list(map(vars, monitor.skips)),
+        "counts": (updates, spacing),
+    }
+
+
+def restore(saved: Mapping[str, Any]) -> Engine:
+    if saved["version"] > VERSION:
+        raise CheckpointError("the optimizer was pickled by a newer gradweld. Upgrade gradweld")
+    engine = Engine(_table(saved))
+    engine.outcomes.report = Report(**saved["report"])
+    engine.outcomes.warned = set(saved["warned"])
+    engine.window.expects_weight = saved["expects_weight"]
+    if (monitor := engine.outcomes.monitor) is not None:
+
+        def stats(plain: dict[str, Any]) -> Stats:
+            return Stats(**plain | {"report": Report(**plain["report"])})
+
+        seen = saved["monitor"]
+        monitor.last = seen["last"] and stats(seen["last"])
+        monitor.history = list(map(stats, seen["history"]))
+        monitor.skips.extend(Report(**report) for report in seen["skips"])
+        monitor.updates, monitor.spacing = seen["counts"]
+    engine.attach_hooks()
+    return engine
+
+
+def _table(saved: Mapping[str, Any]) -> ParamTable:
+    settings, ranks = dict(saved["settings"]), saved["ranks"]
+    if isinstance(settings["loss_scale"], dict):
+        settings["loss_scale"] = DynamicScale(**settings["loss_scale"])
+    group, stages = (Ranks(axes, ranks["device"]) for axes in (ranks["axes"], ()))
+    wrappers = Wrappers(ranks["ddp"], ranks["fsdp"])
+    topology = Topology(tuple(ranks["given"]), wrappers, group, stages, *ranks["facts"])
+    recipe = Recipe(recipes.entries(saved["recipe"]))
+    table = ParamTable(recipe, Settings(**settings), saved["model"], topology)
+
+    given = [Parameter(**plain) for plain in saved["parameters"]]
+    groups: list[Group] = []
+    params: list[tuple[TrainedParam, int | None]] = []
+    for plain in saved["groups"]:
+        made = Group(plain["rule"], recipe.rules[plain["rule"]].definition, plain["declared"])
+        made.written, made.borrowed = plain["written"], plain["borrowed"]
+        for source, chain, partner in plain["params"]:
+            made.params.append(TrainedParam(len(params), given[source], chain, len(groups)))
+            params.append((made.params[-1], partner))
+        groups.append(made)
+    for param, partner in params:
+        param.partner = None if partner is None else params[partner][0]
+    table.extend(groups, given, *([given[i] for i in saved[key]] for key in ("frozen", "idle")))
+
+    vars(table.progress).update(saved["progress"])
+    table.param_groups, table.state = saved["param_groups"], saved["state"]
+    for live in table.param_groups:
+        live[PROGRESS] = vars(table.progress)
+    # Whatever was pickled beside the optimizer may hold its state tensors.
+    table.state_is_shared = True
+    table.refresh(advance=False)
+    return table

@@ -1,0 +1,79 @@
+"""A recipe as plain data, so that a pickle of it names no internal class."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import pkgutil
+from typing import Any
+
+from gradweld.recipe import selectors
+from gradweld.recipe.directives import Freeze, Override
+from gradweld.recipe.resolve import Entry
+from gradweld.recipe.selectors import Selector
+from gradweld.recipe.transform import Definition
+
+# These tags, and the order of each class's fields, are part of the format.
+_CLASSES: dict[str, Any] = {
+    "name": selectors.ByName,
+    "class name": selectors.ByClassName,
+    "class": selectors.ByClass,
+    "predicate": selectors._ByPredicate,
+    "rank": selectors._ByRank,
+    "restored": selectors._Restored,
+    "combined": selectors._Combined,
+    "not": selectors._Not,
+    "freeze": Freeze,
+    "override": Override,
+}
+_TAGS = {kind: tag for tag, kind in _CLASSES.items()}
+
+
+class Entries(list[Entry]):
+    """A recipe's entries. Their pickle is a list of plain data, which `entries` turns back."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return list, (list(map(_plain, self)),)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> list[Entry]:
+        return [copy.deepcopy(entry, memo) for entry in self]
+
+
+def entries(saved: list[Any]) -> list[Entry]:
+    return list(map(_rebuilt, saved))
+
+
+def _plain(thing: Any) -> Any:
+    if type(thing) in _TAGS:
+        fields = (getattr(thing, field.name) for field in dataclasses.fields(thing))
+        return [_TAGS[type(thing)], *map(_plain, fields)]
+    if isinstance(thing, Entry):
+        definition: Definition = thing.definition  # type: ignore[union-attr]
+        arguments = definition.as_given(thing.arguments)  # type: ignore[union-attr]
+        return ["transform", _public_name(definition), arguments, _plain(thing.on)]
+    return tuple(map(_plain, thing)) if isinstance(thing, tuple) else thing
+
+
+def _rebuilt(saved: Any) -> Any:
+    if isinstance(saved, tuple):
+        return tuple(map(_rebuilt, saved))
+    if not isinstance(saved, list):
+        return saved
+    tag, *fields = saved
+    if tag != "transform":
+        return _interned(_CLASSES[tag](*map(_rebuilt, fields)))
+    definition, arguments, on = fields
+    if isinstance(definition, str):
+        definition = pkgutil.resolve_name(definition)
+    return dataclasses.replace(definition(**arguments), on=_rebuilt(on))
+
+
+def _public_name(definition: Definition) -> str | Definition:
+    """A built-in transform's name as users import it. A user's own has its name already."""
+    built_in = definition.__module__.startswith("gradweld.transforms.")
+    return f"gradweld:{definition.__name__}" if built_in else definition
+
+
+def _interned(thing: Selector | Entry) -> Selector | Entry:
+    known = selectors.everything, selectors.vectors, selectors.matrices
+    return next((selector for selector in known if selector == thing), thing)

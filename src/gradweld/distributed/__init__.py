@@ -1,0 +1,1 @@
+"""Other ranks: parallel wrappers, process groups and pipelines, all from torch.distributed."""

@@ -1,0 +1,162 @@
+"""The first message of a step, in which the ranks make sure that they are making the same step.
+
+Its layout is the same whatever gradients a rank has, and even if the rank has already failed, so
+ranks that disagree get an error and never a hang. It goes first to the group and then to the
+pipeline's stages. Beside each rank's status it carries sums: to the group each gradient's sum of
+squares, and to the stages the first totals. Those are all that the guard and a global clip need.
+"""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+from gradweld.distributed.collectives import Ranks, Vector
+from gradweld.distributed.topology import Topology
+from gradweld.errors import RecipeError
+from gradweld.scaling import GradientScale
+
+# The number of sums in the first message between stages. Any more follow in a second.
+STAGE_SUMS = 10
+# Replicas' gradients may differ this much, since some of torch's GPU kernels are not repeatable.
+_SAME_GRADIENTS = 1e-4
+
+
+class Fault(IntEnum):
+    NONE = 0
+    OUT_OF_STEP = 1
+    PARTLY_WEIGHTED = 2
+    UNSYNCHRONISED = 3
+    ELSEWHERE = 4
+
+
+_MESSAGES = {
+    Fault.OUT_OF_STEP: "the ranks are out of step: they differ in which parameters have a "
+    "gradient, in a hyperparameter, or in their count of updates. Every rank must load the same "
+    "checkpoint, and run a synchronised backward pass, if need be on a filler of weight 0",
+    Fault.PARTLY_WEIGHTED: "some ranks declared a weight for this window and others did not. "
+    "A rank with nothing to count declares 0",
+    Fault.UNSYNCHRONISED: "the gradients are not synchronised across the ranks. The last "
+    "micro-batch before each step() must run outside no_sync(), forward pass included, and a "
+    "parameter that no wrapper covers must have its gradient averaged by you",
+    Fault.ELSEWHERE: "another rank refused this step. Its own error says why",
+}
+
+
+class RankStatus:
+    """One rank's side of one step. `scale` starts as this rank's, and ends as that of all."""
+
+    def __init__(self, topology: Topology, parameters: int, names: Sequence[Sequence[str]]) -> None:
+        """`names` has, for each stage, the names of its parameters by number."""
+        self.topology = topology
+        self.scale = GradientScale(None, 1.0, scaled=True, needs_weight=False)
+        self.fault = Fault.NONE
+        # In a pipeline, the first parameter of any stage whose gradient is not finite.
+        self.culprit: str | None = None
+        # From the gradients' sums of squares, a number that synchronised replicas share.
+        self.checksum: Callable[[Vector], float] = lambda squares: 0.0
+        self._names = names
+        self._squares = np.zeros(parameters)
+        self._in_group = self._in_stages = 0
+        self._told_group = self._told_stages = False
+
+    def must_match(self, in_group: bytes, in_stages: bytes) -> None:
+        """Sets what all ranks of the group must have alike, and what all stages must."""
+        self._in_group, self._in_stages = zlib.crc32(in_group), zlib.crc32(in_stages)
+
+    def tell_group(self, squares: Vector) -> Vector:
+        """Sums the squares over the group, and raises if its ranks disagree."""
+        self._told_group, self._squares = True, squares
+        if self.topology.group.size > 1:
+            was_local = self.topology.wrappers.forward_was_local()
+            row = [*self._row(), self._in_group, self.checksum(squares), was_local]
+            self._squares, columns = _exchange(self.topology.group, squares, row)
+            self._hear_group(*columns)
+        self._raise_fault()
+        return self._squares
+
+    def tell_stages(self, sums: Vector) -> Vector:
+        """Adds up the sums over the stages, and raises if the stages disagree."""
+        self._told_stages = True
+        if self.topology.stages.size > 1:
+            culprit = -1 if math.isfinite(self._squares.sum()) else worst(self._squares)
+            row = [*self._row(), self._in_stages, culprit]
+            sums, columns = _exchange(self.topology.stages, sums, row)
+            self._hear_stages(*columns)
+        self._raise_fault()
+        return sums
+
+    def withdraw(self) -> None:
+        """Sends the first messages that a failed step still owes, so that all ranks raise."""
+        self.fault = self.fault or Fault.ELSEWHERE
+        self.checksum = lambda squares: 0.0
+        owed = [(self.tell_group, len(self._squares))] * (not self._told_group)
+        owed += [(self.tell_stages, STAGE_SUMS)] * (not self._told_stages)
+        for tell, size in owed:
+            try:
+                tell(np.zeros(size))
+            except RecipeError:
+                # The caller is about to raise its own error, which says more.
+                continue
+
+    def _row(self) -> list[float]:
+        scale = self.scale
+        weight = 0.0 if scale.weight is None else float(scale.weight)
+        flags = scale.weight is not None, scale.arrived, scale.scaled, scale.needs_weight
+        return [weight, *flags, self.fault]
+
+    def _hear_group(self, *columns: Vector) -> None:
+        weights, declared, arrived, scaled, needy, faults, matches, checksums, was_local = columns
+        scale = self.scale
+        scale.weight = float(weights.mean()) if declared.any() else None
+        scale.scaled, scale.needs_weight = bool(scaled.all()), bool(needy.any())
+        # A local forward pass may only have been an evaluation. If so, DDP left equal bits.
+        slack = 0.0 if was_local.any() else _SAME_GRADIENTS
+        if faults.any():
+            self.fault = Fault(int(faults.max()))
+        elif np.ptp(matches):
+            self.fault = Fault.OUT_OF_STEP
+        elif arrived.any() and declared.any() and not declared.all():
+            self.fault = Fault.PARTLY_WEIGHTED
+        elif np.isfinite(checksums).all() and np.ptp(checksums) > slack * checksums.max():
+            self.fault = Fault.UNSYNCHRONISED
+
+    def _hear_stages(self, *columns: Vector) -> None:
+        weights, declared, arrived, scaled, _, faults, matches, culprits = columns
+        scale = self.scale
+        scale.weight = float(weights.max()) if declared.any() else None
+        scale.arrived = bool(arrived.any())
+        # Only the stage with the loss applies the scale.
+        scale.scaled = bool(scaled[declared > 0].any() if declared.any() else scaled.any())
+        self.fault = Fault(int(faults.max()))
+        if np.ptp(matches) and not self.fault:
+            self.fault = Fault.OUT_OF_STEP
+        found = (self._names[stage][int(n)] for stage, n in enumerate(culprits) if n >= 0)
+        self.culprit = next(found, None)
+        if not all(math.isclose(weight, weights.max()) for weight in weights[weights > 0]):
+            raise RecipeError(
+                f"the stages declared different weights, {weights.tolist()}. Call add_weight only "
+                "on the stage that computes the loss"
+            )
+
+    def _raise_fault(self) -> None:
+        if self.fault:
+            raise RecipeError(_MESSAGES[self.fault])
+
+
+def worst(squares: Vector) -> int:
+    """The first parameter whose gradient is not finite, or else the one with the largest."""
+    return int(np.where(np.isnan(squares), np.inf, squares).argmax()) if len(squares) else 0
+
+
+def _exchange(ranks: Ranks, sums: Vector, row: Sequence[float]) -> tuple[Vector, Any]:
+    """The sums over the ranks, and each entry of `row` by rank, all in one all-reduce."""
+    rows = np.zeros((ranks.size, len(row)))
+    rows[ranks.rank] = row
+    message = ranks.reduce(np.concatenate([sums, rows.ravel()]))
+    return message[: len(sums)], message[len(sums) :].reshape(rows.shape).T

@@ -1,0 +1,349 @@
+"""The step: from the gradients in `.grad` to the report.
+
+`step()`, `flush()` and an update during the backward pass all go through `Engine.run`, which checks
+that the tensors are still the same, writes the step's numbers, and runs a prepared program.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from gradweld.checkpoint.load import Loaded, load
+from gradweld.distributed.consensus import Fault, RankStatus
+from gradweld.errors import RecipeError
+from gradweld.execute import prepare
+from gradweld.execute.executor import Executor
+from gradweld.execute.signals import uninterrupted
+from gradweld.gradients import collect
+from gradweld.gradients.in_backward import Hooks
+from gradweld.gradients.window import Window, scaled
+from gradweld.observe.monitor import Monitor
+from gradweld.observe.report import Report
+from gradweld.outcome import Outcomes, Pending
+from gradweld.params import edits
+from gradweld.params.memory import Gradients
+from gradweld.params.table import ParamTable
+from gradweld.recipe.resolve import uncovered
+from gradweld.scaling import GradientScale
+from gradweld.tensors.checks import is_freed
+from gradweld.trace.frame import Variant
+
+_USUAL = Variant()
+# More backward passes than this into a 16-bit `.grad` get a warning.
+_NARROW_CALLS = 16
+
+
+class Engine:
+    """All that changes in an optimizer. Trainers wrap and copy the outer object, but share this."""
+
+    def __init__(self, table: ParamTable) -> None:
+        self.table = table
+        self.window = Window(table.params, table.tensors)
+        self.outcomes = Outcomes(table.settings, table.progress, Monitor.of(table))
+        self.hooks: Hooks | None = None
+        # Inside `averaged()`.
+        self.swapped = False
+        # Shown each step's local gradients, the factor that makes them true, their weight over all
+        # replicas, and whether that was declared.
+        self.observer: Callable[[Gradients, float, float, bool], None] | None = None
+        # The weight and the loss scale of the `backward` call that is running.
+        self._running: tuple[Any, float | None] = None, None
+        # An outside GradScaler is about to call `step`, or to skip it.
+        self._scaler_waiting = False
+        # Which parameters had a gradient, when that was last not all of them.
+        self._had_gradient = b""
+
+    def step(self) -> None:
+        self._update(fresh=True)
+
+    def flush(self) -> None:
+        self.refuse_if_swapped("flush()")
+        self.outcomes.settle()
+        if self.window.is_open or (self.hooks and self.hooks.partial):
+            raise RecipeError("flush() would leave out the gradients in .grad. Call step() first")
+        if self.table.progress.held_calls:
+            self._update(fresh=False)
+        else:
+            self.outcomes.reset_report()
+
+    def _update(self, fresh: bool) -> None:
+        table, status = self.table, None
+        try:
+            try:
+                if self.swapped:
+                    self.refuse_if_swapped("step()")
+                self.refresh(advance=True)
+                gradients = self.window.gradients() if fresh else [None] * len(table.params)
+                scale = self._scale_of(gradients) if fresh else self._scale(None, None)
+            finally:
+                # This takes collectives, which the other ranks are in even if this one has failed.
+                if fresh and (table.sharded or table.pipeline.ties):
+                    gradients = collect.local_sums(table, self.window.gradients())
+            if table.sharded:
+                table.topology.wrappers.reshard()
+            if not table.topology.alone:
+                status = self._new_status()
+            self.run(self._variant(fresh), gradients, scale, self._conclude, status=status)
+        except Exception:
+            if not table.topology.alone:
+                (status or self._new_status()).withdraw()
+            raise
+        self.outcomes.announce()
+
+    def run(
+        self,
+        variant: Variant,
+        gradients: Gradients,
+        scale: GradientScale,
+        conclude: Callable[[Pending], None],
+        first: int | None = None,
+        status: RankStatus | None = None,
+    ) -> None:
+        """Updates all parameters, or one for each gradient from number `first` on.
+
+        `conclude` is called right after the write, before any signal handler can run.
+        """
+        table, progress, topology = self.table, self.table.progress, self.table.topology
+        gradients = table.bind(gradients, first or 0)
+        executor = table.cache.executors.get((variant, first))
+        if executor is None:
+            executor = prepare.step(table, variant, first, len(gradients))
+        arrived = table.cache.tensors.gradients.found
+        scale.arrived = scale.arrived or arrived > 0
+        try:
+            executor.start(gradients, progress.updates, progress.held_weight)
+            if first is None and arrived < len(gradients) and variant.fresh:
+                self._check_absent(executor.has_gradient)
+            if status is not None:
+                self._describe_step(status, variant, gradients, scale, executor)
+            executor.measure(scale, topology.replicas or topology.group.size, status)
+            if first is None and (self.observer or self.outcomes.monitor):
+                self._observe(variant, gradients, scale, executor)
+            with uninterrupted():
+                executor.write(status)
+                conclude(Pending(variant, scale, [executor], status.culprit if status else None))
+        finally:
+            executor.release()
+        if executor.buffers.exports:
+            prepare.deliver(table, executor)
+
+    def load(self, saved: Any, strict: bool, hyperparameters: bool) -> Loaded:
+        self.refresh(advance=False)
+        with uninterrupted():
+            loaded = load(self.table, saved, strict, hyperparameters)
+            if self.hooks is not None:
+                self.hooks.partial = None
+            self.outcomes.reset_report()
+        return loaded
+
+    def refresh(self, advance: bool) -> None:
+        """Takes in the last step's outcome, and outside edits. See `ParamTable.refresh`."""
+        if self.outcomes.pending is not None:
+            self.outcomes.settle()
+        self.table.refresh(advance)
+        if advance and self.outcomes.monitor is not None:
+            self.outcomes.monitor.note_rates()
+
+    def _scale_of(self, gradients: Gradients) -> GradientScale:
+        """Checks that these gradients may be used, and says what units they are in."""
+        table = self.table
+        for parameter in table.idle:
+            if parameter.tensor.grad is not None:
+                raise uncovered(parameter)
+        if self._scaler_waiting and self.window.is_open:
+            raise RecipeError(
+                "an outside GradScaler has changed the gradients of a weighted window. Drop it, "
+                'and give the optimizer loss_scale="dynamic"'
+            )
+        weight, loss_scale = self.window.check(gradients)
+        self._scaler_waiting = False
+        if (weight is not None or not table.settings.average) and table.topology.wrappers.sums():
+            raise RecipeError(
+                "FSDP2's gradient divide factor is set, but weights and average=False rely on its "
+                "default, the mean over its ranks. Leave the factor alone"
+            )
+        if self.hooks is not None and self.hooks.partial is not None:
+            return self.hooks.partial.scale
+        return self._scale(weight, loss_scale)
+
+    def _scale(self, weight: Any, loss_scale: float | None) -> GradientScale:
+        table = self.table
+        return GradientScale(
+            weight,
+            loss_scale or table.progress.loss_scale,
+            loss_scale is not None or table.settings.loss_scale is None,
+            self.window.expects_weight or table.topology.pipelined,
+        )
+
+    def _variant(self, fresh: bool) -> Variant:
+        recipe, progress = self.table.recipe, self.table.progress
+        if recipe.holder is None and not recipe.periodic:
+            return _USUAL
+        hold = False
+        if fresh and recipe.holder is not None:
+            hold = progress.held_calls + 1 < recipe.transforms[recipe.holder].arguments["k"]
+        periodic = recipe.periodic.items()
+        due = (i for i, t in periodic if t.definition.due(t.arguments, progress.updates))
+        return Variant(fresh, hold, frozenset(due))
+
+    def _check_absent(self, has_gradient: np.ndarray) -> None:
+        """Looks at why parameters have no gradient, and marks those that are updated already."""
+        table = self.table
+        if (pattern := has_gradient.tobytes()) != self._had_gradient and table.model is not None:
+            absent = np.flatnonzero(has_gradient == 0).tolist()
+            edits.refuse_replaced(table.model, [table.params[number] for number in absent])
+            self._had_gradient = pattern
+        if self.hooks is not None and self.hooks.partial is not None:
+            done = list(self.hooks.partial.done)
+            has_gradient[done] = np.where(has_gradient[done], 1, -1)
+
+    def _new_status(self) -> RankStatus:
+        return RankStatus(self.table.topology, len(self.table.params), self.table.pipeline.names)
+
+    def _describe_step(
+        self,
+        status: RankStatus,
+        variant: Variant,
+        gradients: Gradients,
+        scale: GradientScale,
+        executor: Executor,
+    ) -> None:
+        """Gives the other ranks what they need to tell whether they are making the same step."""
+        table, progress, program = self.table, self.table.progress, executor.program
+        position = np.array([progress.updates, progress.held_calls, scale.loss_scale]).tobytes()
+        own = np.array([progress.held_weight, variant.hold]), table.arguments, executor.has_gradient
+        status.must_match(b"".join([position, *map(bytes, own), program.messages]), position)
+        status.scale = scale
+        if program.measures_norm:
+            status.checksum = lambda squares: float(squares[program.replicated].sum())
+        else:
+            status.checksum = lambda _: collect.checksum(gradients, program.replicated)
+        if variant.fresh and table.topology.wrappers.holds_unreduced():
+            status.fault = Fault.UNSYNCHRONISED
+
+    def _observe(
+        self, variant: Variant, gradients: Gradients, scale: GradientScale, executor: Executor
+    ) -> None:
+        if self.observer is not None and variant.fresh:
+            self.observer(gradients, *executor.factors, scale.weight is not None)
+        if (monitor := self.outcomes.monitor) is not None and monitor.wants_histograms(variant):
+            monitor.note_histograms(gradients, executor.factors[0])
+
+    def _conclude(self, call: Pending) -> None:
+        if self.hooks is not None and self.hooks.partial is not None:
+            call.executors.extend(self.hooks.partial.executors)
+            self.hooks.partial = None
+        skipped = self.outcomes.add(call)
+        # After an error the window stays open, for the caller to mend or to clear.
+        if call.variant.fresh and not (skipped and self.table.settings.nonfinite == "raise"):
+            self.window.end()
+
+    def backward(self, loss: torch.Tensor, weight: Any, summed: bool) -> None:
+        scale = self.loss_scale()
+        # As a number, since a tensor of booleans times a float would be only fp32.
+        seeded = scaled(loss, scale * (weight * 0 + (weight > 0) if summed else weight))
+        if seeded.numel() != 1:
+            raise RecipeError(f"the loss must be one number; got shape {tuple(loss.shape)}")
+        if self.hooks is not None:
+            self.hooks.refuse_second_pass()
+        self.window.expect_backward(scale, weighted=True)
+        self._running = weight, scale
+        try:
+            seeded.backward()  # type: ignore[no-untyped-call]
+        except BaseException:
+            self.window.abandon_backward()
+            raise
+        finally:
+            self._running = None, None
+        self.declare(weight)
+
+    def declare(self, weight: Any) -> None:
+        """Adds the weight of the backward pass that has just run."""
+        self.window.declare(weight, self.table.topology.wrappers.uses_buckets)
+        if self.window.calls == _NARROW_CALLS + 1:
+            if any(g is not None and g.dtype.itemsize < 4 for g in self.window.gradients()):
+                self.outcomes.warn_once(
+                    "narrow",
+                    f"more than {_NARROW_CALLS} backward passes are being summed in a 16-bit "
+                    ".grad, which loses accuracy (0.5% at 16, 13% at 512). gw.accumulate(k), with "
+                    "a step() after each, sums in fp32",
+                )
+
+    def zero_grad(self, set_to_none: bool) -> None:
+        self._notice_outside_skip()
+        self._scaler_waiting = False
+        table = self.table
+        tensors = [tensor for group in table.param_groups for tensor in group["params"]]
+        for tensor in tensors + [parameter.tensor for parameter in table.frozen + table.idle]:
+            if set_to_none or (tensor.grad is not None and is_freed(tensor.grad)):
+                tensor.grad = None
+            elif tensor.grad is not None:
+                # A gradient that is part of a graph, as after create_graph=True, must leave it.
+                (tensor.grad.detach_() if tensor.grad.requires_grad else tensor.grad).zero_()
+        table.topology.wrappers.discard_unreduced()
+        self.window.discard(zeroed=not set_to_none)
+
+    def loss_scale(self) -> float:
+        if self.table.settings.dynamic is not None:
+            self.outcomes.settle()
+        return self.table.progress.loss_scale
+
+    @property
+    def report(self) -> Report:
+        self.outcomes.settle()
+        self._notice_outside_skip()
+        return self.outcomes.report
+
+    def monitor(self) -> Monitor:
+        self.outcomes.settle()
+        if self.outcomes.monitor is None:
+            raise RecipeError("the recipe has no monitor. Add gw.monitor() before its rule")
+        return self.outcomes.monitor
+
+    def expect_outside_scaler(self) -> None:
+        self._scaler_waiting = any(gradient is not None for gradient in self.window.gradients())
+
+    def _notice_outside_skip(self) -> None:
+        """An outside GradScaler skips by not calling `step`. The report must not be the old one."""
+        if not self._scaler_waiting:
+            return
+        pairs = zip(self.table.params, self.window.gradients(), strict=True)
+        present = [(param, gradient) for param, gradient in pairs if gradient is not None]
+        culprit = next((p.name for p, g in present if not g.to_dense().isfinite().all()), None)
+        if culprit or not present:
+            self._scaler_waiting = False
+            self.table.progress.skips += 1
+            self.outcomes.reset_report(skipped=True, culprit=culprit)
+
+    def attach_hooks(self) -> None:
+        if self.table.settings.update_in_backward:
+            self.hooks = self.hooks or Hooks(self.table, self._begin_in_backward, self.run)
+            self.hooks.attach()
+
+    def _begin_in_backward(self) -> tuple[Variant, GradientScale]:
+        self.refuse_if_swapped("a backward pass that updates")
+        self.refresh(advance=True)
+        return self._variant(fresh=True), self._scale(*self._running)
+
+    def refuse_late_weight(self) -> None:
+        if self.hooks is not None:
+            raise RecipeError(
+                "update_in_backward=True needs the weight and the loss scale before the backward "
+                "pass. Write opt.backward(loss, weight) in place of scale() and add_weight()"
+            )
+
+    def refuse_saving(self, action: str) -> None:
+        self.refuse_if_swapped(action)
+        if self.hooks is not None:
+            self.hooks.refuse_saving()
+
+    def refuse_if_swapped(self, action: str) -> None:
+        if self.swapped:
+            raise RecipeError(
+                f"{action} cannot run inside averaged(), where the model holds the averaged "
+                "weights. Leave the `with` block first"
+            )

@@ -1,0 +1,1 @@
+"""Running a step program, on the host or on a device."""

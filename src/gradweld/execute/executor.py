@@ -1,0 +1,245 @@
+"""Running a step program, again and again.
+
+An executor turns each command into a function once. A run then writes the step's numbers into the
+values and calls those functions in turn. On the CPU a usual step is a single one, which is native.
+"""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from gradweld.distributed.consensus import RankStatus
+from gradweld.execute import eager, triton
+from gradweld.execute.buffers import Buffers
+from gradweld.execute.eager import Step
+from gradweld.ir import noise
+from gradweld.lower import backends
+from gradweld.params.memory import Gradients, TensorTable
+from gradweld.params.param import TrainedParam
+from gradweld.program.commands import (
+    Call,
+    Collective,
+    Command,
+    Copy,
+    Export,
+    Op,
+    Scalars,
+    StepProgram,
+    Sweep,
+)
+from gradweld.scaling import GradientScale
+from gradweld.settings import Settings
+from gradweld.tensors import dtensor
+
+_pack_factors, _pack_progress = struct.Struct("3d").pack_into, struct.Struct("2d").pack_into
+
+
+class Sources(NamedTuple):
+    """The arrays of the optimizer that each run reads. It also writes the counters."""
+
+    tensors: TensorTable
+    arguments: np.ndarray
+    counters: np.ndarray
+
+
+class Executor:
+    """Runs a program whose values are on the host.
+
+    Use: `start`, `measure`, `write`, `release`, and then `outcome`. Only `write` changes anything.
+    """
+
+    # Whether reading the outcome would wait for a device.
+    asynchronous = False
+
+    def __init__(
+        self,
+        program: StepProgram,
+        params: Sequence[TrainedParam],
+        sources: Sources,
+        settings: Settings,
+    ) -> None:
+        self.program = program
+        self.params = params
+        self._average = settings.average
+        first = params[0].number if params else 0
+        own, table = slice(first, first + len(params)), sources.tensors
+        self._tensors, self._kept = (
+            table.tensors,
+            slice(table.starts[first], table.starts[own.stop]),
+        )
+        pointers = table.pointers[self._kept]
+        self.buffers = buffers = Buffers(program, len(params) + len(pointers) + program.temporaries)
+        buffers.pointers[len(params) : len(params) + len(pointers)] = pointers
+
+        host, inputs, outputs = buffers.host, program.inputs, program.outputs
+        self.has_gradient = host[inputs.has_gradient.range]
+        self._step = memoryview(host[inputs.step.range])  # type: ignore[arg-type]
+        self._counters = sources.counters[:, own]
+        # (target, source)
+        self._loads = [
+            (buffers.pointers[: len(params)], table.gradients.pointers[own]),
+            (self.has_gradient, table.gradients.present[own]),
+            (host[inputs.arguments.range], sources.arguments),
+            (host[inputs.counters.range].reshape(self._counters.shape), self._counters),
+        ]
+        self._noise = {lane: host[slot.range] for lane, slot in inputs.noise.items()}
+        names = [param.source.identity(settings.seed) for param in params] if self._noise else []
+        self._identities = np.array(names, np.uint64)
+        self._summary = memoryview(host[outputs.summary.range])  # type: ignore[arg-type]
+        self.squares = host[outputs.squares.range]
+        self.reports = {name: host[slot.range] for name, slot in outputs.reports.items()}
+        self._new_counters = host[outputs.counters.range].reshape(self._counters.shape)
+        self._moving = host[outputs.moving.range]
+        self._moved: tuple[bytes, list[torch.Tensor]] = (b"", [])
+        self._weights = [param.tensor for param in params]
+        self._in_torch = False
+        self._measure, self._write = self._prepare()
+
+    def start(self, gradients: Gradients, updates: int, held_weight: float) -> None:
+        """Takes the step's inputs. `ParamTable.bind` must just have checked the gradients."""
+        for target, source in self._loads:
+            target[...] = source
+        _pack_progress(self._step, 24, held_weight, updates)
+        for lane, keys in self._noise.items():
+            keys[...] = noise.keys(self._identities, updates, lane)
+        if self._in_torch:
+            temporaries = [None] * self.program.temporaries
+            self.buffers.tensors = gradients + self._tensors[self._kept] + temporaries
+
+    def measure(self, scale: GradientScale, replicas: int, status: RankStatus | None) -> None:
+        """Runs what comes before the first write, but for native work that leads straight to it."""
+        if status is None:
+            self._set_scale(scale, replicas)
+        for step in self._measure:
+            if not isinstance(step, Collective):
+                step()
+            elif status is not None:
+                self._reduce(step, status)
+                if step.first and step.ranks == "stages":
+                    # Only now have all ranks told their weights.
+                    self._set_scale(scale, replicas)
+
+    def write(self, status: RankStatus | None) -> None:
+        for step in self._write:
+            if not isinstance(step, Collective):
+                step()
+            elif status is not None:
+                self._reduce(step, status)
+        self._finish()
+
+    def release(self) -> None:
+        """Lets go of the gradients and the temporaries."""
+        if self._in_torch:
+            self.buffers.tensors = []
+
+    def outcome(self) -> list[float]:
+        """See `Outputs.summary`. After this call, `squares` and `reports` may be read too."""
+        return self._summary.tolist()  # type: ignore[return-value]
+
+    @property
+    def factors(self) -> tuple[float, float]:
+        """`SCALE` and `CALL_WEIGHT`, once `measure` has run."""
+        start = self.program.inputs.step.start
+        return self.buffers.read(start), self.buffers.read(start + 1)
+
+    def _set_scale(self, scale: GradientScale, replicas: int) -> None:
+        if scale.weight is not None:
+            scale.weight = float(scale.weight)
+        _pack_factors(self._step, 0, *scale.factors(self._average, replicas))
+
+    def _reduce(self, command: Collective, status: RankStatus) -> None:
+        message = self.buffers.host[command.message.range]
+        if not command.first:
+            message[...] = getattr(status.topology, command.ranks).reduce(message, command.op)
+        elif command.ranks == "group":
+            message[...] = status.tell_group(message)
+        else:
+            message[...] = status.tell_stages(message)
+
+    def _finish(self) -> None:
+        if self._summary[-1]:
+            self._counters[...] = self._new_counters
+            self._tell_autograd()
+
+    def _tell_autograd(self) -> None:
+        """A write through a pointer is invisible to a pending backward pass and to autocast."""
+        if (moving := self._moving.tobytes()) != self._moved[0]:
+            weights = list(itertools.compress(self._weights, self._moving.tolist()))
+            shards = [dtensor.local(t) for t in weights if hasattr(t, "_local_tensor")]
+            self._moved = moving, weights + shards
+        torch._C._increment_version(self._moved[1])
+        torch.clear_autocast_cache()
+
+    def _prepare(self) -> tuple[list[Step | Collective], list[Step | Collective]]:
+        """The steps of `measure`, and those of `write`."""
+        commands, first_write = self.program.commands, self.program.first_write
+        native = backends.has_llvm()
+
+        def is_native(command: Command) -> bool:
+            return native and (isinstance(command, Scalars) or _is_sweep(command, "llvm"))
+
+        # One native call does not need to be split, since no Python runs in the middle of it.
+        while 0 < first_write < len(commands) and is_native(commands[first_write]):
+            if not is_native(commands[first_write - 1]):
+                break
+            first_write -= 1
+
+        def steps(part: Sequence[Command]) -> list[Step | Collective]:
+            result: list[Step | Collective] = []
+            for alike, group in itertools.groupby(part, is_native):
+                result += (self._on_host if alike else self._steps)(list(group))
+            return result
+
+        return steps(commands[:first_write]), steps(commands[first_write:])
+
+    def _on_host(self, commands: Sequence[Command]) -> list[Step]:
+        """`Scalars` on the host's values, and CPU kernels."""
+        work: list[Op | Sweep] = []
+        for command in commands:
+            work += command.ops if isinstance(command, Scalars) else [command]  # type: ignore[list-item]
+        if backends.has_llvm():
+            # Imported here, so that the torch back end works where llvmlite does not.
+            from gradweld.execute.native import Stretch
+
+            return [Stretch(work, self.buffers)]
+        values = torch.from_numpy(self.buffers.host)
+        return [eager.op(op, values) for op in work if isinstance(op, Op)]
+
+    def _steps(self, commands: Sequence[Command]) -> list[Step | Collective]:
+        steps: list[Step | Collective] = []
+        for command in commands:
+            if isinstance(command, Scalars):
+                steps += self._on_host([command])
+            elif isinstance(command, Collective):
+                steps.append(command)
+            elif isinstance(command, Sweep) and command.backend == "triton":
+                steps.append(triton.Launch(command, self.buffers))
+            else:
+                steps.append(self._in_plain_torch(command))
+        return steps
+
+    def _in_plain_torch(self, command: Sweep | Call | Export | Copy) -> Step:
+        self._in_torch = True
+        functions: dict[type, Callable[..., None]] = {
+            Sweep: eager.sweep,
+            Call: partial(eager.call, weights=self._weights),
+            Export: eager.export,
+            Copy: eager.copy,
+        }
+        return partial(_without_grad, functions[type(command)], command, self.buffers)
+
+
+def _is_sweep(command: Command, backend: str) -> bool:
+    return isinstance(command, Sweep) and command.backend == backend
+
+
+def _without_grad(function: Callable[..., None], *args: Any) -> None:
+    with torch.no_grad(), np.errstate(all="ignore"):
+        function(*args)

@@ -1,0 +1,70 @@
+"""Making the executor for a table's parameters, and handing on what its program exports."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from gradweld.execute.device import DeviceExecutor
+from gradweld.execute.executor import Executor, Sources
+from gradweld.params.param import TrainedParam
+from gradweld.params.table import ParamTable
+from gradweld.params.traces import Traced
+from gradweld.program.build import Environment, build
+from gradweld.program.commands import StepProgram
+from gradweld.tensors import dtensor
+from gradweld.trace.frame import Variant
+
+
+def step(table: ParamTable, variant: Variant, first: int | None, count: int) -> Executor:
+    """For `count` parameters from number `first` on, or for all. The table's cache keeps it."""
+    params, traced = table.params[first or 0 : (first or 0) + count], table.traces.of(variant)
+    made = executor(table, params, program(table, params, traced, table.settings.backend))
+    table.cache.executors[variant, first] = made
+    return made
+
+
+def program(
+    table: ParamTable,
+    params: Sequence[TrainedParam],
+    traced: Traced,
+    backend: str,
+    alone: bool = False,
+) -> StepProgram:
+    """With `alone`, the program sends nothing to other ranks."""
+
+    def places(values: Any) -> dict[tuple[Any, ...], int]:
+        return {(values.position, *key): place for key, place in values.places.items()}
+
+    shared = {key: n for other in table.others.values() for key, n in places(other).items()}
+    groups = {param.group for param in params}
+    environment = Environment(
+        table.cache.tensors.starts,
+        {group: shared | places(table.groups[group]) for group in groups},
+        len(table.arguments),
+        table.store.rows,
+        1 if alone else table.topology.group.size,
+        1 if alone else table.topology.stages.size,
+    )
+    return build(params, traced, backend, environment)
+
+
+def executor(table: ParamTable, params: Sequence[TrainedParam], program: StepProgram) -> Executor:
+    table.cache.tensors.refuse_overlap()
+    sources = Sources(table.cache.tensors, table.arguments, table.store.counters)
+    kind = Executor if program.device is None else DeviceExecutor
+    return kind(program, params, sources, table.settings)
+
+
+def deliver(table: ParamTable, executor: Executor) -> None:
+    """Hands transforms the whole tensors that they asked for."""
+    exports, executor.buffers.exports = executor.buffers.exports, []
+    outputs: dict[tuple[int, int], dict[str, torch.Tensor]] = {}
+    for number, (position, name), part in sorted(exports, key=lambda export: export[:2]):
+        whole = dtensor.whole(dtensor.like(executor.params[number].tensor, part.contiguous()))
+        outputs.setdefault((number, position), {})[name] = whole
+    for (number, position), tensors in outputs.items():
+        transform = table.recipe.transforms[position]
+        transform.definition.deliver(transform.arguments, executor.params[number].name, tensors)

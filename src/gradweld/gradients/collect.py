@@ -1,0 +1,67 @@
+"""From what is in `.grad` to what the kernels read: this rank's part, summed over tied copies."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from itertools import repeat
+from typing import Any
+
+from gradweld.errors import RecipeError
+from gradweld.params.memory import Gradients, dense
+from gradweld.params.param import TrainedParam
+from gradweld.params.table import ParamTable
+from gradweld.tensors import dtensor
+
+
+def local_sums(table: ParamTable, gradients: Gradients) -> Gradients:
+    """Every rank must call this, since it may take collectives."""
+    if table.sharded:
+        gradients = _local_parts(table, gradients)
+    return _summed_over_ties(table, gradients) if table.pipeline.ties else gradients
+
+
+def _local_parts(table: ParamTable, gradients: Gradients) -> Gradients:
+    specs = list(map(getattr, gradients, repeat("_spec"), repeat(None)))
+    # FSDP2 uses the same objects in every step, so thousands of tensors need no second look.
+    known = table.cache.fitting_specs
+    if not (len(known) == len(specs) and all(map(operator.is_, specs, known))):
+        if not all(map(_sharded_alike, specs, table.params)):
+            return [
+                g if spec is None else dtensor.part_for(param.tensor, g, param.placement.region)
+                for param, spec, g in zip(table.params, specs, gradients, strict=True)
+            ]
+        table.cache.fitting_specs = specs
+    return dtensor.locals_of(gradients)
+
+
+def _sharded_alike(spec: Any, param: TrainedParam) -> bool:
+    if spec is None:
+        return True
+    own = getattr(param.tensor, "_spec", None)
+    return own is not None and spec.placements == own.placements and spec.mesh is own.mesh
+
+
+def _summed_over_ties(table: ParamTable, gradients: Gradients) -> Gradients:
+    """Gives each copy of a tied weight the sum of the gradients of all."""
+    result, unequal = list(gradients), []
+    for tie in table.pipeline.ties:
+        own = [dense(gradient) for n in tie.copies if (gradient := result[n]) is not None]
+        total, equal = tie.summed(table.topology.stages, table.params[tie.copies[0]].local, own)
+        for number in tie.copies:
+            result[number] = total
+        unequal += [tie] * (not equal)
+    # Only now, since other stages are waiting in the transfers of the later ties.
+    for tie in unequal:
+        raise RecipeError(
+            f"{' and '.join(tie.names)} are tied, but hold different values. Start every "
+            "stage from the same weights"
+        )
+    return result
+
+
+def checksum(gradients: Gradients, replicated: Sequence[int]) -> float:
+    """A number that replicas share if their gradients are synchronised, from a few of them."""
+    whole = [gradients[number] for number in replicated if gradients[number] is not None]
+    samples = (gradient.detach().flatten()[:4096] for gradient in whole[:1] + whole[-2:])
+    return sum(float(sample.double().square().sum()) for sample in samples)

@@ -1,0 +1,162 @@
+"""Updating each parameter during the backward pass, and freeing its gradient at once."""
+
+from __future__ import annotations
+
+import math
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from gradweld.errors import NonFiniteError, RecipeError
+from gradweld.execute.executor import Executor
+from gradweld.ir import node as ir
+from gradweld.outcome import Pending
+from gradweld.params.table import ParamTable
+from gradweld.plan import guard
+from gradweld.scaling import GradientScale
+from gradweld.trace.frame import Variant
+
+# The handle of each parameter's hook. An optimizer that was replaced may live on in a scheduler.
+_hooked: Any = WeakIdKeyDictionary()
+
+
+def _refuse_unfit(table: ParamTable) -> None:
+    """Refuses whatever needs all the gradients before the first update."""
+    reason, topology = None, table.topology
+    if not topology.alone or topology.wrappers.replicas is not None or not topology.known:
+        reason = (
+            "DDP, FSDP2 and pipelines finish a gradient only later, across ranks "
+            '(in a job of independent processes, pass group="local")'
+        )
+    elif table.settings.dynamic is not None:
+        reason = "a dynamic loss scale must skip the whole step when any gradient overflows"
+    for param in {id(param.signature): param for param in table.params}.values():
+        if param.partner is not None:
+            rule = table.groups[param.group].definition.__name__
+            reason = f"{rule} updates {param.name} only after {param.partner.name}"
+        for node in ir.walk(table.traces.of(Variant()).programs[param.signature][0].roots):
+            if node.op == "total" and node.attr != guard.NORM:
+                transform = table.recipe.transforms[node.attr.key[0]]
+                reason = f'{transform!r} reduces over all tensors (clip_norm has per="tensor")'
+    if reason:
+        raise RecipeError(
+            f"update_in_backward=True cannot wait for all the gradients, but {reason}"
+        )
+
+
+@dataclass
+class PartialStep:
+    """What the hooks have done since the last `step()`."""
+
+    variant: Variant
+    scale: GradientScale
+    executors: list[Executor] = field(default_factory=list)
+    written: set[int] = field(default_factory=set)
+    # Those whose gradient the guard threw away.
+    dropped: set[int] = field(default_factory=set)
+
+    @property
+    def done(self) -> set[int]:
+        """The parameters that `step()` must leave alone.
+
+        Once any is written the call counts. An accumulator's earlier gradients for a dropped one
+        are then due with the others.
+        """
+        return self.written or self.dropped
+
+
+class Hooks:
+    def __init__(
+        self,
+        table: ParamTable,
+        begin: Callable[[], tuple[Variant, GradientScale]],
+        run: Callable[..., None],
+    ) -> None:
+        """`begin` and `run` are methods of the engine, for a pass's first gradient and for each."""
+        self.partial: PartialStep | None = None
+        self._table = table
+        # Weak, since the engine owns this object, and its end must take the hooks away.
+        self._begin: Any = weakref.WeakMethod(begin)
+        self._run: Any = weakref.WeakMethod(run)
+        self._handles: dict[int, Any] = {}
+        # Autograd has a thread for each device.
+        self._lock = threading.Lock()
+        weakref.finalize(self, _remove, self._handles)
+
+    def attach(self) -> None:
+        """Hooks the parameters that are not hooked yet. `step()` updates any that are missed."""
+        _refuse_unfit(self._table)
+        for param in self._table.params:
+            if param.tensor.requires_grad and param.number not in self._handles:
+                tensor: Any = param.tensor
+                if tensor in _hooked:
+                    _hooked[tensor].remove()
+                hook = _Hook(weakref.ref(self), param.number)
+                handle = tensor.register_post_accumulate_grad_hook(hook)
+                self._handles[param.number] = _hooked[tensor] = handle
+
+    def refuse_second_pass(self) -> None:
+        if self.partial is not None:
+            raise RecipeError(_SECOND_PASS)
+
+    def refuse_saving(self) -> None:
+        if self.partial is not None:
+            raise RecipeError(
+                "with update_in_backward=True the backward pass has updated the weights, but the "
+                "update is not counted yet. Call step() first"
+            )
+
+    def update(self, number: int) -> None:
+        with self._lock:
+            step = self.partial or PartialStep(*self._begin()())
+            param = self._table.params[number]
+            if number in step.written or number in step.dropped:
+                raise RecipeError(f"{param.name} got a second gradient. {_SECOND_PASS}")
+            if (gradient := param.tensor.grad) is not None:
+                conclude = partial(self._conclude, step)
+                self._run()(step.variant, [gradient], step.scale, conclude, first=number)
+
+    def _conclude(self, step: PartialStep, call: Pending) -> None:
+        (executor,), settings = call.executors, self._table.settings
+        (param,) = executor.params
+        finite = (
+            executor.asynchronous or not settings.guarded or math.isfinite(executor.outcome()[0])
+        )
+        if not finite and settings.nonfinite == "raise":
+            raise NonFiniteError(
+                f"the gradient of {param.name} is not finite. It is unchanged, but "
+                f"{len(step.written)} parameters were already updated in this backward pass"
+            )
+        step.executors.append(executor)
+        (step.written if finite else step.dropped).add(param.number)
+        # Only now, so that an error before the first write leaves no window to close.
+        self.partial = step
+        param.tensor.grad = None
+
+
+_SECOND_PASS = (
+    "With update_in_backward=True a window is one backward pass, and the last one has already "
+    "updated the weights. Call step() after each; gw.accumulate(k) can sum several"
+)
+
+
+@dataclass
+class _Hook:
+    hooks: weakref.ref[Hooks]
+    number: int
+    __torch_unserializable__ = True
+
+    def __call__(self, _: torch.Tensor) -> None:
+        if (hooks := self.hooks()) is not None:
+            hooks.update(self.number)
+
+
+def _remove(handles: dict[int, Any]) -> None:
+    for handle in handles.values():
+        handle.remove()

@@ -1,1 +1,0 @@
-"""Launching: binding plans to real tensors and running them."""

@@ -1,0 +1,1 @@
+"""Showing what an optimizer does: `explain()`, the monitor and its plot."""

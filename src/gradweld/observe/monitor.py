@@ -1,0 +1,125 @@
+"""Gathering what `gw.monitor()` measures, keeping its history, and sending it on."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from gradweld.execute.executor import Executor
+from gradweld.observe.report import Report
+from gradweld.observe.stats import COLUMNS, Stats
+from gradweld.params.table import ParamTable
+from gradweld.recipe.transform import Arguments
+from gradweld.tensors import dtensor
+from gradweld.trace.frame import Variant
+
+# A run of any length keeps between half this many steps and all of them, evenly spaced.
+_HISTORY = 1024
+_BINS = 64
+
+
+class Monitor:
+    def __init__(self, table: ParamTable, position: int) -> None:
+        self._table = table
+        self._position = position
+        self._arguments: Arguments = table.recipe.transforms[position].arguments
+        self.last: Stats | None = None
+        self.history: list[Stats] = []
+        # The steps that were skipped, which the history's spacing would mostly miss.
+        self.skips: deque[Report] = deque(maxlen=_HISTORY)
+        # The updates so far, and how many of them there are to one entry of the history.
+        self.updates = 0
+        self.spacing = 1
+        # The monitored parameters, in the model's order.
+        self._known = 0
+        self._names: tuple[str, ...] = ()
+        self._numbers: list[int] = []
+        self._noted: dict[str, Any] = {}
+
+    @classmethod
+    def of(cls, table: ParamTable) -> Monitor | None:
+        positions = [i for i, t in table.recipe.transforms.items() if t.definition.records]
+        return cls(table, positions[0]) if positions else None
+
+    @property
+    def sees_unclipped(self) -> bool:
+        """Whether it has every parameter's gradient, as it is before any global clip."""
+        transforms = self._table.recipe.transforms
+        earlier = (t for position, t in transforms.items() if position < self._position)
+        everyone = all(self._position in param.chain for param in self._table.params)
+        return everyone and not any(t.arguments.get("per") == "global" for t in earlier)
+
+    def note_rates(self) -> None:
+        """Takes the coming call's rates and clip limit."""
+        limits = (
+            other.numbers["max_norm", 0]
+            for other in self._table.others.values()
+            if other.declared.get("per") == "global" and ("max_norm", 0) in other.numbers
+        )
+        rates = (g.numbers["lr", 0] * g.numbers["lr_scale", 0] for g in self._table.groups)
+        self._noted = {"learning_rates": tuple(rates), "clip_limit": next(limits, None)}
+
+    def wants_histograms(self, variant: Variant) -> bool:
+        """They take a pass of their own over each tensor, and so are made only on request."""
+        table, every = self._table, self._arguments["histograms"]
+        if not every or (table.progress.updates + 1) % every:
+            return False
+        return not variant.hold or any(table.recipe.holder not in p.chain for p in table.params)
+
+    def note_histograms(self, gradients: Sequence[torch.Tensor | None], scale: float) -> None:
+        found = self._noted["histograms"] = {}
+        for param in (param for param in self._table.params if self._position in param.chain):
+            found[f"weight/{param.name}"] = _histogram(dtensor.whole(param.tensor), 1.0)
+            if (part := gradients[param.number]) is not None:
+                whole = dtensor.whole(dtensor.like(param.tensor, part.contiguous()))
+                found[f"gradient/{param.name}"] = _histogram(whole, scale)
+
+    def record(self, report: Report, executors: Sequence[Executor]) -> None:
+        params = self._table.params
+        if self._known != len(params):
+            order = {parameter: i for i, parameter in enumerate(self._table.parameters)}
+            watched = [param for param in params if self._position in param.chain]
+            watched.sort(key=lambda param: order[param.source])
+            self._names = tuple(param.name for param in watched)
+            self._numbers, self._known = [param.number for param in watched], len(params)
+        figures = np.full((len(COLUMNS), len(params)), np.nan)
+        for executor in executors:
+            for (_, column), values in executor.reports.items():
+                # These describe the write, so there are none without one.
+                if executor.outcome()[-1] or column not in ("weight_norm", "update_ratio"):
+                    first = executor.params[0].number
+                    figures[COLUMNS.index(column), first : first + len(values)] = values
+        with np.errstate(all="ignore"):
+            table = figures[:, self._numbers].astype(np.float32)
+        step = report.updates + report.skips
+        self.last = stats = Stats(step, report, self._names, table, **self._noted)
+        self._keep(stats)
+        if (send := self._arguments["to"]) is not None:
+            due = report.updates % self._arguments["every"] == 0 or stats.histograms
+            if report.skipped or (report.updated and due):
+                send(stats)
+
+    def _keep(self, stats: Stats) -> None:
+        if stats.report.skipped:
+            self.skips.append(stats.report)
+        elif stats.report.updated:
+            if self.updates % self.spacing == 0:
+                self.history.append(stats.without_histograms())
+            self.updates += 1
+            if len(self.history) == _HISTORY:
+                del self.history[1::2]
+                self.spacing *= 2
+
+
+@np.errstate(all="ignore")
+def _histogram(tensor: torch.Tensor, scale: float) -> tuple[np.ndarray, np.ndarray]:
+    values = tensor.detach().flatten().cpu().double().numpy() * scale
+    values = values[np.isfinite(values)]
+    low, high = (values.min(), values.max()) if values.size else (0.0, 0.0)
+    # numpy refuses a range that is too narrow for its bins to differ.
+    margin = 1e-9 * max(abs(low), abs(high))
+    return np.histogram(values, _BINS, (low - margin, high + margin))

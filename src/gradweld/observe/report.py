@@ -1,0 +1,35 @@
+"""What the last step did."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Report:
+    """What the last `step()` or `flush()` did."""
+
+    updated: bool = False
+    """The weights changed."""
+    skipped: bool = False
+    """A gradient was not finite, so nothing changed."""
+    culprit: str | None = None
+    """The first parameter with such a gradient."""
+    grad_norm: float | None = None
+    """The norm of this call's gradient, unscaled and before any transform.
+
+    None if neither the guard nor a clip measured it.
+    """
+    weight: float | None = None
+    """The window's weight over all replicas. None if none was declared."""
+    loss_scale: float = 1.0
+    """The factor that this step's gradients carried."""
+    updates: int = 0
+    """The updates so far."""
+    skips: int = 0
+    """The skipped steps so far."""
+
+    def scalars(self) -> dict[str, float]:
+        """The numbers, for a logger."""
+        keys = ("grad_norm", "weight", "loss_scale", "updates", "skips")
+        return {key: float(value) for key in keys if (value := getattr(self, key)) is not None}

@@ -1,0 +1,88 @@
+"""What `gw.monitor()` saw in one step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from gradweld.observe.report import Report
+
+
+class ParameterStats(NamedTuple):
+    """NaN stands for what was not measured, as for a parameter without a gradient."""
+
+    grad_norm: float
+    #: The largest absolute value.
+    grad_max: float
+    #: How many elements of the gradient are inf or NaN.
+    nonfinite: float
+    #: Before the update.
+    weight_norm: float
+    #: The norm of the change, over `weight_norm`.
+    update_ratio: float
+
+
+COLUMNS = ParameterStats._fields
+
+
+@dataclass(frozen=True, eq=False)
+class Stats(Mapping[str, ParameterStats]):
+    """A mapping of each monitored parameter's name to its figures, and the step's own."""
+
+    step: int
+    """Updates and skips so far, this one included."""
+    report: Report
+    """The step's report, as `opt.report` gave it."""
+    _names: tuple[str, ...] = field(repr=False)
+    _table: npt.NDArray[np.float32] = field(repr=False)
+    learning_rates: tuple[float, ...] = ()
+    """The rate of each group, with `lr_scale` applied."""
+    clip_limit: float | None = None
+    """The limit of the recipe's first global `clip_norm`."""
+    histograms: Mapping[str, tuple[Any, Any]] = field(default_factory=dict, repr=False)
+    """Maps "gradient/<name>" and "weight/<name>" to (counts, edges), on steps that have them."""
+
+    def __getitem__(self, name: str) -> ParameterStats:
+        """The figures of the parameter with this name."""
+        if name not in self._names:
+            raise KeyError(name)
+        return ParameterStats(*self._table[:, self._names.index(name)].tolist())
+
+    def __iter__(self) -> Iterator[str]:
+        """The names of the monitored parameters, in the model's order."""
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        """The number of monitored parameters."""
+        return len(self._names)
+
+    def column(self, figure: str) -> dict[str, float]:
+        """One figure, such as "update_ratio", for every parameter."""
+        return dict(zip(self._names, self._table[COLUMNS.index(figure)].tolist(), strict=True))
+
+    def scalars(self) -> dict[str, float]:
+        """Every measured figure under a flat key, as loggers take them."""
+        flat = {f"step/{key}": value for key, value in self.report.scalars().items()}
+        flat |= {f"step/lr_{group}": rate for group, rate in enumerate(self.learning_rates)}
+        for figure in COLUMNS:
+            flat |= {f"{figure}/{name}": value for name, value in self.column(figure).items()}
+        return {key: value for key, value in flat.items() if not math.isnan(value)}
+
+    def write(self, writer: Any) -> None:
+        """Writes to TensorBoard's `SummaryWriter`."""
+        for key, value in self.scalars().items():
+            writer.add_scalar(key, value, self.step)
+        for key, (counts, edges) in self.histograms.items():
+            centres = (edges[1:] + edges[:-1]) / 2
+            totals = counts.sum(), counts @ centres, counts @ centres**2
+            writer.add_histogram_raw(
+                key, edges[0], edges[-1], *totals, edges[1:].tolist(), counts.tolist(), self.step
+            )
+
+    def without_histograms(self) -> Stats:
+        return replace(self, histograms={}) if self.histograms else self

@@ -1,0 +1,142 @@
+"""Counting and reporting what each call of `step()` came to.
+
+On the host that is known at once. On a GPU a step does not wait for its outcome, which is read when
+the next step begins or when someone asks, so a warning or an error can come one step late.
+"""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from gradweld.distributed.consensus import worst
+from gradweld.errors import NonFiniteError
+from gradweld.execute.executor import Executor
+from gradweld.observe.monitor import Monitor
+from gradweld.observe.report import Report
+from gradweld.params.progress import Progress
+from gradweld.scaling import GradientScale
+from gradweld.settings import Settings
+from gradweld.trace.frame import Variant
+
+
+class Pending(NamedTuple):
+    """A call that has run, and is not counted yet."""
+
+    variant: Variant
+    scale: GradientScale
+    # The step's own, then one for each update that the backward pass made.
+    executors: list[Executor]
+    # The parameter with a non-finite gradient, if another pipeline stage may be the one to have it.
+    culprit: str | None
+
+
+class Outcomes:
+    def __init__(self, settings: Settings, progress: Progress, monitor: Monitor | None) -> None:
+        self.monitor = monitor
+        self.pending: Pending | None = None
+        self.warned: set[str] = set()
+        self._settings = settings
+        self._guarded = settings.guarded
+        self._progress = progress
+        # The fields of the report. Most steps' reports are never read, so none is made in advance.
+        self._fields: tuple[Any, ...] = ()
+        self._unannounced: Sequence[Executor] = ()
+        self.reset_report()
+
+    @property
+    def report(self) -> Report:
+        return Report(*self._fields)
+
+    @report.setter
+    def report(self, report: Report) -> None:
+        self._fields = tuple(vars(report).values())
+
+    def reset_report(self, **facts: Any) -> None:
+        progress = self._progress
+        counts = {"updates": progress.updates, "skips": progress.skips}
+        self.report = Report(loss_scale=progress.loss_scale, **counts, **facts)  # type: ignore[arg-type]
+
+    def add(self, call: Pending) -> bool:
+        """Counts the call, unless that would wait for a device. True if it was skipped."""
+        for executor in call.executors:
+            if executor.asynchronous:
+                self.pending = call
+                return False
+        return self._count(call)
+
+    def settle(self) -> None:
+        if self.pending is not None:
+            call, self.pending = self.pending, None
+            self._count(call)
+            self.announce()
+
+    def _count(self, call: Pending) -> bool:
+        """It neither warns nor raises, so that it cannot stop halfway."""
+        variant, scale, executors, elsewhere = call
+        progress, dynamic = self._progress, self._settings.dynamic
+        squares, direct, accumulating, wrote, culprit = 0.0, 0.0, 0.0, 0.0, None
+        for executor in executors:
+            squared_norm, weight, call_weight, *counts = executor.outcome()
+            squares += squared_norm
+            if math.isfinite(squared_norm) or not self._guarded:
+                direct += counts[0]
+                accumulating += counts[1]
+                wrote += counts[2]
+            elif culprit is None:
+                culprit = elsewhere or executor.params[worst(executor.squares)].name
+
+        updated = False
+        if culprit is None or wrote:
+            released = accumulating and not variant.hold and call_weight + progress.held_weight > 0
+            updated = bool(released or (direct and call_weight > 0))
+            progress.count(updated, call_weight, variant.hold)
+        if culprit is not None and self._settings.nonfinite == "skip":
+            progress.skip(dynamic)
+        elif call_weight and culprit is None:
+            progress.pass_guard(dynamic)
+        measured = scale.arrived and executor.program.measures_norm
+        self._fields = (
+            updated,
+            culprit is not None,
+            culprit,
+            math.sqrt(squares) if measured else None,
+            None if scale.weight is None else weight,
+            scale.loss_scale,
+            progress.updates,
+            progress.skips,
+        )
+        if culprit is not None or self.monitor is not None:
+            self._unannounced = executors
+        return culprit is not None
+
+    def announce(self) -> None:
+        """Tells the monitor and the user of the call that was just counted."""
+        if not self._unannounced:
+            return
+        executors, self._unannounced, report = self._unannounced, (), self.report
+        if self.monitor is not None:
+            self.monitor.record(report, executors)
+        if not report.skipped:
+            return
+        settings, progress = self._settings, self._progress
+        problem = f"the gradient of {report.culprit} is not finite"
+        kept = "It was left out, and others were updated" if report.updated else "Nothing changed"
+        if settings.nonfinite == "raise":
+            raise NonFiniteError(f"{problem}. {kept}")
+        if progress.skips_in_a_row > settings.max_skips:
+            raise NonFiniteError(
+                f"{progress.skips_in_a_row} steps in a row were skipped, more than max_skips="
+                f"{settings.max_skips}. In the last, {problem}"
+            )
+        if settings.dynamic is None:
+            self.warn_once(
+                "skip", f"step skipped: {problem}. {kept}. See opt.report for later skips"
+            )
+
+    def warn_once(self, topic: str, message: str) -> None:
+        if topic not in self.warned:
+            self.warned.add(topic)
+            warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -1,0 +1,1 @@
+"""The parameters that an optimizer trains, with their groups, state and placement."""

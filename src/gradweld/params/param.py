@@ -1,0 +1,114 @@
+"""One trained parameter, and the description of it that step programs are built from."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+
+from gradweld.ir.node import SCALAR, Extent
+from gradweld.ir.program import PARTNER, PARTNER_REST, WEIGHT
+from gradweld.params.placement import Placement
+from gradweld.plan import codecs
+from gradweld.recipe.chain import Signature
+from gradweld.recipe.parameters import Parameter
+from gradweld.tensors import dtensor, layout
+from gradweld.tensors.layout import Strides
+
+
+class StateSpec(NamedTuple):
+    """One entry of a parameter's state, as it lies in memory."""
+
+    key: str
+    # SCALAR for a counter, which lives in a table on the host.
+    extent: Extent
+    dtype: torch.dtype
+    placement: Placement
+    strides: Strides
+
+
+@dataclass(frozen=True, eq=False)
+class ParamFormat:
+    """All that a step depends on in a parameter, but for its values and its group.
+
+    Parameters that agree in it share one object, so decisions are made once for all of them.
+    """
+
+    signature: Signature
+    dtype: torch.dtype
+    device: torch.device
+    placement: Placement
+    # The gapless layout that kernels work in, and whether the weight has it.
+    strides: Strides
+    is_dense: bool
+    specs: dict[str, StateSpec]
+
+    @cached_property
+    def numel(self) -> int:
+        """The elements that this rank holds."""
+        return math.prod(self.placement.sizes)
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.is_dense and self.strides == layout.contiguous(self.placement.sizes)
+
+    @cached_property
+    def streams(self) -> dict[str, torch.dtype]:
+        """The type of the weight and of each state tensor, in the order of the tensor table."""
+        tensors = {key: spec.dtype for key, spec in self.specs.items() if spec.extent != SCALAR}
+        return {WEIGHT: self.dtype} | tensors
+
+
+class GradientFormat(NamedTuple):
+    dtype: torch.dtype
+    # Whether it lies in the layout that kernels work in.
+    is_dense: bool
+
+
+@dataclass(eq=False)
+class TrainedParam:
+    # Its place in the list of gradients and in the table of counters.
+    number: int
+    # The tensor and its names, as the user gave them.
+    source: Parameter
+    # The positions in the recipe of its transforms.
+    chain: tuple[int, ...]
+    group: int
+    # A parameter whose new weight this one's update reads.
+    partner: TrainedParam | None = None
+    # See `Placement.counted`.
+    counted: bool = True
+    # The dict in `optimizer.state`.
+    state: dict[str, Any] = field(default_factory=dict)
+    signature: Signature = field(init=False)
+    # None while it cannot take part in a step, as before it has any state.
+    format: ParamFormat | None = None
+    # That of its last gradient, if it differed from the weight's.
+    gradient_format: GradientFormat | None = None
+
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+    @property
+    def tensor(self) -> torch.Tensor:
+        return self.source.tensor
+
+    @property
+    def local(self) -> torch.Tensor:
+        return dtensor.local(self.source.tensor)
+
+    @property
+    def placement(self) -> Placement:
+        return Placement.of(self.tensor, self.name, self.counted)
+
+    def borrowed_streams(self) -> dict[str, str]:
+        """The streams that it reads from its partner, each with the partner's own name for it."""
+        if self.partner is None or self.partner.format is None:
+            return {}
+        theirs = self.partner.format.streams
+        rest = next((key for key, _ in codecs.RESTS.values() if key in theirs), None)
+        return {PARTNER: WEIGHT} | ({PARTNER_REST: rest} if rest else {})

@@ -1,0 +1,50 @@
+"""Which part of a parameter this process holds."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from gradweld.tensors import dtensor, layout
+
+
+class Placement(NamedTuple):
+    """A block of a tensor. A replicated tensor is the one block that covers it."""
+
+    # The shape of the whole tensor.
+    shape: tuple[int, ...]
+    # Where this rank's block starts, and its shape.
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+    # How many different blocks the ranks hold.
+    parts: int
+    # Whether it counts in global sums: all but one copy of a weight that stages share do not.
+    counted: bool
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor, name: str, counted: bool = True) -> Placement:
+        shape = tuple(tensor.shape)
+        if dtensor.is_distributed(tensor):
+            return cls(shape, *dtensor.shard_of(tensor, name), counted)
+        return cls(shape, (0,) * len(shape), shape, 1, counted)
+
+    @property
+    def region(self) -> tuple[slice, ...]:
+        """The block, as an index into the whole tensor."""
+        return tuple(slice(o, o + n) for o, n in zip(self.offsets, self.sizes, strict=True))
+
+    @property
+    def first_index(self) -> int:
+        """The position of the block's first element in the flattened whole tensor."""
+        steps = layout.contiguous(self.shape)
+        return sum(offset * step for offset, step in zip(self.offsets, steps, strict=True))
+
+    def kept(self, dims: tuple[int, ...]) -> Placement:
+        """The placement of a value that varies only along `dims`, with size 1 in the others."""
+
+        def only(numbers: tuple[int, ...], other: int) -> tuple[int, ...]:
+            return tuple(n if dim in dims else other for dim, n in enumerate(numbers))
+
+        shape, offsets, sizes = only(self.shape, 1), only(self.offsets, 0), only(self.sizes, 1)
+        return self._replace(shape=shape, offsets=offsets, sizes=sizes)

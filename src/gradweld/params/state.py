@@ -1,0 +1,206 @@
+"""Each parameter's state: allocating it, and keeping it in the form that kernels need."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from gradweld.errors import RecipeError
+from gradweld.ir.node import ELEMENT, SCALAR
+from gradweld.ir.program import State
+from gradweld.params import state_dtypes
+from gradweld.params.param import ParamFormat, StateSpec, TrainedParam
+from gradweld.params.traces import Traces
+from gradweld.plan import codecs, formats
+from gradweld.recipe.chain import Signature
+from gradweld.settings import Settings
+from gradweld.tensors import checks, dtensor, layout
+from gradweld.tensors.arena import Arena
+
+# Copies that are left for later: (target, tensor or number).
+Writes = list[tuple[torch.Tensor, Any]]
+
+
+class StateStore:
+    """Counters such as `step` are 0-d views into one fp64 table on the host, with a row for each
+    key, so that a step reads and advances thousands of them at once."""
+
+    def __init__(self, traces: Traces, settings: Settings, count: int) -> None:
+        self._traces = traces
+        self._settings = settings
+        states = (state for each in traces.states.values() for state in each)
+        keys = dict.fromkeys(state.key for state in states if state.extent == SCALAR)
+        self.rows = {key: row for row, key in enumerate(keys)}
+        self.counters = np.zeros((len(keys), count))
+        self._address: int = self.counters.ctypes.data
+        self._last_view: tuple[torch.Tensor, int] | None = None
+        self._formats: dict[tuple[Any, ...], ParamFormat] = {}
+        self._arena = Arena()
+
+    def counters_moved(self) -> bool:
+        """Whether a view has left the table, by `.data =` or `share_memory_()`.
+
+        Such edits are made in a loop over all state, so one counter is enough to look at.
+        """
+        return self._last_view is not None and self._last_view[0].data_ptr() != self._last_view[1]
+
+    def format_of(
+        self, param: TrainedParam, signature: Signature, extra: tuple[State, ...] = ()
+    ) -> ParamFormat:
+        """Checks the weight, and describes it. `extra` is state beyond what the programs use."""
+        weight, local = param.tensor, param.local
+        checks.check_trainable(local, param.name)
+        part = (local.shape, param.counted) if local is weight else param.placement
+        key = id(signature), extra, part, local.dtype, local.device, local.stride(), local.is_neg()
+        if (found := self._formats.get(key)) is None:
+            placement, strides = param.placement, layout.dense(local)
+            states = self._traces.states[signature] + extra
+            specs = state_dtypes.specs(weight, placement, strides, states, self._settings)
+            dense = layout.lies_as(local, strides)
+            found = ParamFormat(
+                signature, local.dtype, local.device, placement, strides, dense, specs
+            )
+            self._formats[key] = found
+        return found
+
+    def conform(
+        self, param: TrainedParam, initial: Callable[[TrainedParam, Signature], dict[str, Any]]
+    ) -> None:
+        """Allocates what is missing, and moves the rest to the weight's device, type and layout."""
+        format, held = self.format_of(param, param.signature), param.state
+        if any(key not in held and not codecs.is_blocked(key) for key in format.specs):
+            held = {**initial(param, param.signature), **held}
+        new: dict[str, Any] = {}
+        for key, spec in format.specs.items():
+            if key in new:
+                continue
+            if spec.extent != SCALAR:
+                new |= self.fitted(param, format, key, held)
+            elif not self._is_counter(key, param.number, held.get(key)):
+                new[key] = self._counter(key, param.number, count_in(held, key, param))
+        # Not through the dict's own methods: this is no outside edit.
+        if param.state:
+            # A codec's own state has no meaning without the codec.
+            for key in (*map(codecs.scale_key, new), *(key for key, _ in codecs.RESTS.values())):
+                if key not in new:
+                    dict.pop(param.state, key, None)
+        dict.update(param.state, new)
+        param.format = format
+
+    def fitted(
+        self,
+        param: TrainedParam,
+        format: ParamFormat,
+        key: str,
+        source: Mapping[str, Any],
+        copy: bool = False,
+        writes: Writes | None = None,
+    ) -> dict[str, Any]:
+        """The state tensor `key`, with its scales if it has any, from `source` or else zero.
+
+        Unless `copy`, a tensor that fits already is used as it is. With `writes`, the parameter's
+        present tensor takes the place of a new one, and filling it is added to that list.
+        """
+        spec, weight, scale_key = format.specs[key], param.tensor, codecs.scale_key(key)
+        value, scales = source.get(key, 0.0), source.get(scale_key, 0.0)
+        _check(value, spec.placement.shape, key, param)
+        coded = getattr(value, "dtype", None) is torch.int8 and spec.extent is ELEMENT
+        if coded:
+            if not isinstance(scales, torch.Tensor):
+                raise RecipeError(f"{key} of {param.name} is int8, but its {scale_key} is missing")
+            _check(scales, formats.scales_shape(spec.placement.shape), scale_key, param)
+        if coded and spec.dtype is not torch.int8:
+            value = state_dtypes.dequantized(dtensor.whole(value), dtensor.whole(scales))
+        elif spec.dtype is torch.int8 and not coded and (isinstance(value, torch.Tensor) or value):
+            wide = self._placed(param, format, spec._replace(dtype=torch.float32), value)
+            codes, blocks = state_dtypes.quantized(dtensor.local(wide))
+            value = dtensor.like(weight, codes)
+            scales = dtensor.like(weight, blocks, format.specs[scale_key].placement.shape)
+        result = {key: self._placed(param, format, spec, value, copy, writes)}
+        if scale_key in format.specs:
+            spec = format.specs[scale_key]
+            result[scale_key] = self._placed(param, format, spec, scales, copy, writes)
+        return result
+
+    def _placed(
+        self,
+        param: TrainedParam,
+        format: ParamFormat,
+        spec: StateSpec,
+        value: Any,
+        copy: bool = False,
+        writes: Writes | None = None,
+    ) -> torch.Tensor:
+        """`value`, a tensor or a number, in the spec's type, layout and placement."""
+        weight, sizes, part = param.tensor, spec.placement.sizes, value
+        sharded = spec.extent is ELEMENT and dtensor.is_distributed(weight)
+        if isinstance(value, torch.Tensor) and spec.extent is ELEMENT:
+            if sharded or dtensor.is_distributed(value):
+                part = dtensor.part_for(weight, value, spec.placement.region)
+        if not copy and _fits(part, spec, format.device):
+            if not sharded or (type(value) is type(weight) and part is dtensor.local(value)):
+                return value if sharded else part  # type: ignore[no-any-return]
+            tensor = part
+        elif writes is not None and _fits(
+            tensor := dtensor.local(param.state.get(spec.key)), spec, format.device
+        ):
+            writes.append((tensor, part))
+        else:
+            tensor = self._arena.zeros(sizes, spec.strides, spec.dtype, format.device)
+            if isinstance(part, torch.Tensor) or part:
+                fill([(tensor, part)])
+        shape = None if spec.placement is format.placement else spec.placement.shape
+        return dtensor.like(weight, tensor, shape) if sharded else tensor
+
+    def _counter(self, key: str, number: int, value: float) -> torch.Tensor:
+        self.counters[self.rows[key], number] = value
+        view = torch.from_numpy(self.counters[self.rows[key], number, ...])
+        self._last_view = view, view.data_ptr()
+        return view
+
+    def _is_counter(self, key: str, number: int, value: Any) -> bool:
+        """Whether `value` is still the view of its own entry in the table."""
+        address = self._address + 8 * (self.rows[key] * self.counters.shape[1] + number)
+        plain = type(value) is torch.Tensor and value.layout is torch.strided
+        return plain and value.data_ptr() == address and value.dtype is torch.float64
+
+
+def fill(writes: Sequence[tuple[torch.Tensor, Any]]) -> None:
+    for target, value in writes:
+        if isinstance(value, torch.Tensor):
+            target.copy_(value.detach().reshape(target.shape))
+        else:
+            target.fill_(value)
+
+
+def count_in(source: Mapping[str, Any], key: str, param: TrainedParam) -> float:
+    """The counter `key` of a state dict, checked. A missing one is 0."""
+    value = source.get(key, 0.0)
+    _check(value, (), key, param)
+    if not 0 <= float(value) < math.inf:
+        raise RecipeError(f"{key} of {param.name} is {float(value)}, and not 0 or more")
+    return float(value)
+
+
+def _fits(value: Any, spec: StateSpec, device: torch.device) -> bool:
+    return (
+        isinstance(value, torch.Tensor)
+        and (value.dtype, value.device, value.shape) == (spec.dtype, device, spec.placement.sizes)
+        and layout.lies_as(value, spec.strides)
+        and checks.is_writable(value)
+    )
+
+
+def _check(value: Any, shape: tuple[int, ...], key: str, param: TrainedParam) -> None:
+    if type(value) is float:
+        return
+    checks.check_state(dtensor.local(value), f"{key} of {param.name}")
+    if isinstance(value, torch.Tensor) and value.shape != shape and (shape or value.numel() != 1):
+        raise RecipeError(
+            f"{key} of {param.name} has shape {tuple(value.shape)}, where the parameter, "
+            f"of shape {tuple(param.tensor.shape)}, needs {shape}"
+        )

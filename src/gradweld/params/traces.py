@@ -1,0 +1,75 @@
+"""The recipe's programs, traced once for each signature and kind of call."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from gradweld.ir.program import Program, State
+from gradweld.plan import guard
+from gradweld.plan.passes import Planner
+from gradweld.plan.timeline import Timeline
+from gradweld.recipe import chain
+from gradweld.recipe.chain import Signature
+from gradweld.recipe.resolve import Recipe
+from gradweld.settings import Settings
+from gradweld.trace.frame import Variant
+
+
+class Traced(NamedTuple):
+    """The programs of one kind of call."""
+
+    # For each signature: the program for a parameter that has a gradient, then any for one that
+    # has none. At most one of them is active in a call.
+    programs: dict[Signature, list[Program]]
+    planner: Planner
+
+
+class Traces:
+    def __init__(
+        self, recipe: Recipe, settings: Settings, signatures: Mapping[Signature, str], alone: bool
+    ) -> None:
+        """`signatures` gives, for each, a parameter's name to cite in errors."""
+        self._recipe = recipe
+        self._alone = alone
+        self._settings = settings
+        self._signatures = signatures
+        self._variants: dict[Variant, Traced] = {}
+        self.links = functools.cache(functools.partial(chain.links_of, recipe))
+        # Tracing every kind of call now finds a recipe's mistakes now, and all of its state.
+        variants = [Variant(), Variant(due=frozenset(recipe.transforms))]
+        variants += [Variant(hold=True)] * (recipe.holder is not None)
+        self.states: dict[Signature, tuple[State, ...]] = {}
+        for signature in signatures:
+            programs = (self.of(variant).programs[signature][0] for variant in variants)
+            self.states[signature] = tuple(dict.fromkeys(s for p in programs for s in p.states))
+
+    def of(self, variant: Variant) -> Traced:
+        if variant not in self._variants:
+            self._variants[variant] = self._trace(variant)
+        return self._variants[variant]
+
+    def views(self) -> Traced:
+        """The programs that give the weights to evaluate with."""
+        traced = {s: chain.trace_view(self._recipe, s, n) for s, n in self._signatures.items()}
+        programs = {signature: [view] if view else [] for signature, view in traced.items()}
+        return Traced(programs, Planner(Timeline(filter(None, traced.values()), late_scale=False)))
+
+    def _trace(self, variant: Variant) -> Traced:
+        traced: dict[tuple[Signature, bool], Program] = {}
+        for signature, name in self._signatures.items():
+            accumulates = any(position == self._recipe.holder for position, _ in signature.links)
+            for fresh in [True] * variant.fresh + [False] * (accumulates and not variant.hold):
+                own = variant._replace(fresh=fresh)
+                traced[signature, fresh] = chain.trace(self._recipe, signature, own, name)
+        guarded = self._settings.guarded
+        if variant.fresh and (
+            guarded or all(guard.is_free(p) for (_, fresh), p in traced.items() if fresh)
+        ):
+            traced = {key: guard.measured(p, key[1], guarded) for key, p in traced.items()}
+        programs: dict[Signature, list[Program]] = {signature: [] for signature in self._signatures}
+        for (signature, _), program in traced.items():
+            programs[signature].append(program)
+        timeline = Timeline(traced.values(), late_scale=not self._alone)
+        return Traced(programs, Planner(timeline, self._settings.rounding == "stochastic"))

@@ -1,0 +1,1 @@
+"""Building a step program: every decision about a step, made once."""

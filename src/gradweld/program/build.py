@@ -1,0 +1,289 @@
+"""Building a step program from the traced programs and the parameters as they lie in memory.
+
+The program follows the rounds of the planner's timeline. Each round is: calls into torch, one
+sweep for each kernel, folding the sweeps' partial results, and the totals over all tensors and
+ranks. Small values are computed as late as possible, just before the command that needs them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from gradweld.ir import node as ir
+from gradweld.ir import program as given
+from gradweld.ir.node import ELEMENT, SCALAR, Node
+from gradweld.params.param import TrainedParam
+from gradweld.params.traces import Traced
+from gradweld.plan import guard
+from gradweld.plan.passes import real_type
+from gradweld.program.batches import Batch
+from gradweld.program.commands import (
+    Call,
+    Command,
+    Copy,
+    Export,
+    Inputs,
+    Outputs,
+    Slot,
+    StepProgram,
+)
+from gradweld.program.routes import Route, Router
+from gradweld.program.sweeps import BoundPass, Places, merged
+from gradweld.program.transfers import Reduction, Transfers, squares_of
+from gradweld.program.values import Column, Values, identity, joined
+
+# The entries of `Inputs.step`. The third is only passed on to the outcome.
+_STEP = [given.SCALE, given.CALL_WEIGHT, None, given.HELD_WEIGHT, given.UPDATES]
+
+
+class Environment(NamedTuple):
+    """What a program's inputs are taken from, and how many ranks run it."""
+
+    # Where each parameter's tensors start in the `TensorTable`.
+    tensor_starts: Sequence[int]
+    # For each group, where each argument of its transforms is among all `arguments` of them.
+    argument_places: Mapping[int, Mapping[tuple[Any, ...], int]]
+    arguments: int
+    counter_rows: Mapping[str, int]
+    group_size: int
+    stages: int
+
+
+def build(
+    params: Sequence[TrainedParam], traced: Traced, backend: str, environment: Environment
+) -> StepProgram:
+    """The program for these consecutive parameters. Those without a format take no part."""
+    router = Router(traced, backend)
+    batches: dict[Hashable, list[tuple[TrainedParam, Route]]] = {}
+    for param in (param for param in params if param.format is not None):
+        for route in router.routes(param, param.gradient_format):
+            batches.setdefault(route.batch, []).append((param, route))
+    return _Builder(params, list(batches.values()), traced, environment).build()
+
+
+class _Builder:
+    def __init__(
+        self,
+        params: Sequence[TrainedParam],
+        batches: Sequence[Sequence[tuple[TrainedParam, Route]]],
+        traced: Traced,
+        environment: Environment,
+    ) -> None:
+        self.count = count = len(params)
+        self.environment = environment
+        self.timeline = traced.planner.timeline
+        self.alone = environment.group_size == environment.stages == 1
+        self.commands: list[Command] = []
+        self.values = values = Values()
+        sizes = len(_STEP), environment.arguments, count, len(environment.counter_rows) * count
+        step, arguments, has_gradient, counters = map(values.new, sizes)
+        self.inputs = Inputs(step, arguments, has_gradient, counters, noise={})
+        self.places = Places(params, environment.tensor_starts)
+        self.transfers = Transfers(values, self.emit, environment.group_size, environment.stages)
+        # By the key of a `Total`. Beside those there are two counts, of the parameters that take
+        # part with and without an accumulator.
+        self.totals: dict[Hashable, Slot] = {}
+        first = params[0].number if params else 0
+        self.batches = [Batch(each, first, values, self.input, self.totals) for each in batches]
+        self.squares = self.column(0)
+
+    def build(self) -> StepProgram:
+        timeline, first_write = self.timeline, 0
+        staged = {batch: self.places.stage(batch) for batch in self.batches}
+        self.emit(*(copy for copies in staged.values() for copy in copies.values()))
+        for r in range(timeline.rounds):
+            self.calls(r)
+            if r == timeline.write:
+                self.exports()
+                self.emit()
+                first_write = len(self.commands)
+            self.sweeps(r, staged)
+            self.combine(r)
+        self.store_units()
+        outputs = self.outputs()
+        self.emit()
+
+        routes = {route for batch in self.batches for route in batch.routes}
+        devices = {route.format.device if route.asynchronous else None for route in routes}
+        sharded = (batch.numbers for batch in self.batches if batch.placement.parts > 1)
+        whole = [batch.numbers for batch in self.batches if batch.placement.parts == 1]
+        return StepProgram(
+            self.commands,
+            first_write,
+            self.values.initial(),
+            self.inputs,
+            outputs,
+            self.places.temporaries,
+            # Other ranks and other devices are reached through the host, whatever the wait.
+            device=devices.pop() if self.alone and len(devices) == 1 else None,
+            measures_norm=guard.NORM.key in self.totals,
+            replicated=sorted(set(joined(whole).tolist())),
+            messages=b"|".join(numbers.tobytes() for numbers in sharded),
+        )
+
+    def emit(self, *commands: Command) -> None:
+        """Adds commands, after the ops that were recorded for them."""
+        self.commands += [*self.values.flush(), *commands]
+
+    def column(self, start: float) -> Column:
+        return Column(self.values, self.values.constant(start).positions(self.count))
+
+    def bound(self, batch: Batch, sweep: Any) -> BoundPass:
+        return BoundPass(batch, sweep, self.values, self.places)
+
+    def input(self, batch: Batch, node: Node) -> Slot:
+        values, inputs, (kind, *key) = self.values, self.inputs, node.attr
+        if node in _STEP:
+            return Slot(inputs.step.start + _STEP.index(node), 1)
+        if node is given.HAS_GRADIENT:
+            return values.take(inputs.has_gradient.start + batch.numbers)
+        if node is given.EPSILON:
+            return values.constant(torch.finfo(real_type(batch.formats[0].dtype)).eps)
+        if kind == "argument":
+            places, groups = self.environment.argument_places, [p.group for p in batch.params]
+            known = {group: places[group][tuple(key)] for group in set(groups)}
+            return values.take(inputs.arguments.start + np.array([known[g] for g in groups]))
+        if kind == "size":
+            return values.constant(batch.sizes(key[0]))
+        if kind == "noise":
+            lane, half = key
+            if lane not in inputs.noise:
+                inputs.noise[lane] = values.new(2 * self.count)
+            return values.take(inputs.noise[lane].start + 2 * batch.numbers + half)
+        if node.extent == SCALAR:
+            row = self.environment.counter_rows[key[0]]
+            return values.take(inputs.counters.start + row * self.count + batch.numbers)
+        slot = values.new(batch.size(node.extent or ()))
+        # A copy needs none of the ops recorded so far, so it need not split them.
+        self.commands.append(Copy(self.places.of(batch, key[0]).tolist(), slot, active=()))
+        return slot
+
+    def calls(self, r: int) -> None:
+        for batch in self.batches:
+            this, tensor = batch.plan.rounds[r], np.full(len(batch.params), -1)
+            for node, sweep in this.calls.items():
+                members, gates = self.bound(batch, sweep).members(), batch.each(this.gate).tolist()
+                columns = [tensor if a.extent is ELEMENT else batch.each(a) for a in node.args]
+                arguments, targets = np.array(columns).T.tolist(), self.places.of(batch, node)
+                self.emit(
+                    Call(node.attr, sweep.kernel, members, gates, arguments, targets.tolist())
+                )
+
+    def exports(self) -> None:
+        for batch in self.batches:
+            if (sweep := batch.plan.exports) is not None:
+                names = [k for k, node in batch.plan.program.outputs if node.extent is ELEMENT]
+                members, gates = self.bound(batch, sweep).members(), batch.each(batch.plan.gate)
+                self.emit(Export(names, sweep.kernel, members, gates.tolist()))
+
+    def sweeps(self, r: int, staged: Mapping[Batch, Mapping[str, Copy]]) -> None:
+        before, after, passes = [], [], []
+        for batch in self.batches:
+            if (sweep := batch.plan.rounds[r].sweep) is None:
+                continue
+            passes.append(self.bound(batch, sweep))
+            stored = [sweep.streams[stream] for stream, _ in sweep.kernel.stores]
+            for stream, copy in staged[batch].items():
+                if stream in stored:
+                    after.append(Copy(copy.targets, copy.sources, copy.active))
+                elif stream in batch.params[0].borrowed_streams():
+                    # Another parameter's weight, which has been written since it was staged.
+                    before.append(copy._replace(strides=()))
+        self.emit(*before, *merged([sweep for each in passes for sweep in each.sweeps()]), *after)
+        for each in passes:
+            each.fold()
+
+    def combine(self, r: int) -> None:
+        """Completes the round's reductions over the ranks, and forms its totals."""
+        values, totals = self.values, dict[Any, tuple[Reduction, Slot]]()
+        if r == 0:
+            self.first_message()
+            for accumulates in (False, True):
+                alike = (b for b in self.batches if b.plan.program.accumulates == accumulates)
+                active = [batch.active.positions(len(batch.params)) for batch in alike]
+                totals[accumulates] = "sum", values.total("sum", active)
+        sweeps = [(b, sweep) for b in self.batches if (sweep := b.plan.rounds[r].sweep)]
+        done = [(b, n) for b, sweep in sweeps for n in sweep.reductions if n is not squares_of(b)]
+        self.transfers.shards(done)
+        for total in self.timeline.totals[r]:
+            nothing, terms = values.constant(identity(total.op)), []
+            for batch in (batch for batch in self.batches if batch.placement.counted):
+                for node in (node for node in batch.plan.rounds[r].totals if node.attr == total):
+                    term = values.apply("where", batch.active, batch.value(node.args[0]), nothing)
+                    terms.append(term.positions(len(batch.params)))
+            totals[total] = total.op, values.total(total.op, terms)
+        found = {key: slot for key, (_, slot) in totals.items()}
+        if not self.alone:
+            found = self.transfers.totals(totals, first=r == 0)
+        for total, slot in found.items():
+            if isinstance(total, given.Total):
+                if total.unscaled:
+                    scale = Slot(self.inputs.step.start, 1)
+                    slot = values.apply("mul", slot, values.apply("mul", scale, scale))
+                total = total.key
+            # Programs may bring their terms of one sum with the scale or without.
+            earlier = self.totals.get(total)
+            self.totals[total] = slot if earlier is None else values.apply("add", earlier, slot)
+
+    def first_message(self) -> None:
+        for batch in self.batches:
+            if (node := squares_of(batch)) is not None:
+                self.squares.assign(batch.numbers, batch.active, batch.value(node))
+        if not self.alone:
+            self.squares.positions = self.transfers.squares(self.batches, self.squares.positions)
+
+    def store_units(self) -> None:
+        """Writes the state that has one value for each unit."""
+        copies = []
+        for batch in self.batches:
+            program = batch.plan.program
+            states = {state.key: state.node for state in program.states}
+            for key, node in (store for store in program.small_stores if states[store[0]].extent):
+                old = states[key]
+                kept = batch.stretched(
+                    ir.apply("where", batch.plan.gate, node, old), old.extent or ()
+                )
+                places, active = self.places.of(batch, key), batch.each(program.active)
+                copies.append(Copy(kept, places.tolist(), active.tolist()))
+        if copies:
+            self.emit(*copies)
+
+    def outputs(self) -> Outputs:
+        values, count, rows = self.values, self.count, self.environment.counter_rows
+        old = self.inputs.counters.positions().reshape(len(rows), count)
+        counters = {key: Column(values, old[row]) for key, row in rows.items()}
+        moving, reports, gates = self.column(0), dict[Any, Column](), []
+        for batch in self.batches:
+            plan, numbers, gate = batch.plan, batch.numbers, batch.value(batch.plan.gate)
+            gates.append(gate.positions())
+            for key, node in plan.program.small_stores:
+                if key in counters:
+                    counters[key].assign(numbers, gate, batch.value(node))
+            if given.WEIGHT in dict(plan.program.stores):
+                moving.assign(numbers, batch.active, batch.active)
+            for name, node in (report for report in plan.reports if report[1].extent == SCALAR):
+                column = reports.setdefault(name, self.column(math.nan))
+                column.assign(numbers, batch.value(plan.measured(node)), batch.value(node))
+
+        step = self.inputs.step.start
+        summary = [
+            self.totals.get(guard.NORM.key, values.constant(0)).start,
+            step + _STEP.index(None),
+            step + _STEP.index(given.CALL_WEIGHT),
+            self.totals[False].start,
+            self.totals[True].start,
+            values.total("sum", gates).start,
+        ]
+        new = joined([column.positions for column in counters.values()])
+        parts = [np.array(summary), new, self.squares.positions]
+        parts += [column.positions for column in reports.values()]
+        everything, slots = values.gathered(joined(parts)), []
+        for part in parts:
+            slots.append(Slot(slots[-1].range.stop if slots else everything.start, len(part)))
+        named = dict(zip(reports, slots[3:], strict=True))
+        return Outputs(everything, *slots[:3], named, values.view(moving.positions))

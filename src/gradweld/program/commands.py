@@ -1,0 +1,192 @@
+"""A step program: a flat list of commands over two arrays.
+
+- The *values* are one fp64 vector. It holds every small number of a step: rates, counters, partial
+  sums, norms, gates. A `Slot` is a range of it, and a *position* is one entry. A condition is 1
+  or 0.
+- The *tensors* are one list: each parameter's gradient, then the weights and the state, then
+  temporaries. A *place* is an index into it.
+
+Nothing in a program changes from step to step, not even with the set of parameters that have a
+gradient: each parameter's work is behind a gate among the values.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from gradweld.ir import program as ir_program
+from gradweld.lower.chunks import Walk
+from gradweld.params.param import ParamFormat
+from gradweld.plan.kernel import Kernel
+from gradweld.tensors.layout import Strides
+
+Index = npt.NDArray[np.int64]
+
+
+class Slot(NamedTuple):
+    start: int
+    size: int
+
+    @property
+    def range(self) -> slice:
+        return slice(self.start, self.start + self.size)
+
+    def positions(self, size: int | None = None) -> Index:
+        """Each entry's position. A slot of one number stands for `size` equal ones."""
+        if self.size == 1 and size is not None:
+            return np.full(size, self.start)
+        return np.arange(self.start, self.start + self.size)
+
+
+class Op(NamedTuple):
+    """One operation on the values.
+
+    - An elementwise op of the IR, or `copy`, on `args`. Each has the size of `out`, or size 1.
+    - `take`: `out[i] = values[sources[i]]`.
+    - `sum`, `max`: `out[i]` reduces `values[sources[bounds[i] : bounds[i + 1]]]`, in that order.
+    """
+
+    name: str
+    out: Slot
+    args: tuple[Slot, ...] = ()
+    sources: Index | None = None
+    bounds: Index | None = None
+
+
+class Operands(NamedTuple):
+    """Where a kernel that runs in torch finds one parameter's operands."""
+
+    # The parameter's place among the gradients.
+    number: int
+    format: ParamFormat
+    # The position of the condition that it takes part in this step.
+    active: int
+    # The place of each stream.
+    places: Sequence[int]
+    # The first position of its scalars, of each unit operand, and of each reduction's result.
+    scalars: int
+    units: Sequence[int]
+    results: Sequence[int]
+
+
+class Scalars(NamedTuple):
+    """Computes small values, such as bias corrections, the clip factor and the gates."""
+
+    ops: Sequence[Op]
+
+
+class Sweep(NamedTuple):
+    """Runs one kernel over many tensors."""
+
+    kernel: Kernel
+    backend: str
+    device: torch.device
+    # For a compiled back end, the table of chunks. Its `Walk.addresses` hold positions.
+    walk: Walk | None = None
+    table: Index | None = None
+    # The values that the table points to: operands, and partial results.
+    reads: Sequence[Slot] = ()
+    writes: Sequence[Slot] = ()
+    # For the torch back end, the parameters, and whether they may be joined into one vector.
+    members: Sequence[Operands] = ()
+    joins: bool = False
+
+
+class Call(NamedTuple):
+    """Runs a torch function on whole tensors, for each of some parameters."""
+
+    call: ir_program.Call
+    # Gives the function's tensor arguments.
+    kernel: Kernel
+    members: Sequence[Operands]
+    # For each member: the position of its gate, the position of each argument that is a number
+    # (-1 for a tensor), and the place for the result.
+    gates: Sequence[int]
+    arguments: Sequence[Sequence[int]]
+    targets: Sequence[int]
+
+
+class Export(NamedTuple):
+    """Computes tensors for the caller, such as the averaged weights."""
+
+    names: Sequence[Any]
+    kernel: Kernel
+    members: Sequence[Operands]
+    gates: Sequence[int]
+
+
+class Collective(NamedTuple):
+    """One all-reduce of a slot, in place."""
+
+    ranks: Literal["group", "stages"]
+    op: Literal["sum", "max"]
+    message: Slot
+    # The step's first message to these ranks also carries each one's status.
+    first: bool = False
+
+
+class Copy(NamedTuple):
+    """Copies tensors, given by their places, to other places, or to or from the values."""
+
+    sources: Sequence[int] | Slot
+    targets: Sequence[int] | Slot
+    # For each tensor, the position of the condition that it takes part in this step.
+    active: Sequence[int]
+    # If given, each target is a new temporary with these strides.
+    strides: Sequence[Strides] = ()
+
+
+Command = Scalars | Sweep | Call | Export | Collective | Copy
+
+
+class Inputs(NamedTuple):
+    """The values that the caller writes before each run."""
+
+    # `SCALE`, `CALL_WEIGHT`, the weight to report, `HELD_WEIGHT` and `UPDATES`.
+    step: Slot
+    arguments: Slot
+    has_gradient: Slot
+    # A row for each key, with an entry for each parameter.
+    counters: Slot
+    # For each lane of noise, two keys for each parameter.
+    noise: dict[int, Slot]
+
+
+class Outputs(NamedTuple):
+    """The values that the caller reads after a run. All but `moving` lie within `everything`."""
+
+    everything: Slot
+    # Six numbers: the true gradient's squared norm; the weight to report; `CALL_WEIGHT`; how many
+    # parameters took part without an accumulator; how many with one; not 0 if anything was written.
+    summary: Slot
+    counters: Slot
+    # For each parameter: its gradient's sum of squares, and each figure that a transform reports.
+    squares: Slot
+    reports: dict[Any, Slot]
+    # For each parameter, whether its weight is to be written. It follows from the inputs alone.
+    moving: Slot
+
+
+@dataclass(frozen=True, eq=False)
+class StepProgram:
+    commands: list[Command]
+    # No command before this one changes a weight or any state.
+    first_write: int
+    # The values before the first run, with the constants in place.
+    values: npt.NDArray[np.float64]
+    inputs: Inputs
+    outputs: Outputs
+    temporaries: int
+    # The device on which the values stay, so that the host need not wait. None for the host.
+    device: torch.device | None
+    measures_norm: bool
+    # The parameters that every rank holds whole.
+    replicated: list[int]
+    # Tells apart programs whose collectives would not match.
+    messages: bytes

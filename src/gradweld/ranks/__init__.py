@@ -1,1 +1,0 @@
-"""Ranks: shards, parallel wrappers and process groups, all from torch.distributed."""

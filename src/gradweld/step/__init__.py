@@ -1,1 +1,0 @@
-"""The optimizer: windows, counters, state and checkpoints around a launch."""

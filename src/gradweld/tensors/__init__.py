@@ -1,0 +1,1 @@
+"""Single tensors: their layout in memory, their shards, and whether a kernel may use them."""

@@ -1,0 +1,101 @@
+"""The local part of a DTensor. A plain tensor is its own local part.
+
+torch.distributed.tensor takes long to import, so it is imported only once a DTensor is met.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import sys
+from collections.abc import Sequence
+from itertools import repeat
+from typing import Any, NamedTuple
+
+import torch
+
+from gradweld.errors import RecipeError
+
+
+class Shard(NamedTuple):
+    # Where this rank's part lies in the whole tensor.
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+    # How many different parts the ranks hold.
+    parts: int
+
+
+def is_distributed(tensor: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: Any) -> torch.Tensor:
+    part: Any = getattr(tensor, "_local_tensor", tensor)
+    # The result of a collective that may still be running.
+    result: torch.Tensor = part.wait() if hasattr(part, "trigger_wait") else part
+    return result
+
+
+def locals_of(tensors: Sequence[Any]) -> list[Any]:
+    """`local` of each, without a call for each. None stays None."""
+    parts = list(map(getattr, tensors, repeat("_local_tensor"), tensors))
+    waiting = any(hasattr(kind, "trigger_wait") for kind in set(map(type, parts)))
+    return list(map(local, parts)) if waiting else parts
+
+
+def shard_of(tensor: Any, name: str) -> Shard:
+    """Which part of a DTensor this rank holds."""
+    shard = _shard(tensor.shape, tensor.device_mesh, tuple(tensor.placements))
+    if shard is None or shard.sizes != local(tensor).shape:
+        raise RecipeError(
+            f"{name} has placements {tensor.placements}, under which a rank does not hold one "
+            "block of it. Shard and Replicate work, and so does FSDP2 over tensor parallelism"
+        )
+    return shard
+
+
+@functools.lru_cache(maxsize=1024)
+def _shard(shape: torch.Size, mesh: Any, placements: tuple[Any, ...]) -> Shard | None:
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    if mesh.get_coordinate() is None or any(placement.is_partial() for placement in placements):
+        return None
+    # A strided shard is not `is_shard()`.
+    dims = [None if placement.is_replicate() else placement.dim for placement in placements]
+    for i, placement in enumerate(placements):
+        later = math.prod(mesh.size(j) for j in range(i + 1, mesh.ndim) if dims[j] == dims[i])
+        if getattr(placement, "split_factor", later) != later:
+            return None
+    sizes, offsets = compute_local_shape_and_global_offset(shape, mesh, placements)
+    parts = math.prod(mesh.size(i) for i, dim in enumerate(dims) if dim is not None)
+    return Shard(tuple(offsets), tuple(sizes), parts)
+
+
+def like(weight: Any, part: torch.Tensor, shape: tuple[int, ...] | None = None) -> torch.Tensor:
+    """`part` as this rank's share of a tensor that is distributed as `weight` is."""
+    if not is_distributed(weight):
+        return part
+    from torch.distributed.tensor import DTensor
+
+    size = weight.shape if shape is None else torch.Size(shape)
+    stride = weight.stride() if shape is None else torch.empty(size, device="meta").stride()
+    mesh, placements = weight.device_mesh, weight.placements
+    return DTensor.from_local(part, mesh, placements, run_check=False, shape=size, stride=stride)
+
+
+def whole(tensor: Any) -> torch.Tensor:
+    """All of a tensor. For a DTensor, every rank of its mesh must ask."""
+    return local(tensor.detach().full_tensor()) if is_distributed(tensor) else tensor.detach()
+
+
+def part_for(weight: Any, tensor: Any, region: tuple[slice, ...]) -> torch.Tensor:
+    """This rank's share of `tensor`, however that is distributed, to go with that of `weight`."""
+    if not is_distributed(tensor):
+        return tensor[region] if is_distributed(weight) else tensor  # type: ignore[no-any-return]
+    if is_distributed(weight) and tensor.device_mesh == weight.device_mesh:
+        if tensor.placements != weight.placements:
+            # Under sequence parallelism, a replicated weight's gradient is a partial sum.
+            tensor = tensor.detach().redistribute(placements=weight.placements)
+        return local(tensor)
+    return whole(tensor)[region]
