@@ -290,13 +290,11 @@ class _Author:
         if not cast:
             return []
         weighted, size = declared == "late" or self.chance(0.75), self.pick([1.0, 1.0, 0.05, 8.0])
-        # Weight 0 under these two is test_a_last_call_of_weight_zero_adds_nothing's, which fails.
-        faulty = {"l2", "accumulate"} <= {entry.name for entry in self.recipe}
         batches = []
         for i in range(self.pick([1, 1, 2, 3])):
             names = self.some(cast).names if i else cast
             gradients = {name: size * self.randn(self.weights[name].shape) for name in names}
-            weight = self.pick([1, 3, 0.25, 7, 2, 1 if faulty else 0]) if weighted else None
+            weight = self.pick([1, 3, 0.25, 7, 2, 0]) if weighted else None
             batches.append(Batch(gradients, weight))
         gradients = self.pick(batches).gradients
         for name in self.some(list(gradients)).names[:2] if poisoned else ():

@@ -174,7 +174,6 @@ def test_gradweld_gives_what_the_evaluator_does(backend, theme, seed):
     event("all values were compared to the end", check(scenario, backend))
 
 
-@pytest.mark.xfail(raises=AssertionError, strict=True, reason="l2 acts on the empty call")
 @pytest.mark.parametrize("covered", [True, False], ids=["in the sum", "in a global clip"])
 def test_a_last_call_of_weight_zero_adds_nothing(covered):
     ones = {name: torch.ones(2, dtype=torch.float64) for name in "ab"}

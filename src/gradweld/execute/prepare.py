@@ -12,8 +12,9 @@ from gradweld.execute.executor import Executor, Sources
 from gradweld.params.param import TrainedParam
 from gradweld.params.table import ParamTable
 from gradweld.params.traces import Traced
-from gradweld.program.build import Environment, build
+from gradweld.program.build import build
 from gradweld.program.commands import StepProgram
+from gradweld.program.inputs import Environment
 from gradweld.tensors import dtensor
 from gradweld.trace.frame import Variant
 

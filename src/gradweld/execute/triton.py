@@ -39,7 +39,9 @@ class Launch:
         current = buffers.pointers.tobytes()
         if buffers.uploaded.get(sweep.device, (None,))[0] != current:
             buffers.uploaded[sweep.device] = current, upload(buffers.pointers, sweep.device)
-        self._launch(buffers.uploaded[sweep.device][1])
+        # Triton's interpreter computes in numpy, also in lanes that are masked off.
+        with np.errstate(all="ignore"):
+            self._launch(buffers.uploaded[sweep.device][1])
         for slot in sweep.writes if mirrored else ():
             buffers.values[slot.range] = self._values[slot.range]
 

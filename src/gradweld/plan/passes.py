@@ -11,7 +11,7 @@ import torch
 
 from gradweld.ir import node as ir
 from gradweld.ir.node import ELEMENT, Node
-from gradweld.ir.program import WEIGHT, Program
+from gradweld.ir.program import SCALE, WEIGHT, Program
 from gradweld.plan import codecs, factors, kernel
 from gradweld.plan.kernel import Pass
 from gradweld.plan.timeline import Timeline, round_at
@@ -53,6 +53,14 @@ class Plan:
     def reports(self) -> list[tuple[Any, Node]]:
         """The outputs that transforms asked for, as against the guard's."""
         return [(name, node) for name, node in self.program.outputs if isinstance(name, tuple)]
+
+    def counts(self, total: Node) -> Node:
+        """Whether a parameter adds its term to this total.
+
+        In a call of weight 0 there is no gradient to speak of, not even what an L2 term adds to it.
+        """
+        active = self.program.active
+        return ir.apply("and", active, self.program.gate) if SCALE in ir.walk([total]) else active
 
     def measured(self, node: Node) -> Node:
         """Whether all the passes that a small value depends on were made."""

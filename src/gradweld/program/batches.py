@@ -56,6 +56,8 @@ class Batch:
         self.placement = self.formats[0].placement
         # The slot of each value so far. The builder adds those that sweeps give.
         self.slots: dict[Node, Slot] = {}
+        # The places of each stream so far. See `sweeps.Places`.
+        self.places: dict[str | Node, Index] = {}
         self._values = values
         self._read_input = read_input
         self._totals = totals

@@ -9,49 +9,31 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
 
 from gradweld.ir import node as ir
 from gradweld.ir import program as given
-from gradweld.ir.node import ELEMENT, SCALAR, Node
+from gradweld.ir.node import ELEMENT, SCALAR
 from gradweld.params.param import TrainedParam
 from gradweld.params.traces import Traced
 from gradweld.plan import guard
-from gradweld.plan.passes import real_type
+from gradweld.plan.kernel import Pass
 from gradweld.program.batches import Batch
 from gradweld.program.commands import (
     Call,
-    Command,
     Copy,
     Export,
-    Inputs,
     Outputs,
     Slot,
     StepProgram,
 )
+from gradweld.program.inputs import Environment, InputReader
 from gradweld.program.routes import Route, Router
 from gradweld.program.sweeps import BoundPass, Places, merged
 from gradweld.program.transfers import Reduction, Transfers, squares_of
 from gradweld.program.values import Column, Values, identity, joined
-
-# The entries of `Inputs.step`. The third is only passed on to the outcome.
-_STEP = [given.SCALE, given.CALL_WEIGHT, None, given.HELD_WEIGHT, given.UPDATES]
-
-
-class Environment(NamedTuple):
-    """What a program's inputs are taken from, and how many ranks run it."""
-
-    # Where each parameter's tensors start in the `TensorTable`.
-    tensor_starts: Sequence[int]
-    # For each group, where each argument of its transforms is among all `arguments` of them.
-    argument_places: Mapping[int, Mapping[tuple[Any, ...], int]]
-    arguments: int
-    counter_rows: Mapping[str, int]
-    group_size: int
-    stages: int
 
 
 def build(
@@ -78,18 +60,16 @@ class _Builder:
         self.environment = environment
         self.timeline = traced.planner.timeline
         self.alone = environment.group_size == environment.stages == 1
-        self.commands: list[Command] = []
         self.values = values = Values()
-        sizes = len(_STEP), environment.arguments, count, len(environment.counter_rows) * count
-        step, arguments, has_gradient, counters = map(values.new, sizes)
-        self.inputs = Inputs(step, arguments, has_gradient, counters, noise={})
+        self.emit = values.emit
         self.places = Places(params, environment.tensor_starts)
-        self.transfers = Transfers(values, self.emit, environment.group_size, environment.stages)
+        self.inputs = InputReader(count, environment, values, self.places)
+        self.transfers = Transfers(values, environment.group_size, environment.stages)
         # By the key of a `Total`. Beside those there are two counts, of the parameters that take
         # part with and without an accumulator.
         self.totals: dict[Hashable, Slot] = {}
         first = params[0].number if params else 0
-        self.batches = [Batch(each, first, values, self.input, self.totals) for each in batches]
+        self.batches = [Batch(each, first, values, self.inputs, self.totals) for each in batches]
         self.squares = self.column(0)
 
     def build(self) -> StepProgram:
@@ -100,8 +80,7 @@ class _Builder:
             self.calls(r)
             if r == timeline.write:
                 self.exports()
-                self.emit()
-                first_write = len(self.commands)
+                first_write = len(self.values.commands)
             self.sweeps(r, staged)
             self.combine(r)
         self.store_units()
@@ -113,10 +92,10 @@ class _Builder:
         sharded = (batch.numbers for batch in self.batches if batch.placement.parts > 1)
         whole = [batch.numbers for batch in self.batches if batch.placement.parts == 1]
         return StepProgram(
-            self.commands,
+            self.values.commands,
             first_write,
             self.values.initial(),
-            self.inputs,
+            self.inputs.slots,
             outputs,
             self.places.temporaries,
             # Other ranks and other devices are reached through the host, whatever the wait.
@@ -126,42 +105,11 @@ class _Builder:
             messages=b"|".join(numbers.tobytes() for numbers in sharded),
         )
 
-    def emit(self, *commands: Command) -> None:
-        """Adds commands, after the ops that were recorded for them."""
-        self.commands += [*self.values.flush(), *commands]
-
     def column(self, start: float) -> Column:
         return Column(self.values, self.values.constant(start).positions(self.count))
 
-    def bound(self, batch: Batch, sweep: Any) -> BoundPass:
+    def bound(self, batch: Batch, sweep: Pass) -> BoundPass:
         return BoundPass(batch, sweep, self.values, self.places)
-
-    def input(self, batch: Batch, node: Node) -> Slot:
-        values, inputs, (kind, *key) = self.values, self.inputs, node.attr
-        if node in _STEP:
-            return Slot(inputs.step.start + _STEP.index(node), 1)
-        if node is given.HAS_GRADIENT:
-            return values.take(inputs.has_gradient.start + batch.numbers)
-        if node is given.EPSILON:
-            return values.constant(torch.finfo(real_type(batch.formats[0].dtype)).eps)
-        if kind == "argument":
-            places, groups = self.environment.argument_places, [p.group for p in batch.params]
-            known = {group: places[group][tuple(key)] for group in set(groups)}
-            return values.take(inputs.arguments.start + np.array([known[g] for g in groups]))
-        if kind == "size":
-            return values.constant(batch.sizes(key[0]))
-        if kind == "noise":
-            lane, half = key
-            if lane not in inputs.noise:
-                inputs.noise[lane] = values.new(2 * self.count)
-            return values.take(inputs.noise[lane].start + 2 * batch.numbers + half)
-        if node.extent == SCALAR:
-            row = self.environment.counter_rows[key[0]]
-            return values.take(inputs.counters.start + row * self.count + batch.numbers)
-        slot = values.new(batch.size(node.extent or ()))
-        # A copy needs none of the ops recorded so far, so it need not split them.
-        self.commands.append(Copy(self.places.of(batch, key[0]).tolist(), slot, active=()))
-        return slot
 
     def calls(self, r: int) -> None:
         for batch in self.batches:
@@ -214,7 +162,12 @@ class _Builder:
             nothing, terms = values.constant(identity(total.op)), []
             for batch in (batch for batch in self.batches if batch.placement.counted):
                 for node in (node for node in batch.plan.rounds[r].totals if node.attr == total):
-                    term = values.apply("where", batch.active, batch.value(node.args[0]), nothing)
+                    term = values.apply(
+                        "where",
+                        batch.value(batch.plan.counts(node)),
+                        batch.value(node.args[0]),
+                        nothing,
+                    )
                     terms.append(term.positions(len(batch.params)))
             totals[total] = total.op, values.total(total.op, terms)
         found = {key: slot for key, (_, slot) in totals.items()}
@@ -223,7 +176,7 @@ class _Builder:
         for total, slot in found.items():
             if isinstance(total, given.Total):
                 if total.unscaled:
-                    scale = Slot(self.inputs.step.start, 1)
+                    scale = self.inputs.of_step(given.SCALE)
                     slot = values.apply("mul", slot, values.apply("mul", scale, scale))
                 total = total.key
             # Programs may bring their terms of one sum with the scale or without.
@@ -255,7 +208,7 @@ class _Builder:
 
     def outputs(self) -> Outputs:
         values, count, rows = self.values, self.count, self.environment.counter_rows
-        old = self.inputs.counters.positions().reshape(len(rows), count)
+        old = self.inputs.slots.counters.positions().reshape(len(rows), count)
         counters = {key: Column(values, old[row]) for key, row in rows.items()}
         moving, reports, gates = self.column(0), dict[Any, Column](), []
         for batch in self.batches:
@@ -270,11 +223,10 @@ class _Builder:
                 column = reports.setdefault(name, self.column(math.nan))
                 column.assign(numbers, batch.value(plan.measured(node)), batch.value(node))
 
-        step = self.inputs.step.start
         summary = [
             self.totals.get(guard.NORM.key, values.constant(0)).start,
-            step + _STEP.index(None),
-            step + _STEP.index(given.CALL_WEIGHT),
+            self.inputs.of_step(None).start,
+            self.inputs.of_step(given.CALL_WEIGHT).start,
             self.totals[False].start,
             self.totals[True].start,
             values.total("sum", gates).start,

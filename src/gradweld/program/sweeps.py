@@ -27,13 +27,12 @@ class Places:
         self._starts = np.array(starts) + len(params) - starts[first]
         self._first_temporary = int(self._starts[first + len(params)])
         self.temporaries = 0
-        self._known: dict[tuple[Batch, Any], Index] = {}
 
     def of(self, batch: Batch, stream: str | Node) -> Index:
         """For each parameter of the batch. The result of a call is a temporary."""
-        if (batch, stream) not in self._known:
-            self._known[batch, stream] = self._find(batch, stream)
-        return self._known[batch, stream]
+        if stream not in batch.places:
+            batch.places[stream] = self._find(batch, stream)
+        return batch.places[stream]
 
     def stage(self, batch: Batch) -> dict[str, Copy]:
         """Points the streams that must be copied to temporaries, and gives the copies by stream."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -11,20 +11,17 @@ from gradweld.distributed.consensus import STAGE_SUMS
 from gradweld.ir import node as ir
 from gradweld.ir.node import Node
 from gradweld.program.batches import Batch
-from gradweld.program.commands import Collective, Command, Index, Slot
+from gradweld.program.commands import Collective, Index, Slot
 from gradweld.program.values import Values, joined
 
 Reduction = Literal["sum", "max"]
 
 
 class Transfers:
-    """Adds collectives through `emit`, for a group and a pipeline of these numbers of ranks."""
+    """Adds the collectives for a group and a pipeline of these numbers of ranks."""
 
-    def __init__(
-        self, values: Values, emit: Callable[[Command], None], group: int, stages: int
-    ) -> None:
+    def __init__(self, values: Values, group: int, stages: int) -> None:
         self._values = values
-        self._emit = emit
         self._group = group
         self._stages = stages
 
@@ -88,7 +85,7 @@ class Transfers:
         message = self._values.gathered(positions)
         if np.any(copies != 1):
             message = self._values.apply("div", message, self._values.constant(copies))
-        self._emit(Collective(ranks, op, message, first))
+        self._values.emit(Collective(ranks, op, message, first))
         return message
 
 

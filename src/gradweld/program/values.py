@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from gradweld.program.commands import Index, Op, Scalars, Slot
+from gradweld.program.commands import Command, Index, Op, Scalars, Slot
 
 
 class Values:
     """Each method gives the slot of its result. Equal work is recorded once."""
 
     def __init__(self) -> None:
+        self.commands: list[Command] = []
         self._size = 0
         self._ops: list[Op] = []
         self._constants: list[tuple[Slot, Any]] = []
@@ -68,10 +69,12 @@ class Values:
         everything = joined(positions)
         return self.reduce(op, everything, np.zeros_like(everything), 1)
 
-    def flush(self) -> list[Scalars]:
-        """The ops since the last call, as a command if there are any."""
-        ops, self._ops = self._ops, []
-        return [Scalars(ops)] if ops else []
+    def emit(self, *commands: Command) -> None:
+        """Adds commands to the program, after the ops that were recorded for them."""
+        if self._ops:
+            self.commands.append(Scalars(self._ops))
+        self._ops = []
+        self.commands += commands
 
     def initial(self) -> npt.NDArray[np.float64]:
         values = np.zeros(self._size)

@@ -34,7 +34,8 @@ def accumulate(g: Value, p: Value, s: StateView, k: Count, average: bool = True)
     if frame.variant.fresh:
         # Finite gradients have passed the guard, and a clip would make NaN of an infinite sum.
         largest = ops.where(Value(EPSILON) < _FP32.eps, math.inf, _FP32.max)
-        total = ops.clamp(total + (weight * g if average else g), -largest, largest)
+        share = weight * g if average else ops.where(weight > 0, g, 0)
+        total = ops.clamp(total + share, -largest, largest)
     else:
         # A parameter without a gradient in this call is updated if it had one in an earlier call.
         frame.active &= s.accumulated_calls > 0
