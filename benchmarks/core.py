@@ -18,9 +18,9 @@ def recipe() -> list[Any]:
     return [gw.clip_norm(1.0), gw.adamw(lr=1e-4), gw.ema(0.999)]
 
 
-def torch_stack(parameters: Iterable[torch.Tensor]) -> Step:
+def torch_stack(parameters: Iterable[torch.Tensor], foreach: bool = False) -> Step:
     params = list(parameters)
-    adamw = torch.optim.AdamW(params, lr=1e-4, fused=True)
+    adamw = torch.optim.AdamW(params, lr=1e-4, foreach=foreach, fused=not foreach)
     weights = [p.detach() for p in params]
     averages = [w.clone() for w in weights]
 
@@ -43,7 +43,7 @@ def run(device: str) -> None:
     _gpt2(device)
     _adamw_alone(device)
     on_cpu = device == "cpu"
-    for work, shapes, target in (("1M in 52 tensors", SMALL, 2), ("2,000 of 32x32", MANY, 5)):
+    for work, shapes, target in (("1M in 52 tensors", SMALL, 2.7), ("2,000 of 32x32", MANY, 9)):
         result = race(_full(shapes, device), 200, device)
         report_speedup(f"{work}, full recipe", result, "torch", target if on_cpu else None)
     _monitor(device)
@@ -72,7 +72,7 @@ def _adamw_alone(device: str) -> None:
     ours = gw.Optimizer(workloads.parameters(GPT2, device), [gw.adamw(1e-4)], nonfinite="ignore")
     theirs = torch.optim.AdamW(workloads.parameters(GPT2, device).values(), 1e-4, fused=True)
     result = race({"gradweld": ours.step, "torch": theirs.step}, 30, device)
-    report_speedup("GPT-2, AdamW alone, guard off", result, "torch", 0.97)
+    report_speedup("GPT-2, AdamW alone, guard off", result, "torch", 1)
 
 
 def _monitor(device: str) -> None:

@@ -9,14 +9,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from gradweld.launch import backends
-from gradweld.step.programs import Programs
-
 import gradweld as gw
 from benchmarks import workloads
 from benchmarks.core import recipe
 from benchmarks.harness import report
 from benchmarks.workloads import GPT2, MANY, SMALL
+from gradweld.lower import backends
+from gradweld.params.traces import Traces
 from gradweld.plan.passes import Planner
 
 
@@ -30,6 +29,8 @@ def run(device: str) -> None:
         report(
             "GPT-2: memory of a step, beyond the state", isolated(_step_memory), "MB", at_most=16
         )
+        work = "GPT-2: building and loading, memory / the state's"
+        report(work, isolated(_load_memory), "x", at_most=1.05)
 
 
 def isolated(function: Callable[..., Any], *args: Any) -> Any:
@@ -63,10 +64,11 @@ def _first_step(shapes: workloads.Shapes, device: str) -> tuple[float, float]:
         setattr(owner, name, clocked)
 
     start = time.perf_counter()
-    from gradweld.lower.llvm import jit, survey
+    from gradweld.lower.llvm import driver, jit, layouts
 
     spent.append(time.perf_counter() - start)
-    stages = [(Programs, "__init__"), (Planner, "plan"), (jit, "compile"), (survey, "function")]
+    stages = [(Traces, "__init__"), (Planner, "plan"), (jit, "compile")]
+    stages += [(driver, "function"), (layouts, "function")]
     for owner, name in [*stages, (backends, "choose"), (backends, "vet")]:
         clock(owner, name)
     optimizer = gw.Optimizer(parameters, recipe())
@@ -83,3 +85,13 @@ def _step_memory() -> float:
     for _ in range(3):
         optimizer.step()
     return (resident(peak=True) - before) / 1e6
+
+
+def _load_memory() -> float:
+    parameters = workloads.parameters(GPT2)
+    saved = gw.Optimizer(parameters, recipe()).state_dict()
+    size = sum(value.nbytes for state in saved["state"].values() for value in state.values())
+    reset_peak()
+    before = resident()
+    gw.Optimizer(parameters, recipe()).load_state_dict(saved)
+    return (resident(peak=True) - before) / size

@@ -26,9 +26,13 @@ class Race:
         return " / ".join(f"{statistics.median(self.seconds[n]) * 1e3:.4g}" for n in names) + " ms"
 
 
-def race(contenders: Mapping[str, Step], rounds: int, device: str = "cpu") -> Race:
+def race(
+    contenders: Mapping[str, Step], rounds: int, device: str = "cpu", before: Step = lambda: None
+) -> Race:
+    """`before` runs ahead of each round, and is not timed."""
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for turn in range(-2, rounds):
+        before()
         # Nobody runs twice in a row, so each starts on cold caches, as after a backward pass.
         for name in contenders:
             _wait(device)

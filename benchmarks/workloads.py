@@ -23,6 +23,11 @@ def transformer(width: int, depth: int, vocabulary: int, context: int) -> Shapes
 GPT2 = transformer(768, 12, 50257, 1024)
 SMALL = transformer(144, 4, 256, 128)
 MANY: Shapes = {f"t.{i}": (32, 32) for i in range(2000)}
+EXPERTS: Shapes = {f"t.{i}": (32, 32) for i in range(1000)}
+NARROW = transformer(32, 12, 256, 128)
+TINY: Shapes = {
+    f"{i}.{kind}": shape for i in range(3) for kind, shape in [("w", (16, 16)), ("b", (16,))]
+}
 
 
 def count(shapes: Shapes) -> int:

@@ -75,8 +75,8 @@ def _outcomes_at_once(request, monkeypatch):
         return
     from gradweld.engine import Engine
 
-    def update_and_wait(engine, *args, update=Engine._update, **kwargs):
-        update(engine, *args, **kwargs)
+    def step_and_wait(engine, *args, step=Engine.step, **kwargs):
+        step(engine, *args, **kwargs)
         engine.outcomes.settle()
 
-    monkeypatch.setattr(Engine, "_update", update_and_wait)
+    monkeypatch.setattr(Engine, "step", step_and_wait)

@@ -57,20 +57,18 @@ class Engine:
         # Which parameters had a gradient, when that was last not all of them.
         self._had_gradient = b""
 
-    def step(self) -> None:
-        self._update(fresh=True)
-
     def flush(self) -> None:
         self.refuse_if_swapped("flush()")
         self.outcomes.settle()
         if self.window.is_open or (self.hooks and self.hooks.partial):
             raise RecipeError("flush() would leave out the gradients in .grad. Call step() first")
         if self.table.progress.held_calls:
-            self._update(fresh=False)
+            self.step(fresh=False)
         else:
             self.outcomes.reset_report()
 
-    def _update(self, fresh: bool) -> None:
+    def step(self, fresh: bool = True) -> None:
+        """Without `fresh`, it leaves `.grad` alone and applies only what was accumulated."""
         table, status = self.table, None
         try:
             try:

@@ -367,6 +367,6 @@ class _PublicName:
 
 def _eagerly(function: Callable[..., None]) -> Callable[..., None]:
     """Keeps torch.compile out of a function. As a decorator it would import dynamo for all."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         function = torch.compiler.disable(function)  # type: ignore[no-untyped-call]
     return function

@@ -30,7 +30,7 @@ class DeviceExecutor(Executor):
         if self._arrival is not None:
             arrival, self._arrival = self._arrival, None
             self.buffers.host[self.program.outputs.everything.range] = arrival().numpy()
-            self._counters[...] = self._new_counters
+            super()._finish()
         return super().outcome()
 
     def _set_scale(self, scale: GradientScale, replicas: int) -> None:
@@ -51,7 +51,6 @@ class DeviceExecutor(Executor):
 
     def _finish(self) -> None:
         self._arrival = download(self.buffers.values[self.program.outputs.everything.range])
-        self._tell_autograd()
 
     def _prepare(self) -> tuple[list[Step | Collective], list[Step | Collective]]:
         program, buffers = self.program, self.buffers

@@ -3,26 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from gradweld.execute.buffers import Buffers
 from gradweld.lower import reference
 from gradweld.plan.kernel import Kernel
-from gradweld.program.commands import Call, Copy, Export, Op, Operands, Slot, Sweep
+from gradweld.program.commands import Call, Copy, Export, Op, Operands, Slot
 from gradweld.program.values import identity
 from gradweld.tensors import dtensor, layout
 
 Step = Callable[[], Any]
-
-# Small tensors are joined up to this many elements. On the CPU the temporaries then stay in the
-# cache, and elsewhere there are few launches.
-_JOINED_ON_CPU, _JOINED_ELSEWHERE = 2**16, 2**24
 
 
 def op(op: Op, values: torch.Tensor) -> Step:
@@ -46,67 +40,6 @@ def op(op: Op, values: torch.Tensor) -> Step:
     return lambda: out.copy_(reduce(values.index_select(0, sources)))
 
 
-def sweep(command: Sweep, buffers: Buffers) -> None:
-    kernel, values = command.kernel, buffers.values
-    members = [
-        member
-        for member in command.members
-        if buffers.may_hold(member.active)
-        and buffers.may_hold(member.scalars)
-        and member.format.numel
-    ]
-    if not command.joins:
-        for member in members:
-            results, _ = reference.run(kernel, _operands(kernel, member, buffers))
-            for start, result in zip(member.results, results, strict=True):
-                values[start : start + result.numel()] = result.reshape(-1)
-        return
-    limit = _JOINED_ON_CPU if command.device.type == "cpu" else _JOINED_ELSEWHERE
-    # Which scalars differ between tensors is known only if they are on the host.
-    for bucket in _buckets(members, limit if buffers.on_host.all() else 0):
-        _run_joined(kernel, bucket, buffers)
-
-
-def _buckets(members: Sequence[Operands], limit: int) -> Iterator[list[Operands]]:
-    bucket, size = list[Operands](), 0
-    for member in members:
-        if bucket and size + member.format.numel > limit:
-            yield bucket
-            bucket, size = [], 0
-        bucket.append(member)
-        size += member.format.numel
-    if bucket:
-        yield bucket
-
-
-def _run_joined(kernel: Kernel, members: Sequence[Operands], buffers: Buffers) -> None:
-    """Runs the kernel once, on each stream's tensors joined into one vector."""
-    columns = zip(*(member.places for member in members), strict=True)
-    streams = [[buffers.tensors[place] for place in column] for column in columns]
-    if len(members) == 1:
-        operands = _operands(kernel, members[0], buffers)
-    else:
-        rows = buffers.host[np.add.outer([m.scalars for m in members], range(kernel.scalars))]
-        same = (rows == rows[0]).all(0)
-        scalars = [c[0] if s else c for c, s in zip(torch.from_numpy(rows).T, same, strict=True)]
-        lengths = [member.format.numel for member in members]
-        firsts = [m.format.placement.first_index for m in members] if kernel.uses("index") else []
-        joined = list(map(_flatten_dense_tensors, streams))
-        size, device = sum(lengths), members[0].format.device
-        operands = reference.Operands(
-            joined, scalars, (), (size,), (slice(0, size),), device, lengths, firsts
-        )
-    results, _ = reference.run(kernel, operands)
-    for stream, _ in kernel.stores if len(members) > 1 else ():
-        parts = _unflatten_dense_tensors(operands.streams[stream], streams[stream])  # type: ignore[no-untyped-call]
-        _copy_all(streams[stream], parts)
-    for n, result in enumerate(results):
-        if len(members) == 1:
-            buffers.values[members[0].results[n]] = result.reshape(())
-        else:
-            buffers.host[[member.results[n] for member in members]] = result.cpu().numpy()
-
-
 def call(command: Call, buffers: Buffers, weights: Sequence[torch.Tensor]) -> None:
     """One parameter at a time, which keeps the gathered temporaries few."""
     function, options, dtype = command.call
@@ -114,7 +47,7 @@ def call(command: Call, buffers: Buffers, weights: Sequence[torch.Tensor]) -> No
         if not (buffers.may_hold(member.active) and buffers.may_hold(command.gates[i])):
             continue
         weight, format = weights[member.number], member.format
-        _, parts = reference.run(command.kernel, _operands(command.kernel, member, buffers))
+        _, parts = reference.run(command.kernel, operands(command.kernel, member, buffers))
         wholes = (dtensor.whole(dtensor.like(weight, part.contiguous())) for part in parts)
         args = [next(wholes) if at < 0 else buffers.read(at) for at in command.arguments[i]]
         with torch.autocast(format.device.type, enabled=False):
@@ -127,7 +60,7 @@ def call(command: Call, buffers: Buffers, weights: Sequence[torch.Tensor]) -> No
 def export(command: Export, buffers: Buffers) -> None:
     for member, gate in zip(command.members, command.gates, strict=True):
         if buffers.may_hold(member.active) and buffers.read(gate):
-            _, parts = reference.run(command.kernel, _operands(command.kernel, member, buffers))
+            _, parts = reference.run(command.kernel, operands(command.kernel, member, buffers))
             named = zip(command.names, parts, strict=True)
             buffers.exports += [(member.number, name, part) for name, part in named]
 
@@ -136,13 +69,11 @@ def copy(command: Copy, buffers: Buffers) -> None:
     tensors, (sources, targets, active, strides) = buffers.tensors, command
     if isinstance(targets, Slot):
         assert not isinstance(sources, Slot)
-        flat = [tensors[place].reshape(-1) for place in sources]
-        parts = buffers.values[targets.range].split([len(each) for each in flat])  # type: ignore[no-untyped-call]
-        torch._foreach_copy_(parts, flat)
+        given = [tensors[place] for place in sources]
+        copy_all(_views(buffers.values[targets.range], given), given)
         return
     if isinstance(sources, Slot):
-        shapes = [tensors[place] for place in targets]
-        given = _unflatten_dense_tensors(buffers.values[sources.range], shapes)  # type: ignore[no-untyped-call]
+        given = _views(buffers.values[sources.range], [tensors[place] for place in targets])
     else:
         given = [tensors[place] for place in sources]
     chosen = [i for i, position in enumerate(active) if buffers.may_hold(position)]
@@ -150,10 +81,15 @@ def copy(command: Copy, buffers: Buffers) -> None:
         for i in chosen:
             buffers.put(targets[i], layout.copy_as(given[i], strides[i]))
     elif chosen:
-        _copy_all([tensors[targets[i]] for i in chosen], [given[i] for i in chosen])
+        copy_all([tensors[targets[i]] for i in chosen], [given[i] for i in chosen])
 
 
-def _copy_all(targets: list[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+def _views(vector: torch.Tensor, like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    parts = torch.split(vector, [tensor.numel() for tensor in like])
+    return list(map(torch.Tensor.view_as, parts, like))
+
+
+def copy_all(targets: list[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
     # `_foreach_copy_` cannot write to a view that is negated lazily.
     if any(map(torch.Tensor.is_neg, targets)):
         for target, source in zip(targets, sources, strict=True):
@@ -162,7 +98,7 @@ def _copy_all(targets: list[torch.Tensor], sources: Sequence[torch.Tensor]) -> N
         torch._foreach_copy_(targets, list(sources))
 
 
-def _operands(kernel: Kernel, member: Operands, buffers: Buffers) -> reference.Operands:
+def operands(kernel: Kernel, member: Operands, buffers: Buffers) -> reference.Operands:
     values, placement = buffers.values, member.format.placement
     shapes = [placement.kept(dims).sizes for dims in kernel.units]
     return reference.Operands(

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ import torch
 
 from gradweld.distributed.consensus import RankStatus
 from gradweld.execute import eager, triton
+from gradweld.execute.buckets import TorchSweep
 from gradweld.execute.buffers import Buffers
 from gradweld.execute.eager import Step
 from gradweld.ir import noise
@@ -80,23 +81,27 @@ class Executor:
 
         host, inputs, outputs = buffers.host, program.inputs, program.outputs
         self.has_gradient = host[inputs.has_gradient.range]
-        self._step = memoryview(host[inputs.step.range])  # type: ignore[arg-type]
-        self._counters = sources.counters[:, own]
-        # (target, source)
-        self._loads = [
+        self._step = _plain(host[inputs.step.range])
+        counters = sources.counters[:, own]
+        old, new = (
+            host[slot.range].reshape(counters.shape) for slot in (inputs.counters, outputs.counters)
+        )
+        # Each is (target, source).
+        loads = [
             (buffers.pointers[: len(params)], table.gradients.pointers[own]),
             (self.has_gradient, table.gradients.present[own]),
             (host[inputs.arguments.range], sources.arguments),
-            (host[inputs.counters.range].reshape(self._counters.shape), self._counters),
+            *zip(old, counters, strict=True),
         ]
+        self._loads = [(_plain(target), _plain(source)) for target, source in loads]
+        self._stores = [(_plain(a), _plain(b)) for a, b in zip(counters, new, strict=True)]
         self._noise = {lane: host[slot.range] for lane, slot in inputs.noise.items()}
         names = [param.source.identity(settings.seed) for param in params] if self._noise else []
         self._identities = np.array(names, np.uint64)
-        self._summary = memoryview(host[outputs.summary.range])  # type: ignore[arg-type]
+        self._summary = _plain(host[outputs.summary.range])
         self.squares = host[outputs.squares.range]
         self.reports = {name: host[slot.range] for name, slot in outputs.reports.items()}
-        self._new_counters = host[outputs.counters.range].reshape(self._counters.shape)
-        self._moving = host[outputs.moving.range]
+        self._moving = _plain(host[outputs.moving.range])
         self._moved: tuple[bytes, list[torch.Tensor]] = (b"", [])
         self._weights = [param.tensor for param in params]
         self._in_torch = False
@@ -105,7 +110,7 @@ class Executor:
     def start(self, gradients: Gradients, updates: int, held_weight: float) -> None:
         """Takes the step's inputs. `ParamTable.bind` must just have checked the gradients."""
         for target, source in self._loads:
-            target[...] = source
+            target[:] = source
         _pack_progress(self._step, 24, held_weight, updates)
         for lane, keys in self._noise.items():
             keys[...] = noise.keys(self._identities, updates, lane)
@@ -127,8 +132,14 @@ class Executor:
                     self._set_scale(scale, replicas)
 
     def write(self, status: RankStatus | None) -> None:
+        # A write through a pointer is invisible to a pending backward pass and to autocast. Telling
+        # them first is cheaper: the tensors' records are still in the cache from their check.
+        if self._moving.tobytes() != self._moved[0]:
+            self._list_moving()
+        torch._C._increment_version(self._moved[1])
+        torch.clear_autocast_cache()
         for step in self._write:
-            if not isinstance(step, Collective):
+            if type(step) is not Collective:
                 step()
             elif status is not None:
                 self._reduce(step, status)
@@ -141,7 +152,7 @@ class Executor:
 
     def outcome(self) -> list[float]:
         """See `Outputs.summary`. After this call, `squares` and `reports` may be read too."""
-        return self._summary.tolist()  # type: ignore[return-value]
+        return self._summary.tolist()  # type: ignore[no-any-return]
 
     @property
     def factors(self) -> tuple[float, float]:
@@ -164,18 +175,13 @@ class Executor:
             message[...] = status.tell_stages(message)
 
     def _finish(self) -> None:
-        if self._summary[-1]:
-            self._counters[...] = self._new_counters
-            self._tell_autograd()
+        for target, source in self._stores:
+            target[:] = source
 
-    def _tell_autograd(self) -> None:
-        """A write through a pointer is invisible to a pending backward pass and to autocast."""
-        if (moving := self._moving.tobytes()) != self._moved[0]:
-            weights = list(itertools.compress(self._weights, self._moving.tolist()))
-            shards = [dtensor.local(t) for t in weights if hasattr(t, "_local_tensor")]
-            self._moved = moving, weights + shards
-        torch._C._increment_version(self._moved[1])
-        torch.clear_autocast_cache()
+    def _list_moving(self) -> None:
+        weights = list(itertools.compress(self._weights, self._moving))
+        shards = [dtensor.local(weight) for weight in weights if hasattr(weight, "_local_tensor")]
+        self._moved = self._moving.tobytes(), weights + shards
 
     def _prepare(self) -> tuple[list[Step | Collective], list[Step | Collective]]:
         """The steps of `measure`, and those of `write`."""
@@ -227,19 +233,29 @@ class Executor:
 
     def _in_plain_torch(self, command: Sweep | Call | Export | Copy) -> Step:
         self._in_torch = True
-        functions: dict[type, Callable[..., None]] = {
-            Sweep: eager.sweep,
-            Call: partial(eager.call, weights=self._weights),
-            Export: eager.export,
-            Copy: eager.copy,
-        }
-        return partial(_without_grad, functions[type(command)], command, self.buffers)
+        buffers = self.buffers
+        step: Step
+        match command:
+            case Sweep():
+                step = TorchSweep(command, buffers, on_host=self.program.device is None)
+            case Call():
+                step = partial(eager.call, command, buffers, self._weights)
+            case Export():
+                step = partial(eager.export, command, buffers)
+            case Copy():
+                step = partial(eager.copy, command, buffers)
+        return partial(_without_grad, step)
+
+
+def _plain(array: Any) -> Any:
+    """A view that is copied by `memcpy`. numpy's machinery is slow when it is out of the cache."""
+    return memoryview(array)
 
 
 def _is_sweep(command: Command, backend: str) -> bool:
     return isinstance(command, Sweep) and command.backend == backend
 
 
-def _without_grad(function: Callable[..., None], *args: Any) -> None:
+def _without_grad(step: Step) -> None:
     with torch.no_grad(), np.errstate(all="ignore"):
-        function(*args)
+        step()

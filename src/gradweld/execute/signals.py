@@ -1,6 +1,7 @@
 """Making Ctrl-C and other signals wait until a write is complete."""
 
 import _signal  # type: ignore[import-not-found]
+from itertools import compress
 from typing import Any
 
 # These are the C functions. Their wrappers in `signal` take ten times as long, to make enums.
@@ -10,26 +11,29 @@ _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGALRM", "SIGUSR1", "SIGUSR2")
 _SIGNALS = [getattr(_signal, name) for name in _NAMES if hasattr(_signal, name)]
 
 
-class uninterrupted:
-    """Holds back Python's signal handlers, which may raise or save a checkpoint."""
+class uninterrupted(list[tuple[int, Any]]):
+    """Holds back Python's signal handlers, which may raise or save a checkpoint.
+
+    The list has the signals that have arrived meanwhile, each with its frame.
+    """
+
+    __slots__ = ("_handlers",)
 
     def __enter__(self) -> None:
-        self._held: list[tuple[int, Any]] = []
         self._handlers: dict[int, Any] = {}
         try:
-            for number in _SIGNALS:
-                if callable(_handler(number)):
-                    self._handlers[number] = _handle(number, self._hold)
+            for number in compress(_SIGNALS, map(callable, map(_handler, _SIGNALS))):
+                self._handlers[number] = _handle(number, self._hold)
         except ValueError:
             # This is not the main thread, and handlers run only there.
             pass
 
     def __exit__(self, *_: object) -> None:
         # Ctrl-C's goes back last, as it could otherwise raise before the others are back.
-        for number, handler in reversed(self._handlers.items()):
-            _handle(number, handler)
-        for number, frame in self._held:
+        for number in reversed(self._handlers):
+            _handle(number, self._handlers[number])
+        for number, frame in self:
             self._handlers[number](number, frame)
 
     def _hold(self, number: int, frame: Any) -> None:
-        self._held.append((number, frame))
+        self.append((number, frame))

@@ -44,6 +44,7 @@ class ParamFormat:
     # The gapless layout that kernels work in, and whether the weight has it.
     strides: Strides
     is_dense: bool
+    is_distributed: bool
     specs: dict[str, StateSpec]
 
     @cached_property

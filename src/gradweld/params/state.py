@@ -62,7 +62,14 @@ class StateStore:
             specs = state_dtypes.specs(weight, placement, strides, states, self._settings)
             dense = layout.lies_as(local, strides)
             found = ParamFormat(
-                signature, local.dtype, local.device, placement, strides, dense, specs
+                signature,
+                local.dtype,
+                local.device,
+                placement,
+                strides,
+                dense,
+                local is not weight,
+                specs,
             )
             self._formats[key] = found
         return found
@@ -72,16 +79,17 @@ class StateStore:
     ) -> None:
         """Allocates what is missing, and moves the rest to the weight's device, type and layout."""
         format, held = self.format_of(param, param.signature), param.state
-        if any(key not in held and not codecs.is_blocked(key) for key in format.specs):
+        if not held or any(key not in held and not codecs.is_blocked(key) for key in format.specs):
             held = {**initial(param, param.signature), **held}
         new: dict[str, Any] = {}
         for key, spec in format.specs.items():
-            if key in new:
-                continue
-            if spec.extent != SCALAR:
+            if spec.extent == SCALAR:
+                if key not in held or not self._is_counter(key, param.number, held[key]):
+                    new[key] = self._counter(key, param.number, count_in(held, key, param))
+            elif not held:
+                new[key] = self._zeros(param, format, spec)
+            elif key not in new:
                 new |= self.fitted(param, format, key, held)
-            elif not self._is_counter(key, param.number, held.get(key)):
-                new[key] = self._counter(key, param.number, count_in(held, key, param))
         # Not through the dict's own methods: this is no outside edit.
         if param.state:
             # A codec's own state has no meaning without the codec.
@@ -136,25 +144,24 @@ class StateStore:
         writes: Writes | None = None,
     ) -> torch.Tensor:
         """`value`, a tensor or a number, in the spec's type, layout and placement."""
-        weight, sizes, part = param.tensor, spec.placement.sizes, value
-        sharded = spec.extent is ELEMENT and dtensor.is_distributed(weight)
+        weight, part = param.tensor, value
         if isinstance(value, torch.Tensor) and spec.extent is ELEMENT:
-            if sharded or dtensor.is_distributed(value):
-                part = dtensor.part_for(weight, value, spec.placement.region)
+            part = dtensor.part_for(weight, value, spec.placement.region)
         if not copy and _fits(part, spec, format.device):
-            if not sharded or (type(value) is type(weight) and part is dtensor.local(value)):
-                return value if sharded else part  # type: ignore[no-any-return]
-            tensor = part
-        elif writes is not None and _fits(
-            tensor := dtensor.local(param.state.get(spec.key)), spec, format.device
-        ):
-            writes.append((tensor, part))
-        else:
-            tensor = self._arena.zeros(sizes, spec.strides, spec.dtype, format.device)
-            if isinstance(part, torch.Tensor) or part:
-                fill([(tensor, part)])
-        shape = None if spec.placement is format.placement else spec.placement.shape
-        return dtensor.like(weight, tensor, shape) if sharded else tensor
+            alike = dtensor.is_distributed(value) == dtensor.is_distributed(weight)
+            return value if alike and part is dtensor.local(value) else _like(param, spec, part)
+        present = param.state.get(spec.key)
+        if writes is not None and _fits(dtensor.local(present), spec, format.device):
+            writes.append((dtensor.local(present), part))
+            return present  # type: ignore[return-value]
+        fresh = self._zeros(param, format, spec)
+        if isinstance(part, torch.Tensor) or part:
+            fill([(dtensor.local(fresh), part)])
+        return fresh
+
+    def _zeros(self, param: TrainedParam, format: ParamFormat, spec: StateSpec) -> torch.Tensor:
+        part = self._arena.zeros(spec.placement.sizes, spec.strides, spec.dtype, format.device)
+        return _like(param, spec, part) if format.is_distributed else part
 
     def _counter(self, key: str, number: int, value: float) -> torch.Tensor:
         self.counters[self.rows[key], number] = value
@@ -169,6 +176,14 @@ class StateStore:
         return plain and value.data_ptr() == address and value.dtype is torch.float64
 
 
+def _like(param: TrainedParam, spec: StateSpec, part: torch.Tensor) -> torch.Tensor:
+    """This rank's part of a state tensor, distributed as the weight is."""
+    if spec.extent is not ELEMENT:
+        return part
+    own = spec.placement.shape == param.tensor.shape
+    return dtensor.like(param.tensor, part, None if own else spec.placement.shape)
+
+
 def fill(writes: Sequence[tuple[torch.Tensor, Any]]) -> None:
     for target, value in writes:
         if isinstance(value, torch.Tensor):
@@ -179,8 +194,9 @@ def fill(writes: Sequence[tuple[torch.Tensor, Any]]) -> None:
 
 def count_in(source: Mapping[str, Any], key: str, param: TrainedParam) -> float:
     """The counter `key` of a state dict, checked. A missing one is 0."""
-    value = source.get(key, 0.0)
-    _check(value, (), key, param)
+    if key not in source:
+        return 0.0
+    _check(value := source[key], (), key, param)
     if not 0 <= float(value) < math.inf:
         raise RecipeError(f"{key} of {param.name} is {float(value)}, and not 0 or more")
     return float(value)

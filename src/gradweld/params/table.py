@@ -235,7 +235,7 @@ class ParamTable:
     def initial(self, param: TrainedParam, signature: Signature) -> dict[str, Any]:
         """The values of the state that does not start at zero."""
         starts: dict[str, Any] = {}
-        for position in (i for i in param.chain if i in self.recipe.with_initial):
+        for position in self.recipe.with_initial.keys() & param.chain:
             link = next(link for link in self.traces.links(signature) if link.position == position)
             values = self.others.get(position) or self.groups[param.group]
             arguments = {**values.declared, **values.at(0)}
@@ -266,8 +266,9 @@ class ParamTable:
                 if not (param in needed or param.state or param.tensor.requires_grad):
                     continue
                 try:
-                    for each in (p for p in (param.partner, param) if p and p.format is None):
-                        self.store.conform(each, self.initial)
+                    for each in param.partner, param:
+                        if each is not None and each.format is None:
+                            self.store.conform(each, self.initial)
                 except RecipeError:
                     if param in needed or self.recipe.holder in param.chain:
                         raise

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from gradweld.errors import RecipeError
 from gradweld.recipe.arguments import nearest
 from gradweld.recipe.directives import Freeze, Override
 from gradweld.recipe.parameters import Parameter, Source
-from gradweld.recipe.selectors import ByClass, ByClassName, ByName, everything
+from gradweld.recipe.selectors import ByClass, ByClassName, ByName, Matcher, everything
 from gradweld.recipe.transform import Definition, Stage, Transform, blamed
 
 Entry = Transform | Freeze | Override
@@ -65,6 +65,15 @@ class Assignment:
     coverage: Coverage
 
 
+class _Place(NamedTuple):
+    rule: int
+    overrides: tuple[int, ...]
+    chain: tuple[int, ...]
+
+
+_Places = dict[tuple[int, ...], _Place]
+
+
 class Recipe:
     """A flat list of entries in a valid order."""
 
@@ -76,6 +85,9 @@ class Recipe:
         self.holder = holders[0] if holders else None
         self.periodic = self._overriding("due")
         self.with_initial = self._overriding("initial")
+        self._choosy = self._overriding("accept")
+        self._freezes = {i: e for i, e in enumerate(self.entries) if isinstance(e, Freeze)}
+        self._matcher = Matcher([entry.on for entry in self.entries])
         if len(holders) > 1:
             raise RecipeError("a recipe takes one accumulate. For nested ones, multiply their k")
         if sum(transform.definition.records for transform in self.transforms.values()) > 1:
@@ -87,13 +99,14 @@ class Recipe:
     def assign(self, sources: Sequence[Source]) -> Assignment:
         result = Assignment([], [], [], [], Coverage())
         groups: dict[tuple[Any, ...], Group] = {}
+        known: _Places = {}
         for number, source in enumerate(sources):
             if not source.parameters and len(sources) > 1 and len(self.rules) == 1:
                 # torch keeps an empty group, and schedulers and checkpoints count on its place.
                 (rule,) = self.rules
                 groups[rule, number, ()] = self._group(rule, source, ())
             for parameter in source.parameters:
-                placed = self._place(parameter, result)
+                placed = self._place(parameter, result, known)
                 if placed is not None:
                     rule, overrides, chain = placed
                     if (key := (rule, number, overrides)) not in groups:
@@ -126,57 +139,58 @@ class Recipe:
                     f"[{', '.join(transform.definition.__name__ for transform in right)}]"
                 )
 
-    def _place(
-        self, parameter: Parameter, result: Assignment
-    ) -> tuple[int, tuple[int, ...], tuple[int, ...]] | None:
-        """The parameter's rule, overrides and chain, or None if it is not trained."""
+    def _place(self, parameter: Parameter, result: Assignment, known: _Places) -> _Place | None:
+        """The parameter's rule, overrides and chain, or None if it is not trained.
+
+        `known` remembers them by the entries that select a parameter, which are all they depend on.
+        """
         found = result.coverage.found
         result.coverage.names += parameter.names
         result.coverage.classes.update(owner.__name__ for owner in parameter.owners)
-        chosen: dict[int, Entry] = {}
-        for position, entry in enumerate(self.entries):
-            for leaf in entry.on.leaves():
-                if isinstance(leaf, ByName) and leaf.matches(parameter):
-                    found.add((position, leaf.pattern))
-            if entry.on.matches(parameter):
-                chosen[position] = entry
-                found.add((position,))
-
-        freezes = {i: entry for i, entry in chosen.items() if isinstance(entry, Freeze)}
-        if freezes:
+        chosen = self._matcher.matching(parameter, found)
+        if self._freezes and (freezes := [i for i in chosen if i in self._freezes]):
+            found.update((position,) for position in chosen)
             found.update((position, "acts") for position in freezes)
             result.frozen.append(parameter)
-            if any(entry.stop_gradient for entry in freezes.values()):
+            if any(self._freezes[position].stop_gradient for position in freezes):
                 result.stopped.append(parameter)
             return None
-        rule = next((position for position in chosen if position in self.rules), None)
-        tensor = parameter.tensor
-        if not tensor.requires_grad and (rule is None or not tensor.is_floating_point()):
+        tensor, has_rule = parameter.tensor, not self.rules.keys().isdisjoint(chosen)
+        if not tensor.requires_grad and not (has_rule and tensor.is_floating_point()):
+            found.update((position,) for position in chosen)
             result.idle.append(parameter)
             return None
-        if rule is None:
+        if not has_rule:
             raise uncovered(parameter)
+        if chosen not in known:
+            known[chosen] = self._first_place(parameter, chosen, found)
+        for transform in (self._choosy[i] for i in known[chosen].chain if i in self._choosy):
+            with blamed(f"{transform.definition.__name__}, on {parameter.name}"):
+                transform.definition.accept(transform.arguments, parameter)
+        return known[chosen]
 
-        arguments = self.rules[rule].arguments
-        overrides, chain = [], []
-        for position, entry in chosen.items():
+    def _first_place(
+        self, parameter: Parameter, chosen: tuple[int, ...], found: set[tuple[Any, ...]]
+    ) -> _Place:
+        rule = next(position for position in chosen if position in self.rules)
+        arguments, overrides, chain = self.rules[rule].arguments, [], []
+        for position in chosen:
+            found.add((position,))
             if position != rule and position in self.rules:
                 continue
             found.add((position, "acts"))
-            if not isinstance(entry, Override):
+            if not isinstance(entry := self.entries[position], Override):
                 chain.append(position)
                 continue
             found.update((position, "has", key) for key in arguments)
             if entry.values.keys() & arguments.keys():
                 overrides.append(position)
         self._check_chain(parameter, chain)
-        return rule, tuple(overrides), tuple(chain)
+        return _Place(rule, tuple(overrides), tuple(chain))
 
     def _check_chain(self, parameter: Parameter, chain: list[int]) -> None:
         taken: dict[object, Transform] = {}
         for transform in (self.transforms[position] for position in chain):
-            with blamed(f"{transform.definition.__name__}, on {parameter.name}"):
-                transform.definition.accept(transform.arguments, parameter)
             definition = transform.definition
             claims = [type(definition)] * definition.exclusive + ["view"] * bool(definition.view)
             for first in (taken.setdefault(claim, transform) for claim in claims):
@@ -257,7 +271,7 @@ def _problem(position: int, entry: Entry, coverage: Coverage) -> str | None:
             "it is left with no parameter: each one that it selects is frozen or has another rule"
         )
     if isinstance(entry, Override):
-        known = sorted(fact[2] for fact in found if fact[:2] == (position, "has"))
-        for key in entry.values.keys() - known:
+        for key in (key for key in entry.values if (position, "has", key) not in found):
+            known = sorted(fact[2] for fact in found if fact[:2] == (position, "has"))
             return f"no selected rule has {key!r}. The nearest are {nearest(key, known)}"
     return None

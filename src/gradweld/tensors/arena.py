@@ -45,8 +45,6 @@ class Arena:
             return torch.empty_strided(shape, strides, dtype=dtype, device=device).zero_()
         steps = [stride * width for stride in strides]
         tensor = torch.from_numpy(np.ndarray(shape, _TYPES[dtype], *self._take(size), steps))
-        # Spares `checks` its question to the system, whether this memory may be written.
-        tensor.untyped_storage().writable = True  # type: ignore[attr-defined]
         return tensor if tensor.dtype is dtype else tensor.view(dtype).detach()
 
     def _take(self, size: int) -> tuple[np.ndarray, int]:

@@ -13,6 +13,7 @@ import torch
 from gradweld.errors import RecipeError
 from gradweld.tensors import dtensor, layout
 
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
@@ -48,7 +49,7 @@ def is_writable(state: torch.Tensor) -> bool:
 def is_freed(tensor: torch.Tensor) -> bool:
     """Whether its storage was freed or shrunk, so that any use of it could crash the process."""
     local = dtensor.local(tensor)
-    plain = type(local) in (torch.Tensor, torch.nn.Parameter) and local.layout is torch.strided
+    plain = type(local) in _PLAIN and local.layout is torch.strided
     return plain and (local.is_cpu or local.is_cuda) and layout.outruns_storage(local)
 
 
@@ -75,10 +76,11 @@ def _is_read_only(tensor: torch.Tensor) -> bool:
 
 
 def _unreadable(tensor: torch.Tensor) -> str | None:
-    if isinstance(tensor, torch.nn.parameter.UninitializedParameter):
-        return "is lazy and has no shape yet. Run one forward pass first"
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        return f"is a {type(tensor).__name__}, a subclass whose memory gradweld cannot know"
+    if (kind := type(tensor)) not in _PLAIN:
+        if issubclass(kind, torch.nn.parameter.UninitializedParameter):
+            return "is lazy and has no shape yet. Run one forward pass first"
+        if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            return f"is a {kind.__name__}, a subclass whose memory gradweld cannot know"
     if tensor.is_meta:
         return "is on the meta device and has no values. Materialise the model first"
     if tensor.layout is not torch.strided or tensor.is_nested:
@@ -90,8 +92,8 @@ def _unreadable(tensor: torch.Tensor) -> str | None:
 
 
 def _untrainable_dtype(tensor: torch.Tensor) -> str | None:
+    if tensor.dtype in _DTYPES:
+        return None
     if tensor.is_complex():
         return "is complex. Keep it real, and use torch.view_as_complex in the forward pass"
-    if tensor.dtype not in _DTYPES:
-        return f"has dtype {tensor.dtype}, not one of {', '.join(map(str, _DTYPES))}. Freeze it"
-    return None
+    return f"has dtype {tensor.dtype}, not one of {', '.join(map(str, _DTYPES))}. Freeze it"
