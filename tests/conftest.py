@@ -4,7 +4,7 @@ import os
 import pytest
 import torch
 
-# The compiled back end of each device. On a CPU, tests/triton_backend also interprets Triton's.
+# The compiled back end of each device. On a CPU, tests/lower/triton also interprets Triton's.
 COMPILED = {"cpu": "llvm", "cuda": "triton"}
 
 
@@ -71,7 +71,7 @@ def _seed_and_threads():
 @pytest.fixture(autouse=True)
 def _outcomes_at_once(request, monkeypatch):
     """On a GPU a warning or an error may come a step late, which only Triton's own tests expect."""
-    if request.config.getoption("--device") == "cpu" or "triton_backend" in request.node.nodeid:
+    if request.config.getoption("--device") == "cpu" or "lower/triton" in request.node.nodeid:
         return
     from gradweld.engine import Engine
 
@@ -80,3 +80,24 @@ def _outcomes_at_once(request, monkeypatch):
         engine.outcomes.settle()
 
     monkeypatch.setattr(Engine, "step", step_and_wait)
+
+
+@pytest.fixture(params=[torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+def narrow(request):
+    return request.param
+
+
+@pytest.fixture(params=[torch.bfloat16, torch.int8], ids=["bf16", "int8"])
+def state_dtype(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def worlds():
+    """By size. Each starts when it is first used."""
+    from tests.distributed.worlds import World
+
+    worlds = {size: World(size) for size in (2, 4)}
+    yield worlds
+    for world in worlds.values():
+        world.stop()

@@ -43,9 +43,10 @@ class Module(LightningModule):
         super().__init__()
         self.net, self.recipe, self.options = make_net(), recipe, options
         self.scheduled, self.poisoned, self.reduction = scheduled, poisoned, reduction
-        self.evaluated = None
+        self.evaluated, self.batches = None, 0
 
     def training_step(self, data, number):
+        self.batches += 1
         loss = loss_on(self.net, data, self.reduction)
         if number == self.poisoned and ranks.rank() == 0:
             loss = loss * math.inf
@@ -150,6 +151,8 @@ def test_resume_is_exact_and_checkpoints_export_the_average(tmp_path):
     saver = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1, save_on_train_epoch_end=False)
     unbroken = fit(make(), max_epochs=2, callbacks=[saver], enable_checkpointing=True)
     resumed = fit(make(), tmp_path / "epoch=0.ckpt", max_epochs=2)
+    # A run from the start would end with the same weights.
+    assert 2 * resumed.batches == unbroken.batches > 0
     assert torch.equal(flat(resumed), flat(unbroken))
     assert torch.equal(resumed.evaluated, unbroken.evaluated)
 

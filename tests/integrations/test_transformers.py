@@ -237,7 +237,11 @@ def test_resume_is_exact(tmp_path):
     how = {"save_strategy": "steps", "save_steps": 1, "options": {"loss_scale": "dynamic"}}
     unbroken = train(tmp_path / "a", task.full_recipe(), **how)
     unbroken.accelerator.wait_for_everyone()
-    resumed = train(tmp_path / "b", task.full_recipe(), resume=tmp_path / "a/checkpoint-1", **how)
+    resumed, steps = build(tmp_path / "b", task.full_recipe(), **how), []
+    resumed.optimizer.register_step_post_hook(lambda *_: steps.append(1))
+    resumed.train(resume_from_checkpoint=tmp_path / "a/checkpoint-1")
+    # A run from the start would end with the same weights.
+    assert len(steps) == unbroken.state.global_step - 1
     assert torch.equal(flat(resumed.model), flat(unbroken.model))
     with resumed.optimizer.averaged(), unbroken.optimizer.averaged():
         assert torch.equal(flat(resumed.model), flat(unbroken.model))

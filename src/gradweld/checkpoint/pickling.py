@@ -128,7 +128,8 @@ def restore(saved: Mapping[str, Any]) -> Engine:
     if (monitor := engine.outcomes.monitor) is not None:
 
         def stats(plain: dict[str, Any]) -> Stats:
-            return Stats(**plain | {"report": Report(**plain["report"])})
+            fields: dict[str, Any] = plain | {"report": Report(**plain["report"])}
+            return Stats(**fields)
 
         seen = saved["monitor"]
         monitor.last = seen["last"] and stats(seen["last"])

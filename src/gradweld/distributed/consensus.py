@@ -95,7 +95,8 @@ class RankStatus:
         """Sends the first messages that a failed step still owes, so that all ranks raise."""
         self.fault = self.fault or Fault.ELSEWHERE
         self.checksum = lambda squares: 0.0
-        owed = [(self.tell_group, len(self._squares))] * (not self._told_group)
+        owed: list[tuple[Callable[[Vector], Vector], int]] = []
+        owed += [(self.tell_group, len(self._squares))] * (not self._told_group)
         owed += [(self.tell_stages, STAGE_SUMS)] * (not self._told_stages)
         for tell, size in owed:
             try:

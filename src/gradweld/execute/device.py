@@ -106,7 +106,6 @@ def _written_by(command: Command) -> Sequence[Slot]:
 
 def _is_known(op: Op, buffers: Buffers) -> bool:
     """Whether the host has all of an op's arguments, and no kernel writes to its result."""
-    used = [op.out.range, *(arg.range for arg in op.args)]
-    return all(
-        buffers.on_host[i].all() for i in (used if op.sources is None else [*used, op.sources])
-    )
+    if op.sources is not None and not buffers.on_host[op.sources].all():
+        return False
+    return all(buffers.on_host[slot.range].all() for slot in (op.out, *op.args))

@@ -23,7 +23,7 @@ def op(op: Op, values: torch.Tensor) -> Step:
     """One op of a `Scalars` command."""
     out, args = values[op.out.range], [values[arg.range] for arg in op.args]
     if op.name == "copy":
-        return partial(out.copy_, *args)
+        return partial(out.copy_, args[0])
     if op.name == "where":
         return lambda: torch.where(args[0] != 0, args[1], args[2], out=out)
     if op.sources is None:
@@ -34,9 +34,11 @@ def op(op: Op, values: torch.Tensor) -> Step:
         return lambda: out.copy_(values.index_select(0, sources))
     if not len(sources):
         return partial(out.fill_, identity(op.name))
-    # Checking the bounds would wait for the device.
-    options = {"offsets": torch.from_numpy(op.bounds).to(values.device), "unsafe": True}
-    reduce = partial(torch.segment_reduce, reduce=op.name, initial=identity(op.name), **options)
+    bounds, start = torch.from_numpy(op.bounds).to(values.device), identity(op.name)
+    # Unsafe, because checking the bounds would wait for the device.
+    reduce = partial(
+        torch.segment_reduce, reduce=op.name, offsets=bounds, initial=start, unsafe=True
+    )
     return lambda: out.copy_(reduce(values.index_select(0, sources)))
 
 

@@ -132,17 +132,16 @@ class Executor:
                     self._set_scale(scale, replicas)
 
     def write(self, status: RankStatus | None) -> None:
-        # A write through a pointer is invisible to a pending backward pass and to autocast. Telling
-        # them first is cheaper: the tensors' records are still in the cache from their check.
+        for step in self._write:
+            if not isinstance(step, Collective):
+                step()
+            elif status is not None:
+                self._reduce(step, status)
+        # A write through a pointer is invisible to a pending backward pass and to autocast.
         if self._moving.tobytes() != self._moved[0]:
             self._list_moving()
         torch._C._increment_version(self._moved[1])
         torch.clear_autocast_cache()
-        for step in self._write:
-            if type(step) is not Collective:
-                step()
-            elif status is not None:
-                self._reduce(step, status)
         self._finish()
 
     def release(self) -> None:

@@ -41,4 +41,5 @@ def keys(identities: npt.NDArray[np.uint64], update: int, lane: int) -> npt.NDAr
     x = identities + np.uint64(((update << 16) + lane + 1) * 0x9E3779B97F4A7C15 % 2**64)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return (x ^ (x >> np.uint64(31))).astype("<u8", copy=False).view("<i4")
+    mixed: npt.NDArray[np.uint64] = (x ^ (x >> np.uint64(31))).astype("<u8", copy=False)
+    return mixed.view("<i4")

@@ -174,14 +174,13 @@ class _Builder:
         if not self.alone:
             found = self.transfers.totals(totals, first=r == 0)
         for total, slot in found.items():
-            if isinstance(total, given.Total):
-                if total.unscaled:
-                    scale = self.inputs.of_step(given.SCALE)
-                    slot = values.apply("mul", slot, values.apply("mul", scale, scale))
-                total = total.key
+            key = total.key if isinstance(total, given.Total) else total
+            if isinstance(total, given.Total) and total.unscaled:
+                scale = self.inputs.of_step(given.SCALE)
+                slot = values.apply("mul", slot, values.apply("mul", scale, scale))
             # Programs may bring their terms of one sum with the scale or without.
-            earlier = self.totals.get(total)
-            self.totals[total] = slot if earlier is None else values.apply("add", earlier, slot)
+            earlier = self.totals.get(key)
+            self.totals[key] = slot if earlier is None else values.apply("add", earlier, slot)
 
     def first_message(self) -> None:
         for batch in self.batches:
@@ -234,8 +233,10 @@ class _Builder:
         new = joined([column.positions for column in counters.values()])
         parts = [np.array(summary), new, self.squares.positions]
         parts += [column.positions for column in reports.values()]
-        everything, slots = values.gathered(joined(parts)), []
+        everything, slots = values.gathered(joined(parts)), list[Slot]()
         for part in parts:
             slots.append(Slot(slots[-1].range.stop if slots else everything.start, len(part)))
         named = dict(zip(reports, slots[3:], strict=True))
-        return Outputs(everything, *slots[:3], named, values.view(moving.positions))
+        return Outputs(
+            everything, slots[0], slots[1], slots[2], named, values.view(moving.positions)
+        )

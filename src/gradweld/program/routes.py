@@ -75,7 +75,7 @@ class Router:
         dtypes = format.streams | {GRADIENT: gradient.dtype}
         in_place = {WEIGHT: format.is_dense, GRADIENT: gradient.is_dense}
         for stream, key in param.borrowed_streams().items():
-            theirs = param.partner and param.partner.format
+            theirs = param.partner.format if param.partner else None
             assert theirs is not None
             dtypes[stream] = theirs.streams[key]
             in_place[stream] = theirs.strides == format.strides and (

@@ -57,7 +57,7 @@ class Places:
         formats = [owner.format for owner in owners]
         offsets = {format: list(format.streams).index(stream) for format in set(formats)}
         places: Index = self._starts[[owner.number for owner in owners]]
-        return places + [offsets[format] for format in formats]
+        return places + np.array([offsets[format] for format in formats], np.int64)
 
     def _new(self, count: int) -> Index:
         self.temporaries += count

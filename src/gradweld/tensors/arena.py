@@ -14,7 +14,7 @@ import torch
 
 _ALIGNMENT = 64
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 2**16, 2**24
-_TYPES = {
+_TYPES: dict[torch.dtype, np.dtype[np.generic]] = {
     torch.float64: np.dtype(np.float64),
     torch.float32: np.dtype(np.float32),
     torch.float16: np.dtype(np.float16),

@@ -80,7 +80,7 @@ def _find_fields() -> _Fields:
         ndim=ndim,
         offset=offset,
         kind=offset + 2,
-        keys=find(probe._cdata, 24, keys.raw_repr()),  # type: ignore[attr-defined]
+        keys=find(probe._cdata, 24, keys.raw_repr()),
         data=find(storage._cdata, 9, storage.data_ptr()),
         nbytes=find(storage._cdata, 9, storage.nbytes()),
     )
