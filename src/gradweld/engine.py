@@ -6,13 +6,13 @@ that the tensors are still the same, writes the step's numbers, and runs a prepa
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
-from gradweld.checkpoint.load import Loaded, load
 from gradweld.distributed.consensus import Fault, RankStatus
 from gradweld.errors import RecipeError
 from gradweld.execute import prepare
@@ -27,6 +27,7 @@ from gradweld.outcome import Outcomes, Pending
 from gradweld.params import edits
 from gradweld.params.memory import Gradients
 from gradweld.params.table import ParamTable
+from gradweld.program.commands import ALREADY_UPDATED
 from gradweld.recipe.resolve import uncovered
 from gradweld.scaling import GradientScale
 from gradweld.tensors.checks import is_freed
@@ -54,8 +55,6 @@ class Engine:
         self._running: tuple[Any, float | None] = None, None
         # An outside GradScaler is about to call `step`, or to skip it.
         self._scaler_waiting = False
-        # Which parameters had a gradient, when that was last not all of them.
-        self._had_gradient = b""
 
     def flush(self) -> None:
         self.refuse_if_swapped("flush()")
@@ -126,17 +125,20 @@ class Engine:
                 conclude(Pending(variant, scale, [executor], status.culprit if status else None))
         finally:
             executor.release()
+        if first is None and arrived == len(gradients):
+            table.cache.had_gradient = b""
         if executor.buffers.exports:
             prepare.deliver(table, executor)
 
-    def load(self, saved: Any, strict: bool, hyperparameters: bool) -> Loaded:
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Surrounds a load, after which no step is under way."""
         self.refresh(advance=False)
         with uninterrupted():
-            loaded = load(self.table, saved, strict, hyperparameters)
+            yield
             if self.hooks is not None:
                 self.hooks.partial = None
             self.outcomes.reset_report()
-        return loaded
 
     def refresh(self, advance: bool) -> None:
         """Takes in the last step's outcome, and outside edits. See `ParamTable.refresh`."""
@@ -191,13 +193,14 @@ class Engine:
     def _check_absent(self, has_gradient: np.ndarray) -> None:
         """Looks at why parameters have no gradient, and marks those that are updated already."""
         table = self.table
-        if (pattern := has_gradient.tobytes()) != self._had_gradient and table.model is not None:
+        pattern = has_gradient.tobytes()
+        if pattern != table.cache.had_gradient and table.model is not None:
             absent = np.flatnonzero(has_gradient == 0).tolist()
             edits.refuse_replaced(table.model, [table.params[number] for number in absent])
-            self._had_gradient = pattern
+            table.cache.had_gradient = pattern
         if self.hooks is not None and self.hooks.partial is not None:
             done = list(self.hooks.partial.done)
-            has_gradient[done] = np.where(has_gradient[done], 1, -1)
+            has_gradient[done] = np.where(has_gradient[done], 1, ALREADY_UPDATED)
 
     def _new_status(self) -> RankStatus:
         return RankStatus(self.table.topology, len(self.table.params), self.table.pipeline.names)

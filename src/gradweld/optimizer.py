@@ -15,7 +15,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 from gradweld import averaging
 from gradweld.checkpoint import legacy, pickling
-from gradweld.checkpoint.load import Loaded
+from gradweld.checkpoint.load import Loaded, load
 from gradweld.checkpoint.save import save
 from gradweld.distributed import pipeline
 from gradweld.distributed.topology import Topology
@@ -331,7 +331,8 @@ class Optimizer(torch.optim.Optimizer):
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = dict(state_dict)
             state_dict = before(self, state_dict) or state_dict
-        loaded = self._engine.load(state_dict, strict, hyperparameters)
+        with self._engine.loading():
+            loaded = load(self._engine.table, state_dict, strict, hyperparameters)
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
         return loaded

@@ -67,3 +67,16 @@ def test_a_load_that_fails_at_its_last_tensor_has_filled_none():
         opt.load_state_dict(saved)
 
     assert_identical(opt.state_dict(), untouched.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_tensor_that_cannot_be_copied_is_found_before_any_is_filled():
+    saved = trained()[1].state_dict()
+    moment = saved["state"][2]["exp_avg"]
+    saved["state"][2]["exp_avg"] = torch.quantize_per_tensor(moment, 0.1, 0, torch.qint8)
+    (_, opt), (_, untouched) = build(), build()
+
+    with pytest.raises(RuntimeError, match=r"(?i)quantized"):
+        opt.load_state_dict(saved)
+
+    assert_identical(opt.state_dict(), untouched.state_dict())

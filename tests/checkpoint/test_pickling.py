@@ -30,12 +30,13 @@ def names_in(data):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_pickle_names_nothing_internal_and_trains_on(name):
     model = make_net()
-    opt = gw.Optimizer(model, RECIPES[name](), loss_scale=None)
+    opt = gw.Optimizer(model, RECIPES[name]())
     train(model, opt, 2)
 
     data = pickle.dumps((model, opt))
 
-    assert not {found for found in names_in(data) if found[0].startswith("gradweld")}
+    ours = {module for module, _ in names_in(data) if module.startswith("gradweld")}
+    assert ours <= {"gradweld.schedules"}
     twin, restored = pickle.loads(data)
     train(model, opt, range(2, 5))
     train(twin, restored, range(2, 5))

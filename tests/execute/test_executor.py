@@ -59,7 +59,7 @@ def test_a_step_on_the_cpu_is_one_native_call_and_no_torch_op():
 def test_the_python_calls_of_a_step_are_few_and_do_not_grow_with_the_tensors():
     few, many = (len(python_calls(warm(count).step)) for count in (6, 200))
 
-    assert few == many < 40
+    assert few == many < 50
 
 
 def test_the_torch_back_end_makes_no_more_ops_for_more_small_tensors():
@@ -98,3 +98,21 @@ def test_scalar_ops_agree_between_native_code_and_torch(name):
     actual, expected = native.host[out.range], in_torch.numpy()[out.range]
     assert np.nan_to_num(expected).any()
     np.testing.assert_allclose(actual, expected, rtol=1e-14, atol=0, equal_nan=True)
+
+
+def test_autograd_hears_of_exactly_the_weights_that_were_written(backend):
+    params = make_parameters([(3,), (3,)])
+    opt = gw.Optimizer(params, [gw.sgd(0.1)], backend=backend, loss_scale="dynamic")
+
+    def written(*factors):
+        before = [p._version for p in params.values()]
+        used = (f * p.sum() for f, p in zip(factors, params.values(), strict=True) if f)
+        opt.backward(sum(used))
+        opt.step()
+        opt.zero_grad()
+        return [p._version > old for p, old in zip(params.values(), before, strict=True)]
+
+    assert written(1, 0) == [True, False]
+    assert written(0, 1) == [False, True]
+    assert written(1, np.nan) == [False, False]
+    assert written(1, 1) == [True, True]

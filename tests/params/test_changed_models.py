@@ -289,3 +289,15 @@ def test_a_copy_of_the_optimizer_alone_writes_nothing_of_the_original(duplicate,
     opt.step()
 
     assert_identical(snapshot(parameters, copied), snapshot(model, opt))
+
+
+def test_replaced_weights_are_noticed_after_an_earlier_step_without_gradients():
+    model = make_net()
+    opt = gw.Optimizer(model, [gw.adamw(0.01)])
+    opt.step()
+    train(model, opt, 1)
+
+    model.load_state_dict(make_net().state_dict(), assign=True)
+
+    with pytest.raises(gw.RecipeError, match="no longer the tensor that the optimizer holds"):
+        train(model, opt, 1)

@@ -55,7 +55,7 @@ def load(table: ParamTable, checkpoint: Any, strict: bool, hyperparameters: bool
         warnings.warn(
             f"the checkpoint's values replace the recipe's: {'; '.join(plan.differences)}. "
             "Load with hyperparameters=False to keep the recipe's",
-            stacklevel=4,
+            stacklevel=3,
         )
     plan.commit()
     return plan.result

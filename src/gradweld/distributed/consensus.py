@@ -19,10 +19,9 @@ import numpy as np
 from gradweld.distributed.collectives import Ranks, Vector
 from gradweld.distributed.topology import Topology
 from gradweld.errors import RecipeError
+from gradweld.program.commands import STAGE_SUMS
 from gradweld.scaling import GradientScale
 
-# The number of sums in the first message between stages. Any more follow in a second.
-STAGE_SUMS = 10
 # Replicas' gradients may differ this much, since some of torch's GPU kernels are not repeatable.
 _SAME_GRADIENTS = 1e-4
 

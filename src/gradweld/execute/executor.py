@@ -39,7 +39,9 @@ from gradweld.scaling import GradientScale
 from gradweld.settings import Settings
 from gradweld.tensors import dtensor
 
-_pack_factors, _pack_progress = struct.Struct("3d").pack_into, struct.Struct("2d").pack_into
+# `Inputs.step` has three factors, and then two numbers of progress.
+_FACTORS = struct.Struct("3d")
+_pack_factors, _pack_progress = _FACTORS.pack_into, struct.Struct("2d").pack_into
 
 
 class Sources(NamedTuple):
@@ -111,7 +113,7 @@ class Executor:
         """Takes the step's inputs. `ParamTable.bind` must just have checked the gradients."""
         for target, source in self._loads:
             target[:] = source
-        _pack_progress(self._step, 24, held_weight, updates)
+        _pack_progress(self._step, _FACTORS.size, held_weight, updates)
         for lane, keys in self._noise.items():
             keys[...] = noise.keys(self._identities, updates, lane)
         if self._in_torch:
@@ -119,7 +121,10 @@ class Executor:
             self.buffers.tensors = gradients + self._tensors[self._kept] + temporaries
 
     def measure(self, scale: GradientScale, replicas: int, status: RankStatus | None) -> None:
-        """Runs what comes before the first write, but for native work that leads straight to it."""
+        """Runs the commands before the first write.
+
+        Native commands that directly precede it are left to `write`, so that all are one call.
+        """
         if status is None:
             self._set_scale(scale, replicas)
         for step in self._measure:

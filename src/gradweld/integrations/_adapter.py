@@ -12,8 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from gradweld import averaging
+from gradweld.engine import Engine
 from gradweld.errors import RecipeError
 from gradweld.optimizer import Optimizer
+from gradweld.params.table import ParamTable
 from gradweld.recipe.directives import Freeze
 from gradweld.transforms.gradient import adaptive_clip, clip_norm, clip_value
 
@@ -40,9 +42,17 @@ class Adapter:
         if not isinstance(optimizer, Optimizer):
             raise RecipeError(f"{where} must be a gw.Optimizer; got {type(optimizer).__name__}")
         self.optimizer = optimizer
-        self._engine = optimizer._engine
-        self._table = self._engine.table
         self._joined: list[nn.Module] | None = None
+
+    # Not attributes: a copy of the adapter must reach them through the optimizer's copy.
+
+    @property
+    def _engine(self) -> Engine:
+        return self.optimizer._engine
+
+    @property
+    def _table(self) -> ParamTable:
+        return self.optimizer._engine.table
 
     @property
     def clips(self) -> bool:

@@ -108,7 +108,8 @@ class _Prepared(AcceleratedOptimizer):  # type: ignore[misc]
         return not self.adapter.optimizer.report.updated
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name == "optimizer":
+        # torch's `register_..._hook` methods write to the attributes that start with `_optimizer_`.
+        if name == "optimizer" or (name.startswith("_") and not name.startswith("_optimizer_")):
             raise AttributeError(name)
         return getattr(self.optimizer, name)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -39,7 +40,8 @@ class StateStore:
         self._address: int = self.counters.ctypes.data
         self._last_view: tuple[torch.Tensor, int] | None = None
         self._formats: dict[tuple[Any, ...], ParamFormat] = {}
-        self._arena = Arena()
+        # One for each key, so that a kernel walks through each kind of state in a straight line.
+        self._arenas: defaultdict[str, Arena] = defaultdict(Arena)
 
     def counters_moved(self) -> bool:
         """Whether a view has left the table, by `.data =` or `share_memory_()`.
@@ -152,6 +154,10 @@ class StateStore:
             return value if alike and part is dtensor.local(value) else _like(param, spec, part)
         present = param.state.get(spec.key)
         if writes is not None and _fits(dtensor.local(present), spec, format.device):
+            if isinstance(part, torch.Tensor):
+                # A copy that cannot be made must fail now, while nothing has changed.
+                sample = part[(slice(1),) * part.ndim]
+                torch.empty(sample.shape, dtype=spec.dtype, device=format.device).copy_(sample)
             writes.append((dtensor.local(present), part))
             return present  # type: ignore[return-value]
         fresh = self._zeros(param, format, spec)
@@ -160,7 +166,8 @@ class StateStore:
         return fresh
 
     def _zeros(self, param: TrainedParam, format: ParamFormat, spec: StateSpec) -> torch.Tensor:
-        part = self._arena.zeros(spec.placement.sizes, spec.strides, spec.dtype, format.device)
+        arena = self._arenas[spec.key]
+        part = arena.zeros(spec.placement.sizes, spec.strides, spec.dtype, format.device)
         return _like(param, spec, part) if format.is_distributed else part
 
     def _counter(self, key: str, number: int, value: float) -> torch.Tensor:

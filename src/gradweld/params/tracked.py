@@ -68,6 +68,9 @@ class Cache:
         self.executors: dict[Any, Any] = {}
         # The shardings of the last gradients, if each was that of its parameter.
         self.fitting_specs: list[Any] = []
+        # Which parameters had a gradient in the last step, if not all of them had.
+        self.had_gradient = b""
 
     def clear(self) -> None:
         self.tensors, self.executors, self.fitting_specs = None, {}, []
+        self.had_gradient = b""

@@ -35,6 +35,9 @@ from gradweld.program.sweeps import BoundPass, Places, merged
 from gradweld.program.transfers import Reduction, Transfers, squares_of
 from gradweld.program.values import Column, Values, identity, joined
 
+# The keys of two totals: how many parameters take part without an accumulator, and with one.
+_DIRECT, _ACCUMULATING = "direct", "accumulating"
+
 
 def build(
     params: Sequence[TrainedParam], traced: Traced, backend: str, environment: Environment
@@ -84,11 +87,13 @@ class _Builder:
             self.sweeps(r, staged)
             self.combine(r)
         self.store_units()
-        outputs = self.outputs()
-        self.emit()
-
         routes = {route for batch in self.batches for route in batch.routes}
         devices = {route.format.device if route.asynchronous else None for route in routes}
+        # Other ranks and other devices are reached through the host, whatever the wait.
+        device = devices.pop() if self.alone and len(devices) == 1 else None
+        outputs = self.outputs(on_host=device is None)
+        self.emit()
+
         sharded = (batch.numbers for batch in self.batches if batch.placement.parts > 1)
         whole = [batch.numbers for batch in self.batches if batch.placement.parts == 1]
         return StepProgram(
@@ -98,8 +103,7 @@ class _Builder:
             self.inputs.slots,
             outputs,
             self.places.temporaries,
-            # Other ranks and other devices are reached through the host, whatever the wait.
-            device=devices.pop() if self.alone and len(devices) == 1 else None,
+            device=device,
             measures_norm=guard.NORM.key in self.totals,
             replicated=sorted(set(joined(whole).tolist())),
             messages=b"|".join(numbers.tobytes() for numbers in sharded),
@@ -151,10 +155,10 @@ class _Builder:
         values, totals = self.values, dict[Any, tuple[Reduction, Slot]]()
         if r == 0:
             self.first_message()
-            for accumulates in (False, True):
+            for key, accumulates in (_DIRECT, False), (_ACCUMULATING, True):
                 alike = (b for b in self.batches if b.plan.program.accumulates == accumulates)
                 active = [batch.active.positions(len(batch.params)) for batch in alike]
-                totals[accumulates] = "sum", values.total("sum", active)
+                totals[key] = "sum", values.total("sum", active)
         sweeps = [(b, sweep) for b in self.batches if (sweep := b.plan.rounds[r].sweep)]
         done = [(b, n) for b, sweep in sweeps for n in sweep.reductions if n is not squares_of(b)]
         self.transfers.shards(done)
@@ -174,13 +178,13 @@ class _Builder:
         if not self.alone:
             found = self.transfers.totals(totals, first=r == 0)
         for total, slot in found.items():
-            key = total.key if isinstance(total, given.Total) else total
+            name = total.key if isinstance(total, given.Total) else total
             if isinstance(total, given.Total) and total.unscaled:
                 scale = self.inputs.of_step(given.SCALE)
                 slot = values.apply("mul", slot, values.apply("mul", scale, scale))
             # Programs may bring their terms of one sum with the scale or without.
-            earlier = self.totals.get(key)
-            self.totals[key] = slot if earlier is None else values.apply("add", earlier, slot)
+            earlier = self.totals.get(name)
+            self.totals[name] = slot if earlier is None else values.apply("add", earlier, slot)
 
     def first_message(self) -> None:
         for batch in self.batches:
@@ -205,7 +209,7 @@ class _Builder:
         if copies:
             self.emit(*copies)
 
-    def outputs(self) -> Outputs:
+    def outputs(self, on_host: bool) -> Outputs:
         values, count, rows = self.values, self.count, self.environment.counter_rows
         old = self.inputs.slots.counters.positions().reshape(len(rows), count)
         counters = {key: Column(values, old[row]) for key, row in rows.items()}
@@ -217,7 +221,8 @@ class _Builder:
                 if key in counters:
                     counters[key].assign(numbers, gate, batch.value(node))
             if given.WEIGHT in dict(plan.program.stores):
-                moving.assign(numbers, batch.active, batch.active)
+                writes = gate if on_host else batch.active
+                moving.assign(numbers, writes, writes)
             for name, node in (report for report in plan.reports if report[1].extent == SCALAR):
                 column = reports.setdefault(name, self.column(math.nan))
                 column.assign(numbers, batch.value(plan.measured(node)), batch.value(node))
@@ -226,8 +231,8 @@ class _Builder:
             self.totals.get(guard.NORM.key, values.constant(0)).start,
             self.inputs.of_step(None).start,
             self.inputs.of_step(given.CALL_WEIGHT).start,
-            self.totals[False].start,
-            self.totals[True].start,
+            self.totals[_DIRECT].start,
+            self.totals[_ACCUMULATING].start,
             values.total("sum", gates).start,
         ]
         new = joined([column.positions for column in counters.values()])

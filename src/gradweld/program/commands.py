@@ -28,6 +28,11 @@ from gradweld.tensors.layout import Strides
 
 Index = npt.NDArray[np.int64]
 
+# In place of "has a gradient": the backward pass has updated this parameter, so leave it alone.
+ALREADY_UPDATED = -1
+# The number of sums in the first message between stages. Any more follow in a second.
+STAGE_SUMS = 10
+
 
 class Slot(NamedTuple):
     start: int
@@ -151,6 +156,7 @@ class Inputs(NamedTuple):
     # `SCALE`, `CALL_WEIGHT`, the weight to report, `HELD_WEIGHT` and `UPDATES`.
     step: Slot
     arguments: Slot
+    # For each parameter: 1 or 0, or `ALREADY_UPDATED`.
     has_gradient: Slot
     # A row for each key, with an entry for each parameter.
     counters: Slot
@@ -169,7 +175,8 @@ class Outputs(NamedTuple):
     # For each parameter: its gradient's sum of squares, and each figure that a transform reports.
     squares: Slot
     reports: dict[Any, Slot]
-    # For each parameter, whether its weight is to be written. It follows from the inputs alone.
+    # For each parameter, whether its weight was written. Where the values stay on a device, the
+    # host does not wait to learn of a skip, and this is whether it took part.
     moving: Slot
 
 

@@ -7,11 +7,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gradweld.distributed.consensus import STAGE_SUMS
 from gradweld.ir import node as ir
 from gradweld.ir.node import Node
 from gradweld.program.batches import Batch
-from gradweld.program.commands import Collective, Index, Slot
+from gradweld.program.commands import STAGE_SUMS, Collective, Index, Slot
 from gradweld.program.values import Values, joined
 
 Reduction = Literal["sum", "max"]

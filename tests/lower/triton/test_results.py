@@ -144,8 +144,8 @@ def test_with_the_small_values_on_the_host_as_on_several_ranks(device, monkeypat
 
 
 def test_a_named_back_end_warns_of_a_tensor_that_it_leaves_to_torch(device):
-    params = make_parameters([(5000, 2)], device=device)
-    opt = gw.Optimizer(params, [gw.centralize(), gw.sgd(0.1)], backend="triton")
+    params = make_parameters([(20_000, 2, 2)], device=device)
+    opt = gw.Optimizer(params, [gw.adafactor()], backend="triton")
     set_gradients(params, 0)
 
     with pytest.warns(UserWarning, match="p0: its rows are too short to tile, so it runs in torch"):
