@@ -74,6 +74,9 @@ class Engine:
                 if self.swapped:
                     self.refuse_if_swapped("step()")
                 self.refresh(advance=True)
+                if not table.sharded:
+                    # Before `.grad` is read, since this brings torch's records into the cache.
+                    table.check_tensors(0, len(table.params))
                 gradients = self.window.gradients() if fresh else [None] * len(table.params)
                 scale = self._scale_of(gradients) if fresh else self._scale(None, None)
             finally:
@@ -82,6 +85,7 @@ class Engine:
                     gradients = collect.local_sums(table, self.window.gradients())
             if table.sharded:
                 table.topology.wrappers.reshard()
+                table.check_tensors(0, len(table.params))
             if not table.topology.alone:
                 status = self._new_status()
             self.run(self._variant(fresh), gradients, scale, self._conclude, status=status)
@@ -102,7 +106,8 @@ class Engine:
     ) -> None:
         """Updates all parameters, or one for each gradient from number `first` on.
 
-        `conclude` is called right after the write, before any signal handler can run.
+        Their tensors must just have been checked. `conclude` is called right after the write,
+        before any signal handler can run.
         """
         table, progress, topology = self.table, self.table.progress, self.table.topology
         gradients = table.bind(gradients, first or 0)

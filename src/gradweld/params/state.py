@@ -82,7 +82,7 @@ class StateStore:
         """Allocates what is missing, and moves the rest to the weight's device, type and layout."""
         format, held = self.format_of(param, param.signature), param.state
         if not held or any(key not in held and not codecs.is_blocked(key) for key in format.specs):
-            held = {**initial(param, param.signature), **held}
+            held = initial(param, param.signature) | held
         new: dict[str, Any] = {}
         for key, spec in format.specs.items():
             if spec.extent == SCALAR:

@@ -100,14 +100,17 @@ class ParamTable:
         if stale:
             self.rebuild()
 
-    def bind(self, gradients: Gradients, first: int = 0) -> Gradients:
-        """Checks the tensors of the parameters from number `first` on, and their gradients.
+    def check_tensors(self, first: int, stop: int) -> None:
+        """Follows changes in the memory of these parameters' weights and state."""
+        if self.cache.tensors is None or not self.cache.tensors.unchanged(first, stop):
+            self._conform(needed=())
 
-        It gives the gradients as kernels read them, and leaves their pointers in `cache.tensors`.
+    def bind(self, gradients: Gradients, first: int = 0) -> Gradients:
+        """Checks the gradients of the parameters from number `first` on, after `check_tensors`.
+
+        It gives them as kernels read them, and leaves their pointers in `cache.tensors`.
         """
-        stop, tensors = first + len(gradients), self.cache.tensors
-        if tensors is None or not tensors.unchanged(first, stop):
-            tensors = self._conform(needed=())
+        stop, tensors = first + len(gradients), self.cache.tensors or self._conform(needed=())
         if not tensors.gradients.compare(gradients, first, first, stop):
             return gradients
         numbers = (first + np.flatnonzero(tensors.gradients.changed[first:stop])).tolist()
@@ -325,7 +328,10 @@ class ParamTable:
                 dtensor.shard_of(param.tensor, param.name)
             if not param.tensor.is_leaf:
                 raise RecipeError(f"{param.name} is not a leaf tensor, so it gets no gradient")
-            backends.choose(self.settings.backend, weight.device, param.name)
+        for device, param in {
+            w.device: p for w, p in zip(weights[::-1], params[::-1], strict=True)
+        }.items():
+            backends.choose(self.settings.backend, device, param.name)
         overlap.Written(weights, lambda i: params[i].name).check()
 
 

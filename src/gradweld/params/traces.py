@@ -38,7 +38,7 @@ class Traces:
         self._variants: dict[Variant, Traced] = {}
         self.links = functools.cache(functools.partial(chain.links_of, recipe))
         # Tracing every kind of call now finds a recipe's mistakes now, and all of its state.
-        variants = [Variant(), Variant(due=frozenset(recipe.transforms))]
+        variants = [Variant(), Variant(due=frozenset(recipe.periodic))]
         variants += [Variant(hold=True)] * (recipe.holder is not None)
         self.states: dict[Signature, tuple[State, ...]] = {}
         for signature in signatures:

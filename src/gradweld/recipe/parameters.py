@@ -84,7 +84,8 @@ def check_names(parameters: Sequence[Parameter]) -> None:
         raise RecipeError("some parameters have names and some do not. Name all of them, or none")
     taken: set[str] = set()
     for parameter in parameters:
-        if clash := taken.intersection(parameter.names):
+        if not taken.isdisjoint(parameter.names):
+            clash = taken.intersection(parameter.names)
             raise RecipeError(
                 f"two parameters are both named {clash.pop()!r}. To train several modules, "
                 "pass torch.nn.ModuleDict({...})"

@@ -7,11 +7,13 @@ tensor still has a storage of its own, so checkpoints and memory tools see nothi
 
 from __future__ import annotations
 
+import functools
 import math
 
 import numpy as np
 import torch
 
+_CPU = torch.device("cpu")
 _ALIGNMENT = 64
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 2**16, 2**24
 _TYPES: dict[torch.dtype, np.dtype[np.generic]] = {
@@ -39,13 +41,12 @@ class Arena:
         device: torch.device,
     ) -> torch.Tensor:
         """A tensor of zeros with these gapless strides. Call it outside inference mode."""
-        width = dtype.itemsize
-        size = math.prod(shape) * width
-        if device.type != "cpu" or not size:
+        size, steps = _in_bytes(shape, strides, dtype)
+        if device != _CPU or not size:
             return torch.empty_strided(shape, strides, dtype=dtype, device=device).zero_()
-        steps = [stride * width for stride in strides]
-        tensor = torch.from_numpy(np.ndarray(shape, _TYPES[dtype], *self._take(size), steps))
-        return tensor if tensor.dtype is dtype else tensor.view(dtype).detach()
+        block, offset = self._take(size)
+        tensor = torch.from_numpy(np.ndarray(shape, _TYPES[dtype], block, offset, steps))
+        return tensor.view(dtype).detach() if dtype is torch.bfloat16 else tensor
 
     def _take(self, size: int) -> tuple[np.ndarray, int]:
         """A block, and the offset in it of `size` free bytes."""
@@ -61,9 +62,15 @@ class Arena:
         return self._block, offset
 
 
+@functools.lru_cache(maxsize=256)
+def _in_bytes(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+) -> tuple[int, tuple[int, ...]]:
+    """A tensor's size and its strides."""
+    return math.prod(shape) * dtype.itemsize, tuple(n * dtype.itemsize for n in strides)
+
+
 def _zeros(size: int) -> np.ndarray:
-    block = np.empty(size + _ALIGNMENT, np.uint8)
+    block = np.zeros(size + _ALIGNMENT, np.uint8)
     start = -block.ctypes.data % _ALIGNMENT
-    block = block[start : start + size]
-    block.fill(0)
-    return block
+    return block[start : start + size]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -64,7 +65,9 @@ def _updated_twice(first: str, second: str) -> RecipeError:
 
 def _ranges(tensors: Sequence[torch.Tensor]) -> tuple[np.ndarray, np.ndarray]:
     starts = np.array(list(map(torch.Tensor.data_ptr, tensors)), np.int64)
-    return starts, starts + np.array(list(map(layout.span, tensors)), np.int64)
+    gapless = all(map(torch.Tensor.is_contiguous, tensors))
+    spans = map(operator.attrgetter("nbytes") if gapless else layout.span, tensors)
+    return starts, starts + np.array(list(spans), np.int64)
 
 
 def _repeats(tensor: torch.Tensor) -> bool:

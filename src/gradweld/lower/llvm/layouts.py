@@ -107,6 +107,10 @@ def _module(at: _Fields) -> str:
         with b.when(b.let("i1", f"icmp slt {coming}, %stop")):
             record, exists = tensor_at(coming)
             with b.when(exists):
+                if depth == 2:
+                    # The autograd record follows the storage, and `.grad` is read from it next.
+                    impl = b.pointer(b.word(record, at.impl))
+                    b.prefetch(b.pointer(b.word(impl, at.storage + 1)))
                 for field in (at.impl, at.storage)[:depth]:
                     record = b.pointer(b.word(record, field))
                 used = [
