@@ -1,20 +1,28 @@
 PYTHON ?= python3
 BIN := .venv/bin
 OLDEST ?= .venv-oldest
-OLDEST_TESTS ?= $(addprefix tests/,core catalogue precision hardening triton_backend) \
-	tests/released/test_checkpoints.py tests/distributed/test_layouts.py
+OLDEST_TESTS ?= $(addprefix tests/,checkpoint execute gradients ir lower optim params plan program \
+	tensors trace transforms test_optimizer.py test_outcome.py test_scaling.py test_averaging.py \
+	released/test_checkpoints.py distributed/test_layouts.py)
 
 # Compiling every installed file takes longer than installing it, so leave that to the first import.
 INSTALL := -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu test-slow test-oldest lint bench clean
+.PHONY: demo test test-quick test-ranks test-gpu test-slow test-oldest lint bench clean
 
 demo: .venv/has-demo
 	$(BIN)/python examples/demo.py $(ARGS)
 
 test: .venv/has-test
 	$(BIN)/python -m pytest -q -n 2 --dist loadgroup $(ARGS)
+
+test-quick: .venv/has-test
+	$(BIN)/python -m pytest -q -n 2 --dist loadgroup --quick $(ARGS)
+
+# The slow tests that run on several processes.
+test-ranks: .venv/has-test
+	$(BIN)/python -m pytest -q -m slow tests/distributed tests/integrations tests/verification $(ARGS)
 
 test-gpu: .venv/has-test
 	$(BIN)/python -m pytest -q --device cuda $(ARGS)
@@ -28,7 +36,7 @@ test-slow: .venv/has-test
 # which is a reference, fails after add_param_group.
 test-oldest: $(OLDEST)/ready
 	$(OLDEST)/bin/python -m pytest -q -n 2 --dist loadgroup $(OLDEST_TESTS) \
-		--deselect tests/triton_backend/test_compiled.py::test_nothing_spills \
+		--deselect tests/lower/triton/test_compiled.py::test_nothing_spills \
 		-k "not tensor_parallel and not (added_later and Adagrad)" $(ARGS)
 
 lint: .venv/has-lint

@@ -1,5 +1,6 @@
 import gc
 import os
+import zlib
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ COMPILED = {"cpu": "llvm", "cuda": "triton"}
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where tests with a `device` put the model")
+    parser.addoption("--quick", action="store_true", help="one case of each short test")
     parser.addoption("--cpu", help="compile llvm kernels for this CPU, such as x86-64")
 
 
@@ -36,12 +38,23 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("slow_in_torch") and item.callspec.params["backend"] == "torch":
             item.add_marker("slow")
+    if config.getoption("--quick"):
+        items[:] = _one_case_of_each(items)
     # The imported libraries would otherwise be searched for garbage again and again.
     gc.freeze()
+
+
+def _one_case_of_each(items):
+    cases = {}
+    for item in items:
+        if not (item.get_closest_marker("slow") or item.get_closest_marker("lengthy")):
+            cases.setdefault((item.path, item.originalname), []).append(item)
+    # By a checksum of the name, so that not every test takes its first back end and dtype.
+    return [each[zlib.crc32(name.encode()) % len(each)] for (_, name), each in cases.items()]
 
 
 def pytest_unconfigure():

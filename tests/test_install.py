@@ -45,6 +45,7 @@ def files(package):
 
 
 @pytest.mark.parametrize("requirement", [wheel, git_url])
+@pytest.mark.lengthy
 def test_an_install_runs_the_readmes_first_example(requirement, tmp_path):
     # A copy, since this tree may have no git repository, or changes that are not committed.
     source, site, work = (tmp_path / name for name in ("source", "site", "work"))

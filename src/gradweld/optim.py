@@ -10,9 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
-from gradweld.errors import RecipeError
-from gradweld.optimizer import Model, Optimizer
-from gradweld.recipe.transform import Definition
+from gradweld.drop_in import DropIn
+from gradweld.optimizer import Model
 from gradweld.transforms import rules
 
 __all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "RMSprop"]
@@ -20,39 +19,7 @@ __all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "RMSprop"]
 Rate = float | Tensor
 
 
-class _DropIn(Optimizer):
-    def _start(self, rule: Definition, given: dict[str, Any]) -> None:
-        """`given` is the constructor's `locals()`."""
-        values = {key: value for key, value in given.items() if key in rule.arguments}
-        flags = {key: given[key] for key in _FLAGS if key in given}
-        _refuse_unsupported(flags)
-        Optimizer.__init__(self, given["params"], [rule(**values)], **given["options"])
-        self.defaults |= flags
-        for group in self.param_groups:
-            self._complete(group)
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        count = len(self.param_groups)
-        super().add_param_group(param_group)
-        for group in self.param_groups[count:]:
-            self._complete(group)
-
-    def _complete(self, group: dict[str, Any]) -> None:
-        for key in (key for key in _FLAGS if key in self.defaults):
-            group.setdefault(key, self.defaults[key])
-        _refuse_unsupported(group)
-
-
-_FLAGS = ("foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay")
-
-
-def _refuse_unsupported(flags: dict[str, Any]) -> None:
-    for key in ("capturable", "differentiable"):
-        if flags.get(key):
-            raise RecipeError(f"{key}=True is not supported. Use torch.optim for that")
-
-
-class SGD(_DropIn):
+class SGD(DropIn):
     """`torch.optim.SGD`, as the recipe `[gw.sgd(...)]`."""
 
     def __init__(
@@ -73,7 +40,7 @@ class SGD(_DropIn):
         self._start(rules.sgd, locals())
 
 
-class Adam(_DropIn):
+class Adam(DropIn):
     """`torch.optim.Adam`, as the recipe `[gw.adam(...)]`."""
 
     def __init__(
@@ -96,7 +63,7 @@ class Adam(_DropIn):
         self._start(rules.adam, locals())
 
 
-class AdamW(_DropIn):
+class AdamW(DropIn):
     """`torch.optim.AdamW`, as the recipe `[gw.adamw(...)]`."""
 
     def __init__(
@@ -118,7 +85,7 @@ class AdamW(_DropIn):
         self._start(rules.adamw, locals() | {"decoupled_weight_decay": True})
 
 
-class RMSprop(_DropIn):
+class RMSprop(DropIn):
     """`torch.optim.RMSprop`, as the recipe `[gw.rmsprop(...)]`."""
 
     def __init__(
@@ -139,7 +106,7 @@ class RMSprop(_DropIn):
         self._start(rules.rmsprop, locals())
 
 
-class Adagrad(_DropIn):
+class Adagrad(DropIn):
     """`torch.optim.Adagrad`, as the recipe `[gw.adagrad(...)]`."""
 
     def __init__(
@@ -160,7 +127,7 @@ class Adagrad(_DropIn):
         self._start(rules.adagrad, locals())
 
 
-class Adadelta(_DropIn):
+class Adadelta(DropIn):
     """`torch.optim.Adadelta`, as the recipe `[gw.adadelta(...)]`."""
 
     def __init__(
@@ -180,7 +147,7 @@ class Adadelta(_DropIn):
         self._start(rules.adadelta, locals())
 
 
-class Adamax(_DropIn):
+class Adamax(DropIn):
     """`torch.optim.Adamax`, as the recipe `[gw.adamax(...)]`."""
 
     def __init__(

@@ -119,6 +119,7 @@ def test_the_loss_does_not_depend_on_batching():
     assert apart == pytest.approx(together, rel=1e-12)
 
 
+@pytest.mark.lengthy
 def test_a_short_run_lowers_the_held_out_loss(file):
     file.write_text(corpus.read_text()[:8000], encoding="utf-8-sig", newline="\r\n")
     command = [sys.executable, EXAMPLES / "demo.py", "--text", file, "--steps", "6"]

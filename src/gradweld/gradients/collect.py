@@ -8,10 +8,11 @@ from itertools import repeat
 from typing import Any
 
 from gradweld.errors import RecipeError
-from gradweld.params.memory import Gradients, dense
+from gradweld.params.memory import Gradients
 from gradweld.params.param import TrainedParam
 from gradweld.params.table import ParamTable
 from gradweld.tensors import dtensor
+from gradweld.tensors.sparse import dense
 
 
 def local_sums(table: ParamTable, gradients: Gradients) -> Gradients:

@@ -13,6 +13,7 @@ from gradweld.errors import RecipeError
 from gradweld.ir.program import WEIGHT
 from gradweld.params.param import GradientFormat, TrainedParam
 from gradweld.tensors import checks, dtensor, layout, overlap
+from gradweld.tensors.sparse import dense
 from gradweld.tensors.watch import watch
 
 Gradients = list[Any]
@@ -92,14 +93,6 @@ class TensorTable:
             differs |= format != self._params[number].gradient_format
             self._params[number].gradient_format = format
         return differs
-
-
-def dense(gradient: torch.Tensor) -> torch.Tensor:
-    """The gradient with all its values in memory."""
-    if gradient.layout is not torch.strided:
-        return gradient.detach().to_dense()
-    # The backward pass of `sgn` gives a symbolic zero, which has no memory.
-    return gradient.clone() if gradient._is_zerotensor() else gradient
 
 
 def _format_of(gradient: torch.Tensor, param: TrainedParam) -> GradientFormat | None:

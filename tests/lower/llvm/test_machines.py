@@ -104,6 +104,7 @@ BREAKAGES = {
 @pytest.mark.parametrize(
     "breakage", [pytest.param(b, marks=[pytest.mark.slow] * (b != "absent")) for b in BREAKAGES]
 )
+@pytest.mark.lengthy
 def test_without_llvmlite_the_torch_back_end_takes_over_with_one_warning(breakage):
     script = """
         import sys, warnings

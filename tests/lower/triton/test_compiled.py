@@ -10,6 +10,8 @@ import pytest
 
 pytestmark = pytest.mark.xdist_group("ahead of time")
 
+pytestmark = pytest.mark.lengthy
+
 
 @pytest.fixture(scope="module", params=[80, 90], ids=["sm_80", "sm_90"])
 def kernels(request, tmp_path_factory):
