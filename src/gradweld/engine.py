@@ -11,31 +11,28 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-import torch
 
 from gradweld.distributed.consensus import Fault, RankStatus
 from gradweld.errors import RecipeError
 from gradweld.execute import prepare
 from gradweld.execute.executor import Executor
 from gradweld.execute.signals import uninterrupted
-from gradweld.gradients import collect
+from gradweld.gradients import collect, others
+from gradweld.gradients.borrowed import Borrowed
 from gradweld.gradients.in_backward import Hooks
-from gradweld.gradients.window import Window, scaled
+from gradweld.gradients.window import Window
 from gradweld.observe.monitor import Monitor
 from gradweld.observe.report import Report
 from gradweld.outcome import Outcomes, Pending
-from gradweld.params import edits
+from gradweld.params import edits, relist
 from gradweld.params.memory import Gradients
 from gradweld.params.table import ParamTable
 from gradweld.program.commands import ALREADY_UPDATED
 from gradweld.recipe.resolve import uncovered
 from gradweld.scaling import GradientScale
-from gradweld.tensors.checks import is_freed
 from gradweld.trace.frame import Variant
 
 _USUAL = Variant()
-# More backward passes than this into a 16-bit `.grad` get a warning.
-_NARROW_CALLS = 16
 
 
 class Engine:
@@ -43,7 +40,9 @@ class Engine:
 
     def __init__(self, table: ParamTable) -> None:
         self.table = table
-        self.window = Window(table.params, table.tensors)
+        self.window = Window(table)
+        self.borrowed = others.add(Borrowed(table.all_tensors, table.settings.average))
+        self.freezer: others.Freezer | None = None
         self.outcomes = Outcomes(table.settings, table.progress, Monitor.of(table))
         self.hooks: Hooks | None = None
         # Inside `averaged()`.
@@ -52,9 +51,9 @@ class Engine:
         # replicas, and whether that was declared.
         self.observer: Callable[[Gradients, float, float, bool], None] | None = None
         # The weight and the loss scale of the `backward` call that is running.
-        self._running: tuple[Any, float | None] = None, None
+        self.running: tuple[Any, float | None] = None, None
         # An outside GradScaler is about to call `step`, or to skip it.
-        self._scaler_waiting = False
+        self.scaler_waiting = False
 
     def flush(self) -> None:
         self.refuse_if_swapped("flush()")
@@ -78,20 +77,22 @@ class Engine:
                     # Before `.grad` is read, since this brings torch's records into the cache.
                     table.check_tensors(0, len(table.params))
                 gradients = self.window.gradients() if fresh else [None] * len(table.params)
-                scale = self._scale_of(gradients) if fresh else self._scale(None, None)
+                scale = self.scale_of(gradients) if fresh else self._scale(None, None)
             finally:
                 # This takes collectives, which the other ranks are in even if this one has failed.
                 if fresh and (table.sharded or table.pipeline.ties):
-                    gradients = collect.local_sums(table, self.window.gradients())
+                    gradients = collect.local_sums(
+                        table, self.window.gradients(), self.window.is_true
+                    )
             if table.sharded:
                 table.topology.wrappers.reshard()
                 table.check_tensors(0, len(table.params))
             if not table.topology.alone:
-                status = self._new_status()
+                status = self.new_status()
             self.run(self._variant(fresh), gradients, scale, self._conclude, status=status)
         except Exception:
             if not table.topology.alone:
-                (status or self._new_status()).withdraw()
+                (status or self.new_status()).withdraw()
             raise
         self.outcomes.announce()
 
@@ -149,23 +150,57 @@ class Engine:
         """Takes in the last step's outcome, and outside edits. See `ParamTable.refresh`."""
         if self.outcomes.pending is not None:
             self.outcomes.settle()
+        self.follow_groups()
         self.table.refresh(advance)
         if advance and self.outcomes.monitor is not None:
             self.outcomes.monitor.note_rates()
 
-    def _scale_of(self, gradients: Gradients) -> GradientScale:
+    def follow_groups(self) -> None:
+        """Takes on the tensors that are in `param_groups` now."""
+        if not self.table.lists_its_groups():
+            with self.relisting():
+                relist.follow(self.table)
+
+    @contextmanager
+    def relisting(self) -> Iterator[None]:
+        """Surrounds a change in which parameters are trained, or in their order."""
+        self.outcomes.settle()
+        if self.hooks is not None:
+            self.hooks.refuse_saving()
+        before = list(self.table.tensors)
+        yield
+        self.window.reorder(before)
+        others.take_over(set(self.table.tensors).difference(before))
+        if self.hooks is not None:
+            self.hooks.renumber()
+        self.attach_hooks()
+
+    def scale_of(self, gradients: Gradients) -> GradientScale:
         """Checks that these gradients may be used, and says what units they are in."""
         table = self.table
         for parameter in table.idle:
             if parameter.tensor.grad is not None:
                 raise uncovered(parameter)
-        if self._scaler_waiting and self.window.is_open:
+        if others.freezers:
+            others.check_discarded(self.borrowed)
+        if self.scaler_waiting and self.window.is_open and not self.window.is_true:
             raise RecipeError(
                 "an outside GradScaler has changed the gradients of a weighted window. Drop it, "
                 'and give the optimizer loss_scale="dynamic"'
             )
         weight, loss_scale = self.window.check(gradients)
-        self._scaler_waiting = False
+        self.scaler_waiting = False
+        lender, is_true = None, self.window.is_true
+        if not self.borrowed.is_idle:
+            lender = self.borrowed.source
+            if weight is None and not is_true and self.borrowed.check():
+                lender, is_true = self.borrowed.source, self.borrowed.is_true
+                assert lender is not None
+                weight, loss_scale = self.borrowed.weight, lender.loss_scale
+                if not self.borrowed.is_plain:
+                    table.topology.check_known("another optimizer's weight")
+            elif not is_true:
+                lender = None
         if (weight is not None or not table.settings.average) and table.topology.wrappers.sums():
             raise RecipeError(
                 "FSDP2's gradient divide factor is set, but weights and average=False rely on its "
@@ -173,7 +208,9 @@ class Engine:
             )
         if self.hooks is not None and self.hooks.partial is not None:
             return self.hooks.partial.scale
-        return self._scale(weight, loss_scale)
+        scale = self._scale(weight, loss_scale)
+        scale.is_true, scale.lender = is_true, lender
+        return scale
 
     def _scale(self, weight: Any, loss_scale: float | None) -> GradientScale:
         table = self.table
@@ -207,7 +244,7 @@ class Engine:
             done = list(self.hooks.partial.done)
             has_gradient[done] = np.where(has_gradient[done], 1, ALREADY_UPDATED)
 
-    def _new_status(self) -> RankStatus:
+    def new_status(self) -> RankStatus:
         return RankStatus(self.table.topology, len(self.table.params), self.table.pipeline.names)
 
     def _describe_step(
@@ -246,52 +283,13 @@ class Engine:
         skipped = self.outcomes.add(call)
         # After an error the window stays open, for the caller to mend or to clear.
         if call.variant.fresh and not (skipped and self.table.settings.nonfinite == "raise"):
+            if self.window.passes is not None:
+                self.window.passes.mean_weight = call.scale.weight
             self.window.end()
-
-    def backward(self, loss: torch.Tensor, weight: Any, summed: bool) -> None:
-        scale = self.loss_scale()
-        # As a number, since a tensor of booleans times a float would be only fp32.
-        seeded = scaled(loss, scale * (weight * 0 + (weight > 0) if summed else weight))
-        if seeded.numel() != 1:
-            raise RecipeError(f"the loss must be one number; got shape {tuple(loss.shape)}")
-        if self.hooks is not None:
-            self.hooks.refuse_second_pass()
-        self.window.expect_backward(scale, weighted=True)
-        self._running = weight, scale
-        try:
-            seeded.backward()  # type: ignore[no-untyped-call]
-        except BaseException:
-            self.window.abandon_backward()
-            raise
-        finally:
-            self._running = None, None
-        self.declare(weight)
-
-    def declare(self, weight: Any) -> None:
-        """Adds the weight of the backward pass that has just run."""
-        self.window.declare(weight, self.table.topology.wrappers.uses_buckets)
-        if self.window.calls == _NARROW_CALLS + 1:
-            if any(g is not None and g.dtype.itemsize < 4 for g in self.window.gradients()):
-                self.outcomes.warn_once(
-                    "narrow",
-                    f"more than {_NARROW_CALLS} backward passes are being summed in a 16-bit "
-                    ".grad, which loses accuracy (0.5% at 16, 13% at 512). gw.accumulate(k), with "
-                    "a step() after each, sums in fp32",
-                )
-
-    def zero_grad(self, set_to_none: bool) -> None:
-        self._notice_outside_skip()
-        self._scaler_waiting = False
-        table = self.table
-        tensors = [tensor for group in table.param_groups for tensor in group["params"]]
-        for tensor in tensors + [parameter.tensor for parameter in table.frozen + table.idle]:
-            if set_to_none or (tensor.grad is not None and is_freed(tensor.grad)):
-                tensor.grad = None
-            elif tensor.grad is not None:
-                # A gradient that is part of a graph, as after create_graph=True, must leave it.
-                (tensor.grad.detach_() if tensor.grad.requires_grad else tensor.grad).zero_()
-        table.topology.wrappers.discard_unreduced()
-        self.window.discard(zeroed=not set_to_none)
+            if not self.borrowed.is_idle:
+                self.borrowed.end()
+            if self.freezer is not None:
+                self.freezer.has_stepped = True
 
     def loss_scale(self) -> float:
         if self.table.settings.dynamic is not None:
@@ -301,7 +299,7 @@ class Engine:
     @property
     def report(self) -> Report:
         self.outcomes.settle()
-        self._notice_outside_skip()
+        self.notice_outside_skip()
         return self.outcomes.report
 
     def monitor(self) -> Monitor:
@@ -311,21 +309,23 @@ class Engine:
         return self.outcomes.monitor
 
     def expect_outside_scaler(self) -> None:
-        self._scaler_waiting = any(gradient is not None for gradient in self.window.gradients())
+        self.scaler_waiting = any(gradient is not None for gradient in self.window.gradients())
 
-    def _notice_outside_skip(self) -> None:
+    def notice_outside_skip(self) -> None:
         """An outside GradScaler skips by not calling `step`. The report must not be the old one."""
-        if not self._scaler_waiting:
+        if not self.scaler_waiting:
             return
         pairs = zip(self.table.params, self.window.gradients(), strict=True)
         present = [(param, gradient) for param, gradient in pairs if gradient is not None]
         culprit = next((p.name for p, g in present if not g.to_dense().isfinite().all()), None)
         if culprit or not present:
-            self._scaler_waiting = False
+            self.scaler_waiting = False
             self.table.progress.skips += 1
             self.outcomes.reset_report(skipped=True, culprit=culprit)
 
     def attach_hooks(self) -> None:
+        if self.table.frozen and self.freezer is None:
+            self.freezer = others.Freezer(self.borrowed)
         if self.table.settings.update_in_backward:
             self.hooks = self.hooks or Hooks(self.table, self._begin_in_backward, self.run)
             self.hooks.attach()
@@ -333,7 +333,7 @@ class Engine:
     def _begin_in_backward(self) -> tuple[Variant, GradientScale]:
         self.refuse_if_swapped("a backward pass that updates")
         self.refresh(advance=True)
-        return self._variant(fresh=True), self._scale(*self._running)
+        return self._variant(fresh=True), self._scale(*self.running)
 
     def refuse_late_weight(self) -> None:
         if self.hooks is not None:

@@ -13,7 +13,7 @@ from typing import Any, Literal, Self, TypeVar, overload
 import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from gradweld import averaging
+from gradweld import averaging, backward
 from gradweld.checkpoint import legacy, pickling
 from gradweld.checkpoint.load import Loaded, load
 from gradweld.checkpoint.save import save
@@ -22,7 +22,8 @@ from gradweld.distributed.topology import Topology
 from gradweld.distributed.wrappers import Wrappers
 from gradweld.engine import Engine
 from gradweld.errors import RecipeError
-from gradweld.gradients.window import checked_weight, scaled
+from gradweld.gradients import others
+from gradweld.gradients.window import checked_weight
 from gradweld.observe import explain, listing
 from gradweld.observe.report import Report
 from gradweld.observe.stats import Stats
@@ -41,6 +42,7 @@ Model = (
     | Iterable[dict[str, Any]]
 )
 Loss = TypeVar("Loss")
+Result = TypeVar("Result")
 
 # torch's constructor insists on a group. The recipe makes the real ones afterwards.
 _NO_GROUP: dict[str, Any] = {}
@@ -116,8 +118,8 @@ class Optimizer(torch.optim.Optimizer):
         super().__init__([_NO_GROUP], {})
         # torch's constructor has set `state`, but kept no reference to it.
         table.state_is_shared = False
-        table.add(sources, ties)
-        self._engine.attach_hooks()
+        with self._engine.relisting():
+            table.add(sources, ties)
         for position, rule in reversed(table.recipe.rules.items()):
             self.defaults |= Group(position, rule.definition, rule.arguments).initial()
 
@@ -164,30 +166,43 @@ class Optimizer(torch.optim.Optimizer):
         return False
 
     def backward(
-        self, loss: torch.Tensor, weight: float | torch.Tensor = 1, summed: bool = False
+        self,
+        loss: torch.Tensor,
+        weight: float | torch.Tensor = 1,
+        summed: bool = False,
+        *,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        inputs: torch.Tensor | Iterable[torch.Tensor] | None = None,
     ) -> None:
         """Runs the backward pass of one micro-batch.
 
         `loss` is the mean over `weight` items, or their sum if `summed`. The step then uses the
-        mean over all the items of the window, however they were split.
+        mean over all the items of the window, however they were split. The last three arguments
+        are those of `Tensor.backward`.
         """
         self._engine.table.topology.check_known("a weight")
-        self._engine.backward(loss, checked_weight(weight), summed)
+        if inputs is not None and not isinstance(inputs, torch.Tensor | Mapping):
+            inputs = tuple(inputs)
+        options = {"retain_graph": retain_graph, "create_graph": create_graph, "inputs": inputs}
+        backward.run(self._engine, loss, checked_weight(weight), summed, **options)
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
         """The loss times the loss scale, for hosts that run the backward pass themselves."""
-        self._engine.refuse_late_weight()
-        scale = self._engine.loss_scale()
-        result = scaled(loss, scale)
-        self._engine.window.expect_backward(scale, weighted=False)
-        return result
+        return _eagerly(backward.scale)(self._engine, loss)
 
     def add_weight(self, weight: float | torch.Tensor) -> None:
         """Declares that the backward pass just made was of a loss summed over `weight` items."""
         self._engine.table.topology.check_known("a weight")
-        self._engine.refuse_late_weight()
-        self._engine.declare(checked_weight(weight))
-        self._engine.window.expects_weight = True
+        backward.add_weight(self._engine, checked_weight(weight))
+
+    def unscale(self) -> None:
+        """Turns `.grad` into the whole batch's true gradient, in place. Every rank must call it.
+
+        Other code may then read, edit, replace or drop gradients, and `step()` uses what it finds.
+        A second call does nothing, and a further backward pass before `zero_grad()` raises.
+        """
+        _eagerly(backward.unscale)(self._engine)
 
     def no_sync(self, enabled: bool = True) -> AbstractContextManager[None]:
         """A context for the forward and backward pass of a micro-batch that is not the last.
@@ -215,8 +230,10 @@ class Optimizer(torch.optim.Optimizer):
             raise RecipeError("run_schedule needs an optimizer that was built with stages=")
         topology.check_known("a weight")
         items = checked_weight(weight) if last else None
-        with pipeline.summing(schedule, self.scale):
-            output = schedule.step(*args, **kwargs)
+        scale = functools.partial(backward.scale, self._engine, watch=False)
+        with backward.watched(self._engine, self._engine.loss_scale()):
+            with pipeline.summing(schedule, scale):
+                output = schedule.step(*args, **kwargs)
         if items is not None:
             self.add_weight(items)
             if losses := kwargs.get("losses"):
@@ -253,7 +270,7 @@ class Optimizer(torch.optim.Optimizer):
             watched = (
                 self._optimizer_step_pre_hooks
                 or self._optimizer_step_post_hooks
-                or _global_optimizer_pre_hooks
+                or len(_global_optimizer_pre_hooks) > len(others.step_hooks)
                 or _global_optimizer_post_hooks
                 or torch._C._autograd._profiler_enabled()
             )
@@ -267,7 +284,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discards the window's gradients, frozen parameters' too, and its weights."""
-        _eagerly(self._engine.zero_grad)(set_to_none)
+        _eagerly(backward.zero_grad)(self._engine, set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Resolves the recipe for more parameters. The group's options act as an override."""
@@ -275,14 +292,14 @@ class Optimizer(torch.optim.Optimizer):
             raise RecipeError(f"a parameter group is a dict; got {type(param_group).__name__}")
         if param_group is not _NO_GROUP:
             self._engine.refuse_if_swapped("add_param_group()")
-            self._engine.outcomes.settle()
+            self._engine.follow_groups()
             table = self._engine.table
             if table.topology.pipelined:
                 raise RecipeError(
                     "a pipeline's stages agree on their parameters once, at the start"
                 )
-            table.add(parameters.collect([param_group], len(table.parameters)))
-            self._engine.attach_hooks()
+            with self._engine.relisting():
+                table.add(parameters.collect([param_group], len(table.parameters)))
 
     def explain(self, *, program: bool = False) -> str:
         """Which parameters get which transforms, and what a step costs in passes and bytes.
@@ -366,7 +383,7 @@ class _PublicName:
         return pkgutil.resolve_name, ("gradweld:Optimizer",)
 
 
-def _eagerly(function: Callable[..., None]) -> Callable[..., None]:
+def _eagerly(function: Callable[..., Result]) -> Callable[..., Result]:
     """Keeps torch.compile out of a function. As a decorator it would import dynamo for all."""
     if torch.compiler.is_dynamo_compiling():
         function = torch.compiler.disable(function)  # type: ignore[no-untyped-call]

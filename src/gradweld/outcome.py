@@ -94,7 +94,11 @@ class Outcomes:
             updated = bool(released or (direct and call_weight > 0))
             progress.count(updated, call_weight, variant.hold)
         if culprit is not None and self._settings.nonfinite == "skip":
-            progress.skip(dynamic)
+            progress.skip()
+            if scale.lender is None:
+                progress.back_off(dynamic, scale.loss_scale)
+            else:
+                scale.lender.overflowed()
         elif call_weight and culprit is None:
             progress.pass_guard(dynamic)
         measured = scale.arrived and executor.program.measures_norm

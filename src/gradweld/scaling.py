@@ -22,6 +22,10 @@ class GradientScale:
     needs_weight: bool
     # Some parameter has a gradient.
     arrived: bool = False
+    # `unscale()` has applied the factor already.
+    is_true: bool = False
+    # The `Passes` of another optimizer, if the gradients are in its units.
+    lender: Any = None
 
     def factors(self, average: bool, replicas: int) -> tuple[Any, Any, Any]:
         """The programs' `SCALE` and `CALL_WEIGHT`, and the weight to report, or NaN for none."""
@@ -40,7 +44,7 @@ class GradientScale:
         mean, total = (1.0, math.nan) if weight is None else (weight, weight * replicas)
         call_weight = self.arrived * (1.0 if weight is None else total)
         # The wrapper has averaged over the replicas, so the mean weight is the right divisor.
-        divisor = self.loss_scale * (mean if average else 1 / replicas)
+        divisor = 1.0 if self.is_true else self.loss_scale * (mean if average else 1 / replicas)
         if isinstance(call_weight, float):
             return 1 / divisor if call_weight else 0.0, call_weight, total
         return ((call_weight > 0).double() / divisor).nan_to_num_(0.0), call_weight, total

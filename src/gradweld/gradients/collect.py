@@ -15,11 +15,23 @@ from gradweld.tensors import dtensor
 from gradweld.tensors.sparse import dense
 
 
-def local_sums(table: ParamTable, gradients: Gradients) -> Gradients:
-    """Every rank must call this, since it may take collectives."""
+def local_sums(table: ParamTable, gradients: Gradients, shared: bool = False) -> Gradients:
+    """Every rank must call this, since it may take collectives.
+
+    `shared` says that `share_ties` has given each copy of a tied weight the sum already.
+    """
     if table.sharded:
         gradients = _local_parts(table, gradients)
-    return _summed_over_ties(table, gradients) if table.pipeline.ties else gradients
+    return _summed_over_ties(table, gradients, shared) if table.pipeline.ties else gradients
+
+
+def share_ties(table: ParamTable) -> None:
+    """Puts the sum over all copies of a tied weight into the `.grad` of each."""
+    sums = local_sums(table, [tensor.grad for tensor in table.tensors])
+    for number in (number for tie in table.pipeline.ties for number in tie.copies):
+        if sums[number] is not None:
+            weight = table.tensors[number]
+            weight.grad = dtensor.like(weight, sums[number].to(weight.dtype, copy=True))
 
 
 def _local_parts(table: ParamTable, gradients: Gradients) -> Gradients:
@@ -43,12 +55,14 @@ def _sharded_alike(spec: Any, param: TrainedParam) -> bool:
     return own is not None and spec.placements == own.placements and spec.mesh is own.mesh
 
 
-def _summed_over_ties(table: ParamTable, gradients: Gradients) -> Gradients:
+def _summed_over_ties(table: ParamTable, gradients: Gradients, shared: bool) -> Gradients:
     """Gives each copy of a tied weight the sum of the gradients of all."""
     result, unequal = list(gradients), []
     for tie in table.pipeline.ties:
         own = [dense(gradient) for n in tie.copies if (gradient := result[n]) is not None]
         total, equal = tie.summed(table.topology.stages, table.params[tie.copies[0]].local, own)
+        if shared and total is not None:
+            total = total / len(tie.names)
         for number in tie.copies:
             result[number] = total
         unequal += [tie] * (not equal)

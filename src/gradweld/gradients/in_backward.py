@@ -11,19 +11,16 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from gradweld.errors import NonFiniteError, RecipeError
 from gradweld.execute.executor import Executor
+from gradweld.gradients import others
 from gradweld.ir import node as ir
 from gradweld.outcome import Pending
 from gradweld.params.table import ParamTable
 from gradweld.plan import guard
 from gradweld.scaling import GradientScale
 from gradweld.trace.frame import Variant
-
-# The handle of each parameter's hook. An optimizer that was replaced may live on in a scheduler.
-_hooked: Any = WeakIdKeyDictionary()
 
 
 def _refuse_unfit(table: ParamTable) -> None:
@@ -92,14 +89,20 @@ class Hooks:
     def attach(self) -> None:
         """Hooks the parameters that are not hooked yet. `step()` updates any that are missed."""
         _refuse_unfit(self._table)
+        others.watch_torch_optimizers()
         for param in self._table.params:
             if param.tensor.requires_grad and param.number not in self._handles:
                 tensor: Any = param.tensor
-                if tensor in _hooked:
-                    _hooked[tensor].remove()
+                others.take_over([tensor])
                 hook = _Hook(weakref.ref(self), param.number)
                 handle = tensor.register_post_accumulate_grad_hook(hook)
-                self._handles[param.number] = _hooked[tensor] = handle
+                self._handles[param.number] = others.updating_hooks[tensor] = handle
+
+    def renumber(self) -> None:
+        """Hooks the parameters anew, after the table has listed them in another way."""
+        _remove(self._handles)
+        self._handles.clear()
+        self.attach()
 
     def refuse_second_pass(self) -> None:
         if self.partial is not None:

@@ -36,6 +36,13 @@ class GradSnapshot:
             if any(self._sample):
                 break
 
+    def reordered(self, places: Sequence[int | None]) -> None:
+        """Each parameter now has the place that is given for it, or is new if that is None."""
+        self._references = [None if i is None else self._references[i] for i in places]
+        self._versions = [None if i is None else self._versions[i] for i in places]
+        kept = self.sampled is not None and self.sampled in places
+        self.sampled = places.index(self.sampled) if kept else None
+
     def same(self, gradients: Gradients, i: int) -> bool:
         gradient, reference = gradients[i], self._references[i]
         if gradient is None or reference is None:
@@ -77,6 +84,15 @@ def is_clear(gradient: torch.Tensor | None) -> bool:
     return not (local.coalesce().values() if local.is_sparse else local).any()
 
 
+def is_nonzero_later(gradient: torch.Tensor) -> torch.Tensor:
+    """Whether its first values are not all 0, as a tensor, so that nobody waits for a device."""
+    local = dtensor.local(gradient).detach()
+    if is_freed(local):
+        return torch.ones((), dtype=torch.bool)
+    local = local._values() if local.is_sparse else local
+    return (local.view(-1)[:4096] if local.is_contiguous() else local).any()
+
+
 def _sample(gradient: torch.Tensor | None) -> bytes:
     local = None if gradient is None else dtensor.local(gradient)
     # Reading from another device would wait for it.
@@ -85,4 +101,5 @@ def _sample(gradient: torch.Tensor | None) -> bytes:
     if is_freed(local):
         return b""
     # A copy, since numpy would pin the gradient's own storage for good.
-    return local.detach().view(-1)[:_SAMPLE].to(torch.float64, copy=True).numpy().tobytes()
+    wide = torch.complex128 if local.is_complex() else torch.float64
+    return local.detach().view(-1)[:_SAMPLE].to(wide, copy=True).numpy().tobytes()

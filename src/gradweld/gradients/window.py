@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 import numbers
 import operator
-import weakref
 from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Any
@@ -17,15 +16,18 @@ from typing import Any
 import torch
 
 from gradweld.errors import RecipeError
+from gradweld.gradients.borrowed import Passes
+from gradweld.gradients.hooks import TensorHooks
 from gradweld.gradients.tamper import Gradients, GradSnapshot, is_clear
-from gradweld.params.param import TrainedParam
+from gradweld.params.table import ParamTable
 
 _grad = operator.attrgetter("grad")
 
 _CHANGED = (
     "the gradient of {} changed after its weight was declared. In a weighted window .grad is in "
-    "the optimizer's own units: clip with gw.clip_norm in the recipe, and pass all the losses of "
-    "a micro-batch to one opt.backward call"
+    "the optimizer's own units. Call opt.unscale() before other code clips, edits or all-reduces "
+    "it, or clip with gw.clip_norm in the recipe; and pass all the losses of a micro-batch to one "
+    "opt.backward call"
 )
 _REUSED = (
     "the gradient of {} is a weighted one that step() has already used. "
@@ -35,6 +37,14 @@ _STRAY = (
     "{} already has a gradient that came with no weight. Call opt.zero_grad() before the "
     "window, and pass all the losses of a micro-batch to one opt.backward call"
 )
+_PARTIAL = (
+    "a backward pass failed, and left a part of its gradients, such as that of {}. "
+    "Call opt.zero_grad(), and start the window again"
+)
+_AFTER_UNSCALE = (
+    "a backward pass came after unscale(), which has made .grad the whole batch's gradient. "
+    "Call opt.zero_grad() first"
+)
 
 
 class Contents(Enum):
@@ -42,13 +52,17 @@ class Contents(Enum):
 
     ZEROS = auto()
     WEIGHTED = auto()
+    # Of no more use: a step has applied them, or a backward pass failed halfway.
     USED = auto()
+    # The true gradient, after `unscale()`.
+    TRUE = auto()
 
 
 class Window:
     weight: Any
     # The backward passes so far.
     calls: int
+    passes: Passes | None
     _scale: float | None
     _contents: Contents | None
     _snapshot: GradSnapshot | None
@@ -57,20 +71,33 @@ class Window:
     _announced: bool
     _seen: bool
 
-    def __init__(self, params: Sequence[TrainedParam], tensors: Sequence[torch.Tensor]) -> None:
-        self._params, self._tensors = params, tensors
+    def __init__(self, table: ParamTable) -> None:
+        self._table, self._tensors = table, table.tensors
         # `add_weight` has been used, so a window without a weight is a slip.
         self.expects_weight = False
-        self._hook: tuple[torch.Tensor, weakref.finalize[Any, Any]] | None = None
+        self._hook = TensorHooks(self._on_backward)
+        # On all parameters, and only in a loop that calls `unscale()`.
+        self._unscale_hooks = (
+            TensorHooks(self._before_late_pass),
+            TensorHooks(self._after_late_pass, accumulated=True),
+        )
+        # FSDP2 holds the gradients of a failed pass, where only `zero_grad()` clears them.
+        self._failed_unseen = False
         self._reset()
 
     def gradients(self) -> list[Any]:
         return list(map(_grad, self._tensors))
 
     @property
+    def is_true(self) -> bool:
+        return self._contents is Contents.TRUE
+
+    @property
     def is_open(self) -> bool:
         """Whether weighted gradients are waiting for a step."""
         gradients, snapshot = self.gradients(), self._snapshot
+        if self.is_true:
+            return self.weight is not None and not all(map(is_clear, gradients))
         if (
             self._contents is not Contents.WEIGHTED
             or snapshot is None
@@ -81,6 +108,11 @@ class Window:
 
     def expect_backward(self, scale: float, weighted: bool) -> None:
         """Called before a backward pass that carries `scale`."""
+        self.notice_failure()
+        if self.is_true:
+            if not all(map(is_clear, self.gradients())):
+                raise RecipeError(_AFTER_UNSCALE)
+            self._reset()
         gradients, snapshot = self.gradients(), self._snapshot
         # Several passes through `scale` may share one `add_weight`, so they are not checked in
         # between, unless there is a sign that the gradients have been cleared since.
@@ -95,60 +127,115 @@ class Window:
             raise RecipeError("the loss scale changed inside a window. Call opt.zero_grad() first")
         self._announced, self._scale = True, scale
 
-    def abandon_backward(self) -> None:
-        """The backward pass failed, and may have left a part of its gradients."""
-        self._announced = False
+    def begin_pass(self, scale: float) -> Passes:
+        """Until `end_pass`, the pass counts as one that has failed."""
+        self._in_pass = True
+        self.passes = self.passes or Passes(self._table, scale, self.weight)
+        return self.passes
 
-    def declare(self, weight: Any, bucketed: bool) -> None:
+    def end_pass(self) -> None:
+        self._in_pass = False
+
+    def notice_failure(self) -> None:
+        """A backward pass that never ended may have left a part of its gradients."""
+        if self._in_pass:
+            self._in_pass = self._announced = False
+            gradients, snapshot = self.gradients(), self._snapshot
+            self._failed_unseen |= self._table.topology.wrappers.holds_unreduced()
+            if not (
+                self._contents is Contents.WEIGHTED and snapshot and snapshot.all_same(gradients)
+            ):
+                self._reset()
+                if not all(map(is_clear, gradients)):
+                    self._remember(Contents.USED, GradSnapshot(gradients))
+                    self._if_reused = _PARTIAL
+        elif self._failed_unseen:
+            raise RecipeError(_PARTIAL.format("a sharded parameter"))
+
+    def went_through(self, scale: float) -> None:
+        """The backward pass just made carried `scale`, though nobody announced it here."""
+        if not self._announced:
+            self._check_after_backward(self.gradients())
+            self._announced, self._scale = True, scale
+
+    def declare(self, weight: Any) -> None:
         """Called after a backward pass, with its weight."""
+        self.notice_failure()
         gradients = self.gradients()
+        if self.is_true:
+            raise RecipeError(_AFTER_UNSCALE)
         if not self._announced:
             self._check_after_backward(gradients)
-            self._unscaled = True
+            self._missed_scale = True
         self._raise_fault()
         self.weight = weight if self.weight is None else self.weight + weight
         self.calls += 1
-        self._remember(GradSnapshot(gradients, bucketed))
+        if self.passes is not None:
+            self.passes.weight = self.weight
+        bucketed = self._table.topology.wrappers.uses_buckets
+        self._remember(Contents.WEIGHTED, GradSnapshot(gradients, bucketed))
+
+    def make_true(self, weight: Any, scale: float) -> None:
+        """`unscale()` has made the gradients, which had this weight and scale, the true ones."""
+        self._reset()
+        self.weight, self._scale = weight, scale
+        self._contents, self._snapshot = Contents.TRUE, GradSnapshot(self.gradients())
+        for hooks in self._unscale_hooks:
+            hooks.move_to(self._tensors)
+
+    def reorder(self, before: Sequence[torch.Tensor]) -> None:
+        """The table now lists other tensors than `before`, or lists them in another order."""
+        if self._snapshot is not None:
+            places = {tensor: place for place, tensor in enumerate(before)}
+            self._snapshot.reordered([places.get(tensor) for tensor in self._tensors])
 
     def check(self, gradients: Gradients) -> tuple[Any, float | None]:
         """Checks the gradients that a step is about to use.
 
         It gives their weight, and the loss scale if every backward pass went through it.
         """
+        if self._in_pass or self._failed_unseen:
+            self.notice_failure()
         if self._contents is None:
-            return self.weight, None if self._unscaled else self._scale
+            return self.weight, None if self._missed_scale else self._scale
         if self._contents is Contents.WEIGHTED and self._snapshot is not None:
             self._fault = None
             self._check_before_backward(gradients)
         elif self._contents is Contents.USED:
             self._check_after_backward(gradients)
-        if self._contents in (Contents.WEIGHTED, Contents.USED):
+        if self._contents not in (None, Contents.ZEROS):
             self._raise_fault()
-        return self.weight, None if self._unscaled else self._scale
+        return self.weight, None if self._missed_scale else self._scale
 
     def end(self) -> None:
         """The step has used the gradients, and left them as they were."""
-        snapshot = self._snapshot if self._contents is Contents.WEIGHTED else None
+        contents, snapshot, scale = self._contents, self._snapshot, self._scale
         self._reset()
-        if snapshot is not None:
+        if contents is Contents.WEIGHTED:
             self._contents, self._snapshot = Contents.USED, snapshot
+        elif contents is Contents.TRUE:
+            self._contents, self._snapshot, self._scale = contents, snapshot, scale
+            self._stepped = True
 
     def discard(self, zeroed: bool) -> None:
         self._reset()
+        self._failed_unseen = False
         if zeroed:
             # Spares the next backward pass a scan for stray gradients.
             self._contents, self._snapshot = Contents.ZEROS, GradSnapshot(self.gradients())
 
     def _reset(self) -> None:
         self.weight = self._scale = self._contents = self._snapshot = self._fault = None
-        self.calls = 0
-        self._announced = self._seen = self._unscaled = False
+        self.calls, self.passes, self._if_reused = 0, None, _REUSED
+        self._announced = self._seen = self._missed_scale = self._in_pass = self._stepped = False
+        # The last backward pass that found the true gradient still there.
+        self._late_pass: int | None = None
 
-    def _remember(self, snapshot: GradSnapshot) -> None:
-        self._contents, self._snapshot = Contents.WEIGHTED, snapshot
+    def _remember(self, contents: Contents, snapshot: GradSnapshot) -> None:
+        self._contents, self._snapshot = contents, snapshot
         self._announced = self._seen = False
-        if self._snapshot.sampled is not None:
-            self._listen(self._tensors[self._snapshot.sampled])
+        if snapshot.sampled is not None:
+            self._hook.move_to([self._tensors[snapshot.sampled]])
 
     def _check_before_backward(self, gradients: Gradients) -> None:
         """Checks the gradients against the snapshot, when no backward pass has run since."""
@@ -170,7 +257,7 @@ class Window:
                 and self._contents is Contents.USED
                 and snapshot.still_there(gradients)
             )
-            self._set_fault(_REUSED if reused else _STRAY, first)
+            self._set_fault(self._if_reused if reused else _STRAY, first)
             if not reused:
                 self._contents = None
 
@@ -184,7 +271,7 @@ class Window:
             if snapshot.sampled is not None and not still_there:
                 self._reset()
         elif used := [i for i in still_there if not is_clear(gradients[i])]:
-            self._set_fault(_REUSED, used[0])
+            self._set_fault(self._if_reused, used[0])
         else:
             self._reset()
 
@@ -193,7 +280,7 @@ class Window:
         snapshot = self._snapshot
         if self._announced or self._seen or snapshot is None or self._contents is Contents.ZEROS:
             return
-        if snapshot.sampled is None:
+        if snapshot.sampled is None or self.is_true:
             return
         gradients = self.gradients()
         same = snapshot.same(gradients, snapshot.sampled)
@@ -204,7 +291,8 @@ class Window:
                 self._reset()
             else:
                 self._seen = True
-                self._set_fault(_CHANGED if self._contents is Contents.WEIGHTED else _REUSED, kept)
+                weighted = self._contents is Contents.WEIGHTED
+                self._set_fault(_CHANGED if weighted else self._if_reused, kept)
         elif self._contents is Contents.WEIGHTED:
             self._seen = True
             lost = snapshot.first_lost(gradients) if same else snapshot.sampled
@@ -212,38 +300,35 @@ class Window:
                 self._set_fault(_CHANGED, lost)
         elif not is_clear(gradients[snapshot.sampled]):
             self._seen = True
-            self._set_fault(_REUSED, snapshot.sampled)
+            self._set_fault(self._if_reused, snapshot.sampled)
 
-    def _listen(self, tensor: torch.Tensor) -> None:
-        if self._hook is not None:
-            if self._hook[0] is tensor:
-                return
-            self._hook[1]()
-        self._hook = None
-        if tensor.requires_grad:
-            handle = tensor.register_hook(_Listener(self))  # type: ignore[no-untyped-call]
-            self._hook = tensor, weakref.finalize(self, handle.remove)
+    def _before_late_pass(self) -> None:
+        """A gradient is being computed, which may or may not go into `.grad`."""
+        if self.is_true and self._late_pass != (number := torch._C._current_graph_task_id()):
+            self._late_pass = number
+            if all(map(is_clear, self.gradients())):
+                self._reset()
+
+    def _after_late_pass(self) -> None:
+        if not self.is_true or self._snapshot is None:
+            return
+        if self._late_pass is None and not self._snapshot.still_there(self.gradients()):
+            # FSDP2 calls only this hook, and the gradients had been dropped.
+            self._reset()
+            return
+        self._fault = _AFTER_UNSCALE
+        # After the step the pass may be another model's, as in a GAN, and be cleared before use.
+        if not self._stepped:
+            raise RecipeError(_AFTER_UNSCALE)
 
     def _set_fault(self, message: str, number: int) -> None:
-        self._fault = message.format(self._params[number].name)
+        self._fault = message.format(self._table.params[number].name)
 
     def _raise_fault(self) -> None:
         if self._fault is not None and all(map(is_clear, self.gradients())):
             self._reset()
         if self._fault is not None:
             raise RecipeError(self._fault)
-
-
-class _Listener:
-    # Tells torch.save that the hook is not meant to be saved.
-    __torch_unserializable__ = True
-
-    def __init__(self, window: Window) -> None:
-        self._window = weakref.ref(window)
-
-    def __call__(self, _: torch.Tensor) -> None:
-        if (window := self._window()) is not None:
-            window._on_backward()
 
 
 def checked_weight(weight: Any) -> Any:

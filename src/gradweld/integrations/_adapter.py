@@ -134,6 +134,10 @@ class Adapter:
             self._table.topology,
             self._engine.loss_scale(),
         )
+        if window.is_true:
+            with torch.no_grad():
+                yield 1.0
+            return
         window.expect_backward(scale, weighted=True)
         if self._table.settings.average:
             total = topology.group.reduce(np.array([float(window.weight or 0)]))
@@ -143,7 +147,7 @@ class Adapter:
         with torch.no_grad():
             yield scale * (unit or 1)
         # To the window, the edit was one more backward pass, over no items.
-        self._engine.declare(0.0)
+        window.declare(0.0)
 
     @contextmanager
     def averaged(self, wanted: bool) -> Iterator[None]:

@@ -34,11 +34,14 @@ class Progress:
         self.held_calls = self.held_calls + 1 if held else 0
         self.held_weight = self.held_weight + weight if held else 0.0
 
-    def skip(self, dynamic: DynamicScale | None) -> None:
+    def skip(self) -> None:
         self.skips += 1
         self.skips_in_a_row += 1
+
+    def back_off(self, dynamic: DynamicScale | None, used: float) -> None:
+        """The scale `used` overflowed. Several optimizers may say so of one backward pass."""
         if dynamic is not None:
-            self.loss_scale = max(self.loss_scale * dynamic.backoff_factor, _FP32.tiny)
+            self.loss_scale = max(min(self.loss_scale, used * dynamic.backoff_factor), _FP32.tiny)
             self.clean_steps = 0
 
     def pass_guard(self, dynamic: DynamicScale | None) -> None:

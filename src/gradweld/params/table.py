@@ -17,7 +17,7 @@ import torch
 from gradweld.distributed.topology import Topology
 from gradweld.errors import RecipeError
 from gradweld.lower import backends
-from gradweld.params import agreement, edits
+from gradweld.params import agreement
 from gradweld.params.groups import Group, TransformValues
 from gradweld.params.memory import Gradients, TensorTable
 from gradweld.params.param import TrainedParam
@@ -78,6 +78,15 @@ class ParamTable:
     def named(self) -> bool:
         return bool(self.parameters and self.parameters[0].names)
 
+    def all_tensors(self) -> list[torch.Tensor]:
+        """Those that are in `param_groups` now."""
+        return [tensor for group in self.param_groups for tensor in group["params"]]
+
+    def lists_its_groups(self) -> bool:
+        """False once other code has changed which tensors are in `param_groups`."""
+        groups, live = self.groups, self.param_groups
+        return len(groups) == len(live) and all(map(Group.has_its_tensors, groups, live))
+
     def refresh(self, advance: bool) -> None:
         """Catches up with edits of `param_groups` and `state`, and updates `arguments`.
 
@@ -85,10 +94,6 @@ class ParamTable:
         """
         groups, live = self.groups, self.param_groups
         updates = self.progress.updates if advance else max(self.progress.updates - 1, 0)
-        if len(groups) != len(live) or not all(map(Group.has_its_tensors, groups, live)):
-            edits.follow_swaps(groups, live, self.state)
-            self.tensors[:] = [param.tensor for param in self.params]
-            self.topology = Topology.find(self.model, self.tensors, *self.topology.given)
         for other in self._varying:
             other.take({**other.declared, **other.at(updates)})
         stale = self.cache.tensors is None or self.store.counters_moved()
