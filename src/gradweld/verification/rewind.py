@@ -11,6 +11,8 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from gradweld import backward
+from gradweld.checkpoint.load import load
 from gradweld.checkpoint.save import save
 from gradweld.engine import Engine
 from gradweld.outcome import Outcomes
@@ -55,8 +57,8 @@ def _optimizer_kept(engine: Engine) -> Iterator[None]:
         yield
     finally:
         engine.outcomes.pending = None
-        with warnings.catch_warnings(action="ignore"):
-            engine.load(state, strict=True, hyperparameters=True)
+        with warnings.catch_warnings(action="ignore"), engine.loading():
+            load(engine.table, state, strict=True, hyperparameters=True)
         for group, old in zip(engine.table.param_groups, groups, strict=True):
             group.update(old)
         vars(engine).update(own)
@@ -72,10 +74,10 @@ def _gradients_aside(engine: Engine, tensors: list[torch.Tensor]) -> Iterator[No
     try:
         for tensor in gradients:
             tensor.grad = None
-        engine.zero_grad(set_to_none=True)
+        backward.zero_grad(engine, set_to_none=True)
         yield
     finally:
-        engine.zero_grad(set_to_none=True)
+        backward.zero_grad(engine, set_to_none=True)
         for tensor, gradient in gradients.items():
             tensor.grad = gradient
         for view, value in copies:
