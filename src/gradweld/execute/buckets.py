@@ -10,22 +10,31 @@ import torch
 
 from gradweld.execute import eager
 from gradweld.execute.buffers import Buffers
-from gradweld.lower import reference
+from gradweld.lower import forks, reference
 from gradweld.program.commands import Operands, Sweep
 
 # The most elements in a bucket. On the CPU the temporaries then stay in the cache, and elsewhere
 # there are few launches.
 _ON_CPU, _ELSEWHERE = 2**16, 2**22
+# torch runs an op on this many elements without its threads, which hang in a forked child.
+_AFTER_FORK = 2**15 - 1
 
 
 class TorchSweep:
     def __init__(self, sweep: Sweep, buffers: Buffers, on_host: bool) -> None:
         """`on_host` says that the values are, so that it is known which scalars tensors share."""
-        self._kernel = kernel = sweep.kernel
+        self._sweep, self._on_host = sweep, on_host
+        self._kernel = sweep.kernel
         self._buffers = buffers
-        limit = _ON_CPU if sweep.device.type == "cpu" else _ELSEWHERE
+        self._loaded = {i.attr for i in sweep.kernel.code if i.op == "load"}
+        self._fill_buckets()
+
+    def _fill_buckets(self) -> None:
+        sweep, kernel, self._after_fork = self._sweep, self._kernel, forks.is_child
+        limit = _AFTER_FORK if forks.is_child else _ON_CPU
+        limit = limit if sweep.device.type == "cpu" else _ELSEWHERE
         members = [member for member in sweep.members if member.format.numel]
-        buckets = list(_buckets(members, limit if sweep.joins and on_host else 0))
+        buckets = list(_buckets(members, limit if sweep.joins and self._on_host else 0))
         self._alone = [bucket[0] for bucket in buckets if len(bucket) == 1]
         buckets = [bucket for bucket in buckets if len(bucket) > 1]
         # All buckets take turns in one vector for each stream.
@@ -33,9 +42,10 @@ class TorchSweep:
         with torch.inference_mode(False):
             vectors = [torch.zeros(size, dtype=t, device=sweep.device) for t in kernel.streams]
             self._buckets = [_Bucket(bucket, vectors, kernel.scalars) for bucket in buckets]
-        self._loaded = {i.attr for i in kernel.code if i.op == "load"}
 
     def __call__(self) -> None:
+        if self._after_fork != forks.is_child:
+            self._fill_buckets()
         kernel, buffers = self._kernel, self._buffers
         for member in self._alone:
             if buffers.may_hold(member.active) and buffers.may_hold(member.scalars):

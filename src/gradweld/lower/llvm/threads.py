@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
+from gradweld.lower import forks
 from gradweld.lower.llvm.jit import Compiled
 
 _POOL_SIZE = 256
-_forked = False
 _pool: ThreadPoolExecutor | None = None
 _pool_lock = threading.Lock()
 
@@ -47,7 +47,7 @@ def _help(helper: Future[None], kernel: Compiled, job: int) -> None:
 
 def usable_openmp() -> Any:
     """`openmp()`, or None in a forked child, which lacks the threads that OpenMP waits for."""
-    return None if _forked else openmp()
+    return None if forks.is_child else openmp()
 
 
 @functools.cache
@@ -76,8 +76,8 @@ def _thread_pool() -> ThreadPoolExecutor:
 
 def _after_fork() -> None:
     # A child inherits the record of its parent's threads but not the threads, and would hang.
-    global _forked, _pool, _pool_lock
-    _forked, _pool, _pool_lock = True, None, threading.Lock()
+    global _pool, _pool_lock
+    _pool, _pool_lock = None, threading.Lock()
 
 
 if hasattr(os, "register_at_fork"):
