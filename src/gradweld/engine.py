@@ -24,12 +24,14 @@ from gradweld.gradients.window import Window
 from gradweld.observe.monitor import Monitor
 from gradweld.observe.report import Report
 from gradweld.outcome import Outcomes, Pending
-from gradweld.params import edits, relist
+from gradweld.params import edits, relist, state
 from gradweld.params.memory import Gradients
 from gradweld.params.table import ParamTable
-from gradweld.program.commands import ALREADY_UPDATED
+from gradweld.peers import Peers
+from gradweld.program.commands import ALREADY_UPDATED, STAGE_SUMS
 from gradweld.recipe.resolve import uncovered
 from gradweld.scaling import GradientScale
+from gradweld.tensors import sharing
 from gradweld.trace.frame import Variant
 
 _USUAL = Variant()
@@ -41,6 +43,7 @@ class Engine:
     def __init__(self, table: ParamTable) -> None:
         self.table = table
         self.window = Window(table)
+        self.peers = Peers(table)
         self.borrowed = others.add(Borrowed(table.all_tensors, table.settings.average))
         self.freezer: others.Freezer | None = None
         self.outcomes = Outcomes(table.settings, table.progress, Monitor.of(table))
@@ -56,10 +59,17 @@ class Engine:
         self.scaler_waiting = False
 
     def flush(self) -> None:
-        self.refuse_if_swapped("flush()")
-        self.outcomes.settle()
-        if self.window.is_open or (self.hooks and self.hooks.partial):
-            raise RecipeError("flush() would leave out the gradients in .grad. Call step() first")
+        try:
+            self.refuse_if_swapped("flush()")
+            self.outcomes.settle()
+            if self.window.is_open or (self.hooks and self.hooks.partial):
+                raise RecipeError(
+                    "flush() would leave out the gradients in .grad. Call step() first"
+                )
+        except BaseException as error:
+            if self.table.progress.held_calls:
+                self.peers.withdraw(error)
+            raise
         if self.table.progress.held_calls:
             self.step(fresh=False)
         else:
@@ -68,8 +78,11 @@ class Engine:
     def step(self, fresh: bool = True) -> None:
         """Without `fresh`, it leaves `.grad` alone and applies only what was accumulated."""
         table, status = self.table, None
+        sharing.hold()
         try:
             try:
+                if not table.topology.alone:
+                    self.peers.begin_step()
                 if self.swapped:
                     self.refuse_if_swapped("step()")
                 self.refresh(advance=True)
@@ -88,12 +101,13 @@ class Engine:
                 table.topology.wrappers.reshard()
                 table.check_tensors(0, len(table.params))
             if not table.topology.alone:
-                status = self.new_status()
+                status = self.peers.new_status()
             self.run(self._variant(fresh), gradients, scale, self._conclude, status=status)
-        except Exception:
-            if not table.topology.alone:
-                (status or self.new_status()).withdraw()
+        except BaseException as error:
+            self.peers.withdraw(error, status)
             raise
+        finally:
+            sharing.release()
         self.outcomes.announce()
 
     def run(
@@ -129,12 +143,42 @@ class Engine:
             with uninterrupted():
                 executor.write(status)
                 conclude(Pending(variant, scale, [executor], status.culprit if status else None))
+                exports = prepare.gather_exports(executor) if executor.buffers.exports else None
+                if status is not None:
+                    status.sends_more = False
         finally:
             executor.release()
         if first is None and arrived == len(gradients):
             table.cache.had_gradient = b""
-        if executor.buffers.exports:
-            prepare.deliver(table, executor)
+        if exports:
+            prepare.deliver(table, executor, exports)
+
+    def true_scale(self, find: Callable[[], GradientScale]) -> tuple[GradientScale, Any]:
+        """What `find` gives, with the weight over all ranks, and this rank's own weight.
+
+        If it raises on one rank, all raise.
+        """
+        status = None
+        try:
+            scale = find()
+            own_weight = scale.weight
+            if not self.table.topology.alone:
+                status = self.peers.new_status()
+                status.must_match(b"unscale", b"unscale")
+                status.scale = scale
+                status.tell_group(np.zeros(len(self.table.params)))
+                status.tell_stages(np.zeros(STAGE_SUMS))
+        except BaseException as error:
+            self.peers.withdraw(error, status)
+            raise
+        return scale, own_weight
+
+    def share_memory(self) -> None:
+        self.refresh(advance=False)
+        self.table.require([param for param in self.table.params if param.tensor.requires_grad])
+        # Other processes will hold the tensors, so a load must not overwrite them.
+        self.table.state_is_shared = True
+        state.share_memory(self.table.params)
 
     @contextmanager
     def loading(self) -> Iterator[None]:
@@ -198,14 +242,16 @@ class Engine:
                 assert lender is not None
                 weight, loss_scale = self.borrowed.weight, lender.loss_scale
                 if not self.borrowed.is_plain:
-                    table.topology.check_known("another optimizer's weight")
+                    self.peers.require("another optimizer's weight")
             elif not is_true:
                 lender = None
-        if (weight is not None or not table.settings.average) and table.topology.wrappers.sums():
-            raise RecipeError(
-                "FSDP2's gradient divide factor is set, but weights and average=False rely on its "
-                "default, the mean over its ranks. Leave the factor alone"
-            )
+        if weight is not None or not table.settings.average:
+            self.peers.find()
+            if table.topology.wrappers.sums():
+                raise RecipeError(
+                    "FSDP2's gradient divide factor is set, but weights and average=False rely on "
+                    "its default, the mean over its ranks. Leave the factor alone"
+                )
         if self.hooks is not None and self.hooks.partial is not None:
             return self.hooks.partial.scale
         scale = self._scale(weight, loss_scale)
@@ -244,9 +290,6 @@ class Engine:
             done = list(self.hooks.partial.done)
             has_gradient[done] = np.where(has_gradient[done], 1, ALREADY_UPDATED)
 
-    def new_status(self) -> RankStatus:
-        return RankStatus(self.table.topology, len(self.table.params), self.table.pipeline.names)
-
     def _describe_step(
         self,
         status: RankStatus,
@@ -260,9 +303,11 @@ class Engine:
         position = np.array([progress.updates, progress.held_calls, scale.loss_scale]).tobytes()
         own = np.array([progress.held_weight, variant.hold]), table.arguments, executor.has_gradient
         status.must_match(b"".join([position, *map(bytes, own), program.messages]), position)
-        status.scale = scale
+        status.scale, status.sends_more = scale, executor.sends_more
         if program.measures_norm:
-            status.checksum = lambda squares: float(squares[program.replicated].sum())
+            # Not their plain sum, which `clip_grad_norm_` makes the same whatever they were.
+            weights = np.arange(1.0, len(program.replicated) + 1)
+            status.checksum = lambda squares: float(squares[program.replicated] @ weights)
         else:
             status.checksum = lambda _: collect.checksum(gradients, program.replicated)
         if variant.fresh and table.topology.wrappers.holds_unreduced():
@@ -327,13 +372,22 @@ class Engine:
         if self.table.frozen and self.freezer is None:
             self.freezer = others.Freezer(self.borrowed)
         if self.table.settings.update_in_backward:
-            self.hooks = self.hooks or Hooks(self.table, self._begin_in_backward, self.run)
+            self.hooks = self.hooks or Hooks(self.table, self._begin_in_backward, self._run_one)
             self.hooks.attach()
 
     def _begin_in_backward(self) -> tuple[Variant, GradientScale]:
         self.refuse_if_swapped("a backward pass that updates")
+        self.peers.find()
         self.refresh(advance=True)
         return self._variant(fresh=True), self._scale(*self.running)
+
+    def _run_one(self, *arguments: Any, first: int) -> None:
+        sharing.hold()
+        try:
+            self.table.check_tensors(first, first + 1)
+            self.run(*arguments, first=first)  # type: ignore[misc]
+        finally:
+            sharing.release()
 
     def refuse_late_weight(self) -> None:
         if self.hooks is not None:

@@ -194,7 +194,7 @@ def spread(name, *args, **kwargs):
     return LAYOUTS[name][1](language.make_model(*args, **kwargs))
 
 
-def in_layouts(*names):
+def in_layouts(*names, spoils=False):
     """Runs a test for each `layout`, on as many ranks as that takes."""
-    ranks = on_ranks(lambda layout, **_: LAYOUTS[layout][0])
+    ranks = on_ranks(lambda layout, **_: LAYOUTS[layout][0], spoils)
     return lambda body: pytest.mark.parametrize("layout", names)(ranks(body))

@@ -33,16 +33,20 @@ _context.set_forkserver_preload(
 )
 
 
-def on_ranks(size):
+def on_ranks(size, spoils=False):
     """Makes the body of a test run on every rank of a world. Its arguments must pickle.
 
-    `size` is a number, or a function of the arguments.
+    `size` is a number, or a function of the arguments. With `spoils`, the test closes or replaces
+    the process group, so the next one gets new processes.
     """
 
     def decorate(body):
         @functools.wraps(body)
         def test(worlds, **arguments):
-            worlds[size(**arguments) if callable(size) else size].run(body, **arguments)
+            world = worlds[size(**arguments) if callable(size) else size]
+            world.run(body, **arguments)
+            if spoils:
+                world.stop()
 
         own = inspect.signature(body).parameters.values()
         fixture = inspect.Parameter("worlds", inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -115,9 +119,7 @@ class World:
         return problems + [f"{process.name}: it did not finish" for process in waiting.values()]
 
 
-def _serve(rank, size, folder, pipe):
-    os.environ["GLOO_SOCKET_IFNAME"] = loopback()
-    torch.set_num_threads(1)
+def join_world(rank, size, folder):
     dist.init_process_group(
         "gloo",
         store=dist.FileStore(os.path.join(folder, "store"), size),
@@ -125,6 +127,12 @@ def _serve(rank, size, folder, pipe):
         world_size=size,
         timeout=datetime.timedelta(seconds=2 * TIMEOUT),
     )
+
+
+def _serve(rank, size, folder, pipe):
+    os.environ["GLOO_SOCKET_IFNAME"] = loopback()
+    torch.set_num_threads(1)
+    join_world(rank, size, folder)
     while True:
         try:
             module, name, args, kwargs = pipe.recv()

@@ -26,6 +26,10 @@ class Ranks:
             self.rank = self.rank * axis.size() + axis.rank()
         self.device = device
 
+    def contain(self, group: Any) -> bool:
+        """Whether all ranks of a process group lie along one of the axes."""
+        return any(members(group) <= members(axis) for axis in self.axes)
+
     def reduce(self, message: Vector, op: str = "sum") -> Vector:
         # A maximum over gloo loses NaN.
         tensor = torch.from_numpy(
@@ -46,3 +50,8 @@ class Ranks:
             dist.all_gather_object(lists, things, axis)
             things = [each for part in lists for each in part]
         return things
+
+
+def members(group: Any) -> frozenset[int]:
+    """The ranks of a process group, by their numbers in the world."""
+    return frozenset(dist.get_process_group_ranks(group))

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from gradweld.distributed import joins
 from gradweld.distributed.collectives import Ranks, Vector
 from gradweld.distributed.topology import Topology
 from gradweld.errors import RecipeError
@@ -42,8 +43,9 @@ _MESSAGES = {
     "A rank with nothing to count declares 0",
     Fault.UNSYNCHRONISED: "the gradients are not synchronised across the ranks. The last "
     "micro-batch before each step() must run outside no_sync(), forward pass included, and a "
-    "parameter that no wrapper covers must have its gradient averaged by you",
-    Fault.ELSEWHERE: "another rank refused this step. Its own error says why",
+    "parameter that no wrapper covers must have its gradient averaged by you, after "
+    "opt.unscale() if the window is weighted",
+    Fault.ELSEWHERE: "another rank refused this step, or failed in it. Its own error says why",
 }
 
 
@@ -62,7 +64,19 @@ class RankStatus:
         self._names = names
         self._squares = np.zeros(parameters)
         self._in_group = self._in_stages = 0
-        self._told_group = self._told_stages = False
+        self._told_group = self._told_stages = self._heard_all = False
+        # Collectives are still to come after the first message.
+        self.sends_more = False
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether some rank has been told that this one is making the step."""
+        return (self._told_group and self.topology.group.size > 1) or self._told_stages
+
+    @property
+    def is_awaited(self) -> bool:
+        """Whether other ranks may be waiting for this one in a collective of the step."""
+        return self.sends_more or not self._heard_all
 
     def must_match(self, in_group: bytes, in_stages: bytes) -> None:
         """Sets what all ranks of the group must have alike, and what all stages must."""
@@ -70,12 +84,16 @@ class RankStatus:
 
     def tell_group(self, squares: Vector) -> Vector:
         """Sums the squares over the group, and raises if its ranks disagree."""
-        self._told_group, self._squares = True, squares
+        self._squares = squares
         if self.topology.group.size > 1:
             was_local = self.topology.wrappers.forward_was_local()
             row = [*self._row(), self._in_group, self.checksum(squares), was_local]
+            self._told_group = True
+            if joins.entered:
+                joins.announce_step(self.topology.group)
             self._squares, columns = _exchange(self.topology.group, squares, row)
             self._hear_group(*columns)
+        self._told_group, self._heard_all = True, self.topology.stages.size == 1
         self._raise_fault()
         return self._squares
 
@@ -86,6 +104,7 @@ class RankStatus:
             culprit = -1 if math.isfinite(self._squares.sum()) else worst(self._squares)
             row = [*self._row(), self._in_stages, culprit]
             sums, columns = _exchange(self.topology.stages, sums, row)
+            self._heard_all = True
             self._hear_stages(*columns)
         self._raise_fault()
         return sums

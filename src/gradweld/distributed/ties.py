@@ -21,11 +21,12 @@ class Tie:
     compared: bool = False
 
     def summed(
-        self, stages: Ranks, weight: torch.Tensor, gradients: Sequence[torch.Tensor]
+        self, stages: Ranks, weight: torch.Tensor, gradients: Sequence[torch.Tensor], mean: bool
     ) -> tuple[torch.Tensor | None, bool]:
         """The gradient over all copies, and whether their weights agree, which is asked once.
 
-        Every holder adds the parts in the same order, so the copies stay bitwise equal.
+        `mean` is for copies that each hold the sum already. Every holder adds the parts in the same
+        order, so the copies stay bitwise equal.
         """
         wide = torch.promote_types(weight.dtype, torch.float32)
         message = torch.zeros(weight.numel() + 2, dtype=wide, device=weight.device)
@@ -49,4 +50,6 @@ class Tie:
             work.wait()
         total = sum(parts[1:], parts[0])
         self.compared = self.compared or all(part[-1] == message[-1] for part in parts)
+        if mean:
+            total = total / total[-2].clamp(min=1)
         return total[:-2].view(weight.shape) if gradients or total[-2] else None, self.compared

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from gradweld.distributed.collectives import Ranks
-from gradweld.distributed.wrappers import Wrappers, refuse_unsupported
+from gradweld.distributed import joins
+from gradweld.distributed.collectives import Ranks, members
+from gradweld.distributed.wrappers import Wrappers, ddp_around, refuse_unsupported
 from gradweld.errors import RecipeError
 from gradweld.tensors import dtensor
 
@@ -36,6 +38,14 @@ class Topology:
     def __post_init__(self) -> None:
         self.alone = self.group.size == 1 and self.stages.size == 1
         self.pipelined = self.given[1] is not None
+        self.axes = self.group.axes + self.stages.axes
+        # The user has named no ranks, so DDP may bring others later.
+        self._is_open = self.given[0] is None and not self.pipelined and dist.is_available()
+        self._world = dist.group.WORLD if self._is_open else None
+        # The other ranks have heard of the error that is on its way.
+        self._told = False
+        if dist.is_available():
+            joins.watch()
 
     @classmethod
     def find(
@@ -47,17 +57,15 @@ class Topology:
         world = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
         device = tensors[0].device if tensors else torch.device("cpu")
         pipeline = Ranks([] if stages is None else _axes(stages, "stages"), device)
-        meshes = list({t.device_mesh: None for t in tensors if dtensor.is_distributed(t)})  # type: ignore[attr-defined]
-        found = [axis for mesh in meshes for axis in mesh.get_all_groups()]
-        found += [module.process_group for module in wrappers.ddp]
+        meshes = _meshes(tensors)
+        found = _groups(meshes, wrappers)
         if group is None:
             ranks = _grid(found, device, world)
         else:
             ranks = Ranks([] if group == "local" else _axes(group, "group"), device)
         local_under_ddp = group == "local" and any(axis.size() > 1 for axis in found)
         if group is not None and found and (meshes or not local_under_ddp):
-            reached = set(ranks.gather(dist.get_rank()))
-            if not all(reached.issuperset(dist.get_process_group_ranks(axis)) for axis in found):
+            if not all(members(axis) <= _reach(group) for axis in found):
                 raise RecipeError(
                     "group must span all the ranks that hold shards or replicas. Leave it out"
                 )
@@ -65,10 +73,28 @@ class Topology:
             raise RecipeError("group and stages must cross: the ranks of a group hold one stage")
 
         known = group is not None or bool(found) or pipeline.size == world
-        replicas = wrappers.replicas if group != "local" else 1
+        replicas = wrappers.replicas_beside(meshes) if group != "local" else 1
         if replicas is None and known and (model is not None or not meshes):
             replicas = ranks.size // max((mesh.size() for mesh in meshes), default=1)
         return cls((group, stages), wrappers, ranks, pipeline, known, replicas, local_under_ddp)
+
+    def may_lack_ddp(self) -> bool:
+        """Whether the present world may hold a DDP that was not seen. It is cheap."""
+        if not self._is_open or (world := dist.group.WORLD) is None:
+            return False
+        return world is not self._world if self.wrappers.ddp else world.size() > 1
+
+    def with_ddp_around(self, tensors: Sequence[torch.Tensor]) -> Topology | None:
+        """The topology of the DDP modules that hold these tensors, if they agree on one."""
+        around = ddp_around(tensors)
+        if len({members(module.process_group) for module in around}) != 1:
+            return None
+        return Topology.find(torch.nn.ModuleList(around), tensors, None, None)
+
+    def all_groups(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
+        """The process groups that the optimizer or the model's wrappers send on."""
+        groups = self.axes + _groups(_meshes(tensors), self.wrappers)
+        return [group for group in dict.fromkeys(groups) if group.size() > 1]
 
     def check_known(self, what: str) -> None:
         if self.local_under_ddp:
@@ -89,20 +115,50 @@ class Topology:
             )
 
     def together(self, attempt: Callable[[], T]) -> T:
-        """Runs `attempt` on every rank. If it fails on one, all raise, and none is left waiting."""
-        if self.alone:
+        with self.all_or_none():
             return attempt()
+
+    @contextmanager
+    def all_or_none(self) -> Iterator[None]:
+        """A block that every rank runs. If it fails on one, all raise, and none is left waiting.
+
+        Blocks may be nested. Any other collective must come straight after the end of one.
+        """
+        self._told = False
         try:
-            result = attempt()
-        except Exception as error:
-            self._gather_problems(f"rank {dist.get_rank()} refused it: {error}")
+            yield
+        except BaseException as error:
+            self.tell(error)
             raise
         for problem in self._gather_problems(None):
+            self._told = True
             raise RecipeError(f"the optimizer cannot be built, as {problem}")
-        return result
+
+    def tell(self, error: BaseException) -> None:
+        """Makes the other ranks raise at the end of their present or next `all_or_none`."""
+        if not (self.alone or self._told):
+            self._told = True
+            why = error if isinstance(error, RecipeError) else repr(error)
+            self._gather_problems(f"rank {dist.get_rank()} refused it: {why}")
 
     def _gather_problems(self, own: str | None) -> list[str]:
         return [p for each in self.stages.gather(self.group.gather(own)) for p in each if p]
+
+
+def _meshes(tensors: Sequence[Any]) -> list[Any]:
+    return list({t.device_mesh: None for t in tensors if dtensor.is_distributed(t)})
+
+
+def _groups(meshes: Sequence[Any], wrappers: Wrappers) -> list[Any]:
+    axes = [axis for mesh in meshes for axis in mesh.get_all_groups()]
+    return axes + [module.process_group for module in wrappers.ddp]
+
+
+def _reach(group: Any) -> frozenset[int]:
+    """The ranks of what the user gave as `group`."""
+    if hasattr(group, "get_all_groups"):
+        return frozenset(group.mesh.flatten().tolist())
+    return frozenset([dist.get_rank()]) if group == "local" else members(group)
 
 
 def _axes(given: Any, keyword: str) -> list[Any]:
@@ -118,9 +174,9 @@ def _axes(given: Any, keyword: str) -> list[Any]:
 
 def _grid(found: list[Any], device: torch.device, world: int) -> Ranks:
     """The fewest of these groups whose reductions, one after another, reach all of their ranks."""
-    members = {frozenset(dist.get_process_group_ranks(axis)): axis for axis in found}
-    widest = [ranks for ranks in members if not any(ranks < other for other in members)]
-    grid = Ranks([members[ranks] for ranks in widest], device)
+    axes = {members(axis): axis for axis in found}
+    widest = [ranks for ranks in axes if not any(ranks < other for other in axes)]
+    grid = Ranks([axes[ranks] for ranks in widest], device)
     if len(grid.axes) < 2:
         return grid
     reached = grid.gather(dist.get_rank())

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import sys
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -12,6 +14,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from gradweld.distributed.collectives import members
 from gradweld.errors import RecipeError
 
 
@@ -44,9 +47,22 @@ class Wrappers:
     @property
     def replicas(self) -> int | None:
         """The number of ranks over which the wrappers average, if there is a wrapper."""
-        sizes = [unit.mesh_info.mesh.size() for unit in self.units]
-        ddp = [module.process_group.size() for module in self.ddp]
-        return max(sizes, default=1) * max(ddp, default=1) if sizes or ddp else None
+        return self.replicas_beside(())
+
+    def replicas_beside(self, meshes: Sequence[Any]) -> int | None:
+        """The same, less the ranks that tensor parallelism on these meshes gives the same data."""
+        if not (self.ddp or self.units):
+            return None
+        own = {dist.get_rank()}
+        by_fsdp = (set(unit.mesh_info.mesh.mesh.flatten().tolist()) for unit in self.units)
+        sharded = max(by_fsdp, key=len, default=own)
+        averaged = max((members(module.process_group) for module in self.ddp), key=len, default=own)
+        # Wrappers side by side may average over the same ranks, which count once.
+        count = len(sharded) * len(averaged) // len(sharded & averaged)
+        for axis in {members(axis) for mesh in meshes for axis in mesh.get_all_groups()}:
+            if axis & sharded == own:
+                count //= len(axis & averaged)
+        return max(count, 1)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -89,6 +105,37 @@ class Wrappers:
         for unit in self.units:
             if not unit.is_sharded:
                 unit.reshard()
+
+
+def ddp_around(tensors: Sequence[Any]) -> list[Any]:
+    """The DDP modules of this process that average a gradient of these tensors."""
+    alive = [module for module in list(_ddp_modules()) if _is_working(module)]
+    own = set(map(id, tensors)) if alive else set()
+    return [module for module in alive if not own.isdisjoint(map(id, module._module_parameters))]
+
+
+def _is_working(ddp: Any) -> bool:
+    """False if its constructor has failed, or if its process group has been destroyed."""
+    return hasattr(ddp, "reducer") and ddp.process_group in dist.distributed_c10d._world.pg_map
+
+
+@functools.cache
+def _ddp_modules() -> weakref.WeakSet[Any]:
+    """torch keeps no list of them. The process is searched once, and later ones are noted."""
+    found: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def note(module: nn.Module, *_: Any) -> None:
+        if isinstance(module, DistributedDataParallel):
+            found.add(module)
+
+    nn.modules.module.register_module_module_registration_hook(note)
+    # The collector does not list objects that `gc.freeze()` has set aside.
+    frozen = gc.get_freeze_count()
+    gc.unfreeze()
+    found.update(o for o in gc.get_objects() if issubclass(type(o), DistributedDataParallel))
+    if frozen:
+        gc.freeze()
+    return found
 
 
 def refuse_unsupported(tensors: Sequence[Any]) -> None:

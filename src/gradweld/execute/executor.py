@@ -44,12 +44,23 @@ _FACTORS = struct.Struct("3d")
 _pack_factors, _pack_progress = _FACTORS.pack_into, struct.Struct("2d").pack_into
 
 
+class SharedCounter(NamedTuple):
+    """A counter in shared memory, which other processes may advance at any time."""
+
+    tensor: torch.Tensor
+    # Its entry in the table of counters.
+    entry: np.ndarray
+    # It counts steps, so those that other processes make during ours must be kept.
+    adds_up: bool
+
+
 class Sources(NamedTuple):
     """The arrays of the optimizer that each run reads. It also writes the counters."""
 
     tensors: TensorTable
     arguments: np.ndarray
     counters: np.ndarray
+    shared: Sequence[SharedCounter]
 
 
 class Executor:
@@ -97,6 +108,7 @@ class Executor:
         ]
         self._loads = [(_plain(target), _plain(source)) for target, source in loads]
         self._stores = [(_plain(a), _plain(b)) for a, b in zip(counters, new, strict=True)]
+        self._shared = sources.shared
         self._noise = {lane: host[slot.range] for lane, slot in inputs.noise.items()}
         names = [param.source.identity(settings.seed) for param in params] if self._noise else []
         self._identities = np.array(names, np.uint64)
@@ -108,9 +120,13 @@ class Executor:
         self._weights = [param.tensor for param in params]
         self._in_torch = False
         self._measure, self._write = self._prepare()
+        # Whether it has collectives beyond the first message.
+        self.sends_more = any(map(_sends_more, program.commands))
 
     def start(self, gradients: Gradients, updates: int, held_weight: float) -> None:
         """Takes the step's inputs. `ParamTable.bind` must just have checked the gradients."""
+        for counter in self._shared:
+            counter.entry[...] = counter.tensor.item()
         for target, source in self._loads:
             target[:] = source
         _pack_progress(self._step, _FACTORS.size, held_weight, updates)
@@ -179,8 +195,13 @@ class Executor:
             message[...] = status.tell_stages(message)
 
     def _finish(self) -> None:
+        before = [float(counter.entry) for counter in self._shared] if self._shared else None
         for target, source in self._stores:
             target[:] = source
+        if before:
+            for (tensor, entry, adds_up), old in zip(self._shared, before, strict=True):
+                if (new := float(entry)) != old:
+                    tensor.add_(new - old) if adds_up else tensor.fill_(new)
 
     def _list_moving(self) -> None:
         weights = list(itertools.compress(self._weights, self._moving))
@@ -254,6 +275,12 @@ class Executor:
 def _plain(array: Any) -> Any:
     """A view that is copied by `memcpy`. numpy's machinery is slow when it is out of the cache."""
     return memoryview(array)
+
+
+def _sends_more(command: Command) -> bool:
+    if isinstance(command, Call | Export):
+        return any(member.format.placement.parts > 1 for member in command.members)
+    return isinstance(command, Collective) and not command.first
 
 
 def _is_sweep(command: Command, backend: str) -> bool:

@@ -8,15 +8,18 @@ from typing import Any
 import torch
 
 from gradweld.execute.device import DeviceExecutor
-from gradweld.execute.executor import Executor, Sources
+from gradweld.execute.executor import Executor, SharedCounter, Sources
 from gradweld.params.param import TrainedParam
 from gradweld.params.table import ParamTable
 from gradweld.params.traces import Traced
 from gradweld.program.build import build
 from gradweld.program.commands import StepProgram
 from gradweld.program.inputs import Environment
-from gradweld.tensors import dtensor
-from gradweld.trace.frame import Variant
+from gradweld.tensors import dtensor, sharing
+from gradweld.trace.frame import STEP, Variant
+
+# By the parameter's place and the transform's position.
+Exports = dict[tuple[int, int], dict[str, torch.Tensor]]
 
 
 def step(table: ParamTable, variant: Variant, first: int | None, count: int) -> Executor:
@@ -54,18 +57,29 @@ def program(
 
 def executor(table: ParamTable, params: Sequence[TrainedParam], program: StepProgram) -> Executor:
     table.cache.tensors.refuse_overlap()
-    sources = Sources(table.cache.tensors, table.arguments, table.store.counters)
+    store, numbers = table.store, {param.number for param in params}
+    shared = [
+        SharedCounter(tensor, store.counters[store.rows[key], number, ...], key == STEP.key)
+        for (key, number), tensor in store.shared.items()
+        if number in numbers
+    ]
+    sources = Sources(table.cache.tensors, table.arguments, table.store.counters, shared)
     kind = Executor if program.device is None else DeviceExecutor
     return kind(program, params, sources, table.settings)
 
 
-def deliver(table: ParamTable, executor: Executor) -> None:
-    """Hands transforms the whole tensors that they asked for."""
+def gather_exports(executor: Executor) -> Exports:
+    """The whole tensors that transforms asked for. Shards take a collective each."""
     exports, executor.buffers.exports = executor.buffers.exports, []
-    outputs: dict[tuple[int, int], dict[str, torch.Tensor]] = {}
+    outputs: Exports = {}
     for number, (position, name), part in sorted(exports, key=lambda export: export[:2]):
         whole = dtensor.whole(dtensor.like(executor.params[number].tensor, part.contiguous()))
         outputs.setdefault((number, position), {})[name] = whole
+    return outputs
+
+
+def deliver(table: ParamTable, executor: Executor, outputs: Exports) -> None:
     for (number, position), tensors in outputs.items():
         transform = table.recipe.transforms[position]
-        transform.definition.deliver(transform.arguments, executor.params[number].name, tensors)
+        with sharing.released():
+            transform.definition.deliver(transform.arguments, executor.params[number].name, tensors)

@@ -4,6 +4,8 @@ import _signal  # type: ignore[import-not-found]
 from itertools import compress
 from typing import Any
 
+from gradweld.tensors import sharing
+
 # These are the C functions. Their wrappers in `signal` take ten times as long, to make enums.
 _handle, _handler = _signal.signal, _signal.getsignal
 # Ctrl-C, time limits, and what cluster schedulers send before they take a job's machine away.
@@ -33,7 +35,8 @@ class uninterrupted(list[tuple[int, Any]]):
         for number in reversed(self._handlers):
             _handle(number, self._handlers[number])
         for number, frame in self:
-            self._handlers[number](number, frame)
+            with sharing.released():
+                self._handlers[number](number, frame)
 
     def _hold(self, number: int, frame: Any) -> None:
         self.append((number, frame))

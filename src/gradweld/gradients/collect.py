@@ -7,12 +7,16 @@ from collections.abc import Sequence
 from itertools import repeat
 from typing import Any
 
+import torch
+
 from gradweld.errors import RecipeError
 from gradweld.params.memory import Gradients
 from gradweld.params.param import TrainedParam
 from gradweld.params.table import ParamTable
-from gradweld.tensors import dtensor
+from gradweld.tensors import checks, dtensor
 from gradweld.tensors.sparse import dense
+
+_UNEQUAL = "{} are tied, but hold different values. Start every stage from the same weights"
 
 
 def local_sums(table: ParamTable, gradients: Gradients, shared: bool = False) -> Gradients:
@@ -57,22 +61,32 @@ def _sharded_alike(spec: Any, param: TrainedParam) -> bool:
 
 def _summed_over_ties(table: ParamTable, gradients: Gradients, shared: bool) -> Gradients:
     """Gives each copy of a tied weight the sum of the gradients of all."""
-    result, unequal = list(gradients), []
+    result, errors = list(gradients), list[BaseException]()
     for tie in table.pipeline.ties:
-        own = [dense(gradient) for n in tie.copies if (gradient := result[n]) is not None]
-        total, equal = tie.summed(table.topology.stages, table.params[tie.copies[0]].local, own)
-        if shared and total is not None:
-            total = total / len(tie.names)
+        weight, own = table.params[tie.copies[0]].local, []
+        try:
+            own = [
+                _summable(table.params[n], g) for n in tie.copies if (g := result[n]) is not None
+            ]
+        except BaseException as error:
+            errors.append(error)
+        total, equal = tie.summed(table.topology.stages, weight, own, mean=shared)
         for number in tie.copies:
             result[number] = total
-        unequal += [tie] * (not equal)
-    # Only now, since other stages are waiting in the transfers of the later ties.
-    for tie in unequal:
-        raise RecipeError(
-            f"{' and '.join(tie.names)} are tied, but hold different values. Start every "
-            "stage from the same weights"
-        )
+        if not equal:
+            errors.append(RecipeError(_UNEQUAL.format(" and ".join(tie.names))))
+    # Only now, since other stages are waiting in the transfers of all the ties.
+    if errors:
+        raise errors[0]
     return result
+
+
+def _summable(param: TrainedParam, gradient: torch.Tensor) -> torch.Tensor:
+    gradient = dense(gradient)
+    checks.check_gradient(gradient, f"the gradient of {param.name}")
+    if gradient.shape != param.local.shape:
+        raise RecipeError(f"the gradient of {param.name} has shape {tuple(gradient.shape)}")
+    return gradient
 
 
 def checksum(gradients: Gradients, replicated: Sequence[int]) -> float:

@@ -61,19 +61,17 @@ def agree(
     if topology.alone and not topology.pipelined:
         recipe.judge(coverage)
         return Pipeline()
-    params = [param for group in groups for param in group.params]
-    values = [_text(group.initial()) for group in groups]
-    declared = [_text(thing) for thing in (*recipe.entries, settings, ties)]
-    held = [
-        f"{p.name}, {tuple(p.tensor.shape)} in {p.tensor.dtype}, with {values[p.group]}"
-        for p in params
-    ]
-    copies = [[p for p in params if set(tie) & set(p.source.names)] for tie in ties]
-    kinds = [
-        [repr((p.placement, p.tensor.dtype, p.chain, values[p.group])) for p in each]
-        for each in copies
-    ]
-    examples = {signature: p.name for p, signature in zip(params, signatures, strict=True)}
+    with topology.all_or_none():
+        params = [param for group in groups for param in group.params]
+        values = [_text(group.initial()) for group in groups]
+        declared = [_text(thing) for thing in (*recipe.entries, settings, ties)]
+        held = _held(groups)
+        copies = [[p for p in params if set(tie) & set(p.source.names)] for tie in ties]
+        kinds = [
+            [repr((p.placement, p.tensor.dtype, p.chain, values[p.group])) for p in each]
+            for each in copies
+        ]
+        examples = {signature: p.name for p, signature in zip(params, signatures, strict=True)}
     problem = _difference(topology.group, declared + held)
     stages = topology.stages.gather((problem, coverage, examples, [p.name for p in params], kinds))
     problem = _difference(topology.stages, declared) or next((s[0] for s in stages if s[0]), None)
@@ -100,6 +98,23 @@ def agree(
         if copies[i]:
             result.ties.append(Tie(tie, holders, [param.number for param in copies[i]]))
     return result
+
+
+def agree_on_more(topology: Topology, groups: Sequence[Group]) -> None:
+    """For groups that are added later. The size of a step's message depends on them."""
+    if not topology.alone:
+        with topology.all_or_none():
+            held = _held(groups)
+        if problem := _difference(topology.group, held):
+            raise RecipeError(problem)
+
+
+def _held(groups: Sequence[Group]) -> list[str]:
+    return [
+        f"{p.name}, {tuple(p.tensor.shape)} in {p.tensor.dtype}, with {values}"
+        for group, values in ((group, _text(group.initial())) for group in groups)
+        for p in group.params
+    ]
 
 
 def _difference(ranks: Ranks, lines: list[str]) -> str | None:

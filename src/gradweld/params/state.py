@@ -19,7 +19,7 @@ from gradweld.params.traces import Traces
 from gradweld.plan import codecs, formats
 from gradweld.recipe.chain import Signature
 from gradweld.settings import Settings
-from gradweld.tensors import checks, dtensor, layout
+from gradweld.tensors import checks, dtensor, layout, sharing
 from gradweld.tensors.arena import Arena
 
 # Copies that are left for later: (target, tensor or number).
@@ -28,7 +28,8 @@ Writes = list[tuple[torch.Tensor, Any]]
 
 class StateStore:
     """Counters such as `step` are 0-d views into one fp64 table on the host, with a row for each
-    key, so that a step reads and advances thousands of them at once."""
+    key, so that a step reads and advances thousands of them at once. A counter in shared memory
+    stays there, and each step copies it to the table and back."""
 
     def __init__(self, traces: Traces, settings: Settings, count: int) -> None:
         self._traces = traces
@@ -38,7 +39,12 @@ class StateStore:
         self.rows = {key: row for row, key in enumerate(keys)}
         self.counters = np.zeros((len(keys), count))
         self._address: int = self.counters.ctypes.data
+        # By key and parameter: each view with its address, and each counter in shared memory.
+        self._views: dict[tuple[str, int], tuple[torch.Tensor, int]] = {}
+        self.shared: dict[tuple[str, int], torch.Tensor] = {}
         self._last_view: tuple[torch.Tensor, int] | None = None
+        sharing.watch()
+        self._moves = sharing.moves
         self._formats: dict[tuple[Any, ...], ParamFormat] = {}
         # One for each key, so that a kernel walks through each kind of state in a straight line.
         self._arenas: defaultdict[str, Arena] = defaultdict(Arena)
@@ -46,8 +52,12 @@ class StateStore:
     def counters_moved(self) -> bool:
         """Whether a view has left the table, by `.data =` or `share_memory_()`.
 
-        Such edits are made in a loop over all state, so one counter is enough to look at.
+        The first is done in a loop over all state, so one counter is enough to look at.
         """
+        if self._moves != sharing.moves:
+            if any(view.data_ptr() != address for view, address in self._views.values()):
+                return True
+            self._moves = sharing.moves
         return self._last_view is not None and self._last_view[0].data_ptr() != self._last_view[1]
 
     def format_of(
@@ -86,7 +96,11 @@ class StateStore:
         new: dict[str, Any] = {}
         for key, spec in format.specs.items():
             if spec.extent == SCALAR:
-                if key not in held or not self._is_counter(key, param.number, held[key]):
+                self.shared.pop((key, param.number), None)
+                if _is_shared_counter(held.get(key)):
+                    self.counters[self.rows[key], param.number] = count_in(held, key, param)
+                    self.shared[key, param.number] = held[key]
+                elif key not in held or not self._is_counter(key, param.number, held[key]):
                     new[key] = self._counter(key, param.number, count_in(held, key, param))
             elif not held:
                 new[key] = self._zeros(param, format, spec)
@@ -173,7 +187,7 @@ class StateStore:
     def _counter(self, key: str, number: int, value: float) -> torch.Tensor:
         self.counters[self.rows[key], number] = value
         view = torch.from_numpy(self.counters[self.rows[key], number, ...])
-        self._last_view = view, view.data_ptr()
+        self._last_view = self._views[key, number] = view, view.data_ptr()
         return view
 
     def _is_counter(self, key: str, number: int, value: Any) -> bool:
@@ -181,6 +195,19 @@ class StateStore:
         address = self._address + 8 * (self.rows[key] * self.counters.shape[1] + number)
         plain = type(value) is torch.Tensor and value.layout is torch.strided
         return plain and value.data_ptr() == address and value.dtype is torch.float64
+
+
+def share_memory(params: Sequence[TrainedParam]) -> None:
+    """Moves the state to shared memory, but not the counters, as torch's Adagrad does."""
+    for param in params:
+        for key, spec in param.format.specs.items() if param.format else ():
+            if spec.extent != SCALAR:
+                dtensor.local(param.state[key]).share_memory_()  # type: ignore[no-untyped-call]
+
+
+def _is_shared_counter(value: Any) -> bool:
+    plain = type(value) is torch.Tensor and value.layout is torch.strided and value.is_cpu
+    return bool(plain and value.is_shared() and value.is_floating_point() and not value.ndim)
 
 
 def _like(param: TrainedParam, spec: StateSpec, part: torch.Tensor) -> torch.Tensor:

@@ -71,9 +71,9 @@ def verify(
     were; a torch scheduler is not, so keep it out of `loop`.
     """
     engine = optimizer._engine
-    topology = engine.table.topology
     engine.refuse_if_swapped("verify()")
-    topology.check_known("verify()")
+    engine.peers.require("verify()")
+    topology = engine.table.topology
     if topology.stages.size > 1:
         raise RecipeError(
             "verify() cannot run a pipeline, whose schedule is fixed to one shape of batch. "

@@ -1,0 +1,85 @@
+"""Keeps other threads from moving a tensor to shared memory while kernels have its address.
+
+A `torch.multiprocessing.Queue` does that to all that it sends, in a thread of its own, and frees
+the old memory. Kernels run without the GIL, so such a move and a step take turns.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+_POLL = 1e-4
+
+# The threads that are using addresses, and those that are moving a storage or waiting to. Each
+# side lists itself before it looks at the other, so a usual step needs no lock.
+_holders: list[int] = []
+_movers: list[int] = []
+# Counts the moves, for those who keep views of memory that is not torch's.
+moves = 0
+
+
+def hold() -> None:
+    """No other thread moves a storage until `release`. Calls may be nested."""
+    thread = threading.get_ident()
+    _holders.append(thread)
+    while _movers and thread not in _movers and _holders.count(thread) == 1:
+        _holders.remove(thread)
+        time.sleep(_POLL)
+        _holders.append(thread)
+
+
+def release() -> None:
+    _holders.remove(threading.get_ident())
+
+
+@contextmanager
+def released() -> Iterator[None]:
+    """For the user's code after a write, which may wait for a queue to send the tensors."""
+    depth = _holders.count(threading.get_ident())
+    for _ in range(depth):
+        release()
+    try:
+        yield
+    finally:
+        for _ in range(depth):
+            hold()
+
+
+@functools.cache
+def watch() -> None:
+    """From now on, moves wait for `release`."""
+    for name in ("_share_fd_cpu_", "_share_filename_cpu_"):
+        setattr(torch.UntypedStorage, name, _in_turn(getattr(torch.UntypedStorage, name)))
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_forget_other_threads)
+
+
+def _in_turn(share: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(share)
+    def move(storage: torch.UntypedStorage, *args: Any, **kwargs: Any) -> Any:
+        global moves
+        thread, address = threading.get_ident(), storage.data_ptr()
+        _movers.append(thread)
+        try:
+            # A thread must not wait for itself.
+            while _holders and thread not in _holders:
+                time.sleep(_POLL)
+            return share(storage, *args, **kwargs)
+        finally:
+            moves += storage.data_ptr() != address
+            _movers.remove(thread)
+
+    return move
+
+
+def _forget_other_threads() -> None:
+    for threads in (_holders, _movers):
+        threads[:] = [thread for thread in threads if thread == threading.get_ident()]

@@ -1,0 +1,309 @@
+"""An exception of any type on one rank raises on all, and none is left waiting."""
+
+import os
+import signal
+from contextlib import contextmanager, nullcontext
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import gradweld as gw
+from gradweld.distributed import failures
+from gradweld.params.state import StateStore
+from tests.distributed.language import (
+    assert_same_change,
+    batch,
+    make_model,
+    recipe,
+    train_with_torch,
+    weights,
+)
+from tests.distributed.layouts import in_layouts, mesh, spread
+from tests.distributed.test_refusals import unchanged
+from tests.distributed.worlds import on_ranks
+
+KINDS = [IndexError, KeyboardInterrupt, SystemExit]
+
+
+def raises(kind, elsewhere="another rank refused"):
+    """`kind` on rank 0, and a refusal on the others."""
+    if dist.get_rank():
+        return pytest.raises(gw.RecipeError, match=elsewhere)
+    return pytest.raises(kind)
+
+
+def fail(kind):
+    if dist.get_rank() == 0:
+        raise kind("on purpose")
+
+
+def assert_goes_on(split, opt, tied=False):
+    """The failed step has left nothing behind, not even a message on its way."""
+    opt.zero_grad()
+    split.train(opt, [batch(0)])
+    train_with_torch(reference := make_model(tied=tied), [batch(0)], "sgd")
+    start = make_model(tied=tied).state_dict()
+    assert_same_change(weights(split.model), reference.state_dict(), start)
+
+
+@in_layouts("ddp", "fsdp", "tensor_parallel", "1f1b", "pipeline_fsdp")
+def test_a_schedule_a_hook_or_a_closure_fails_on_one_rank(layout):
+    tied, armed = layout in ("1f1b", "pipeline_fsdp"), []
+    split = spread(layout, tied=tied)
+
+    def rate(_):
+        for kind in armed:
+            fail(kind)
+        return 0.1
+
+    opt = split.optimizer([recipe()[0], gw.sgd(lr=rate, momentum=0.9)])
+    split.backward(opt, batch(1))
+
+    with unchanged(split.model):
+        for kind in KINDS:
+            armed.append(kind)
+            with raises(kind):
+                opt.step()
+            armed.clear()
+            with raises(kind):
+                opt.step(lambda kind=kind: fail(kind))
+            # The other ranks have no such hook.
+            hook = nullcontext()
+            if dist.get_rank() == 0:
+                hook = opt.register_step_pre_hook(lambda *_, kind=kind: fail(kind))
+            with hook, raises(kind):
+                opt.step()
+
+    assert_goes_on(split, opt, tied)
+
+
+@in_layouts("ddp", "fsdp")
+def test_a_closure_fails_after_its_backward_pass_or_on_all_ranks(layout):
+    split = spread(layout)
+    opt = split.optimizer(recipe("sgd"))
+
+    with unchanged(split.model):
+        with raises(ValueError):
+            opt.step(closure=lambda: (split.backward(opt, batch(1)), fail(ValueError)))
+        with pytest.raises(ZeroDivisionError):
+            opt.step(lambda: 1 / 0)
+        with opt_swapped(opt), raises(gw.RecipeError):
+            opt.step(lambda: None)
+
+    assert_goes_on(split, opt)
+
+
+def opt_swapped(opt):
+    return mock.patch.object(opt._engine, "swapped", dist.get_rank() == 0)
+
+
+@in_layouts("ddp", "fsdp", "pipeline_fsdp", spoils=True)
+def test_a_closure_fails_while_the_others_are_in_the_models_collectives(layout):
+    split = spread(layout)
+    opt = split.optimizer(recipe("sgd"))
+    split.train(opt, [batch(0)])
+    failures.PATIENCE = 0.5
+
+    with pytest.raises(RuntimeError if dist.get_rank() else IndexError) as caught:
+        opt.step(lambda: (fail(IndexError), split.backward(opt, batch(1))))
+
+    assert opt.report.updates == 1
+    assert "gradweld closed the process group" in caught.value.__notes__[-1]
+    if dist.get_rank() < 2:
+        assert "rank 0 failed inside step() with IndexError" in caught.value.__notes__[-1]
+
+
+@contextmanager
+def failing_products(on_all):
+    def product(*_, **__):
+        raise MemoryError
+
+    patches = mock.patch("torch.addmm", product), mock.patch("torch.Tensor.__matmul__", product)
+    if on_all or dist.get_rank() == 0:
+        with patches[0], patches[1]:
+            yield
+    else:
+        yield
+
+
+@on_ranks(2, spoils=True)
+def test_a_failure_between_two_collectives():
+    split = spread("fsdp")
+    opt = split.optimizer([gw.muon(on=["*.up.weight", "*.down.weight"]), gw.adamw()])
+    split.backward(opt, batch(0))
+
+    # Where all fail alike, the process group stays in use.
+    with unchanged(split.model), failing_products(on_all=True), pytest.raises(MemoryError):
+        opt.step()
+    failures.PATIENCE = 0.5
+    kind = RuntimeError if dist.get_rank() else MemoryError
+    with failing_products(on_all=False), pytest.raises(kind) as caught:
+        opt.step()
+
+    assert "rank 0 failed inside step() with MemoryError" in caught.value.__notes__[-1]
+    assert opt.report.updates == 0
+
+
+@pytest.mark.parametrize("nonfinite", ["skip", "ignore"])
+@on_ranks(2)
+def test_no_gather_comes_before_the_first_message(nonfinite):
+    matrices = ["*.up.weight", "*.down.weight"]
+    for chosen in (
+        [gw.muon(on=matrices), gw.adamw()],
+        [gw.sgd(0.1), gw.sparse(0.5, every=1, method="set", on=matrices)],
+        [gw.lamb()],
+    ):
+        split = spread("fsdp")
+        opt = split.optimizer(chosen, nonfinite=nonfinite)
+        split.train(opt, [batch(0)])
+        split.backward(opt, batch(1))
+
+        with unchanged(split.model), raises(IndexError):
+            opt.step(lambda: fail(IndexError))
+
+
+@on_ranks(2)
+def test_ctrl_c_on_one_rank():
+    split = spread("ddp")
+    opt = split.optimizer(recipe("sgd"))
+    split.backward(opt, batch(1))
+
+    def press(*_):
+        if dist.get_rank() == 0:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with opt.register_step_pre_hook(press), raises(KeyboardInterrupt):
+        opt.step()
+    signal.signal(signal.SIGINT, before)
+
+    assert_goes_on(split, opt)
+
+
+@on_ranks(2)
+def test_what_fails_after_the_last_collective_sends_nothing():
+    class Subclass(gw.Optimizer):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    split = spread("ddp")
+    opt = Subclass(split.model, recipe("sgd"))
+    split.backward(opt, batch(0))
+
+    # Both `step` methods are wrapped, but only one may tell the others.
+    with raises(IndexError):
+        opt.step(lambda: fail(IndexError))
+    with opt.register_step_post_hook(lambda *_: fail(IndexError)):
+        with nullcontext() if dist.get_rank() else pytest.raises(IndexError):
+            opt.step()
+    opt.zero_grad()
+    split.train(opt, [batch(1)])
+
+    train_with_torch(reference := make_model(), [batch(0), batch(1)], "sgd")
+    assert_same_change(weights(split.model), reference.state_dict(), make_model().state_dict())
+
+
+@in_layouts("ddp", "1f1b")
+def test_flush_fails_on_one_rank(layout):
+    split = spread(layout)
+    opt = split.optimizer([gw.accumulate(3), recipe("sgd")])
+    split.train(opt, [batch(0)])
+
+    with unchanged(split.model), opt_swapped(opt), raises(gw.RecipeError):
+        opt.flush()
+    opt.flush()
+
+    train_with_torch(reference := make_model(), [batch(0)], "sgd")
+    assert_same_change(weights(split.model), reference.state_dict(), make_model().state_dict())
+
+
+@pytest.mark.parametrize("in_closure", [False, True])
+@in_layouts("ddp", "fsdp", "1f1b")
+def test_unscale_fails_on_one_rank(layout, in_closure):
+    split = spread(layout, tied=layout == "1f1b")
+    opt = split.optimizer(recipe("sgd"))
+    split.backward(opt, batch(1))
+    if dist.get_rank() == 0:
+        opt.param_groups[0]["lr"] = "fast"
+
+    with raises(gw.RecipeError):
+        opt.step(opt.unscale) if in_closure else opt.unscale()
+
+    opt.param_groups[0]["lr"] = 0.1
+    assert_goes_on(split, opt, tied=layout == "1f1b")
+
+
+@on_ranks(2)
+def test_a_tied_weights_gradient_is_unusable_on_one_stage():
+    split = spread("1f1b", tied=True)
+    opt = split.optimizer(recipe("sgd"))
+    split.backward(opt, batch(1))
+    if split.first:
+        split.model.embed.weight.grad.data = torch.zeros(3, dtype=torch.float64)
+
+    with raises(gw.RecipeError):
+        opt.step()
+
+    assert_goes_on(split, opt, tied=True)
+
+
+@in_layouts("ddp", "fsdp", "pipeline_fsdp")
+def test_the_constructor_fails_on_one_rank(layout):
+    split, odd = spread(layout), dist.get_rank() == 0
+    built = "cannot be built, as rank 0"
+
+    for kind in KINDS:
+        with raises(kind, built):
+            split.optimizer([gw.sgd(lr=lambda _, kind=kind: fail(kind) or 0.1)])
+    # After the ranks have compared their recipes.
+    no_memory = mock.patch.object(StateStore, "_zeros", side_effect=MemoryError)
+    with no_memory if odd else nullcontext(), raises(MemoryError, built):
+        split.optimizer(recipe())
+    with raises(gw.RecipeError, built):
+        split.optimizer(recipe(), group="world" if odd else None)
+    with raises(gw.RecipeError, built):
+        gw.optim.AdamW(split.model, lr=-1 if odd else 0.1, **split.keywords)
+
+    assert_goes_on(split, split.optimizer(recipe("sgd")))
+
+
+@in_layouts("ddp", "fsdp")
+def test_bad_parameters_on_one_rank(layout):
+    split, odd = spread(layout), dist.get_rank() == 0
+    # Shards name their ranks themselves, and plain tensors do not.
+    keywords = {"group": mesh()} if layout == "ddp" else {}
+    good = split.model.parameters
+
+    def broken():
+        yield from good()
+        raise OSError
+
+    cases = [
+        (gw.RecipeError, [*good(), "bias"]),
+        (gw.RecipeError, set(good())),
+        (gw.RecipeError, [{"params": good()}, {"lr": 0.1}]),
+        (OSError, broken()),
+    ]
+    for kind, bad in cases + [(gw.RecipeError, []), (gw.RecipeError, None)] * bool(keywords):
+        with raises(kind, "cannot be built, as rank 0"):
+            gw.optim.SGD(bad if odd else good(), **keywords)
+
+    assert_goes_on(split, split.optimizer(recipe("sgd")))
+
+
+@on_ranks(2)
+def test_add_param_group_fails_on_one_rank():
+    split, odd = spread("ddp"), dist.get_rank() == 0
+    opt, new = split.optimizer(recipe("sgd")), ("new", nn.Parameter(torch.ones(2)))
+
+    for bad in ([new], {"params": ["new"]}, {"params": [new], "lr": -1}):
+        with raises(gw.RecipeError, "rank 0 refused it"):
+            opt.add_param_group(bad if odd else {"params": [new]})
+    with pytest.raises(gw.RecipeError, match="different recipes or models"):
+        opt.add_param_group({"params": [new] + [("more", nn.Parameter(torch.ones(2)))] * odd})
+
+    assert len(opt.param_groups) == 1
+    assert_goes_on(split, opt)
