@@ -2,40 +2,42 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from gradweld.errors import RecipeError
 from gradweld.optimizer import Optimizer
+from gradweld.params.like_torch import FLAGS
 from gradweld.recipe.transform import Definition
 
 
 class DropIn(Optimizer):
+    _like_torch = True
+
     def _start(self, rule: Definition, given: dict[str, Any]) -> None:
         """`given` is the constructor's `locals()`."""
         values = {key: value for key, value in given.items() if key in rule.arguments}
-        flags = {key: given[key] for key in _FLAGS if key in given}
+        flags = {key: given[key] for key in FLAGS if key in given}
         _refuse_unsupported(flags)
         Optimizer.__init__(self, given["params"], [rule(**values)], **given["options"])
         self.defaults |= flags
         for group in self.param_groups:
-            self._complete(group)
+            group |= {key: value for key, value in flags.items() if key not in group}
+            _refuse_unsupported(group)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        count = len(self.param_groups)
+        """As in torch, the dict becomes the group, and takes what it lacks from `defaults`."""
+        if isinstance(param_group, dict) and param_group:
+            _refuse_unsupported(param_group)
+            (rule,) = self._engine.table.recipe.rules.values()
+            for key, value in self.defaults.items():
+                spec = rule.definition.arguments.get(key)
+                if spec is None or not spec.scheduled(rule.arguments[key]):
+                    param_group.setdefault(key, value)
         super().add_param_group(param_group)
-        for group in self.param_groups[count:]:
-            self._complete(group)
-
-    def _complete(self, group: dict[str, Any]) -> None:
-        for key in (key for key in _FLAGS if key in self.defaults):
-            group.setdefault(key, self.defaults[key])
-        _refuse_unsupported(group)
 
 
-_FLAGS = ("foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay")
-
-
-def _refuse_unsupported(flags: dict[str, Any]) -> None:
+def _refuse_unsupported(flags: Mapping[str, Any]) -> None:
     for key in ("capturable", "differentiable"):
         if flags.get(key):
             raise RecipeError(f"{key}=True is not supported. Use torch.optim for that")

@@ -6,15 +6,16 @@ import functools
 import pkgutil
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Literal, Self, TypeVar, overload
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, ClassVar, Literal, Self, TypeVar, overload
 
 import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from gradweld import averaging, backward
 from gradweld.checkpoint import legacy, pickling
+from gradweld.checkpoint.format import Saved
 from gradweld.checkpoint.load import Loaded, load
 from gradweld.checkpoint.save import save
 from gradweld.distributed import pipeline
@@ -27,11 +28,14 @@ from gradweld.gradients.window import checked_weight
 from gradweld.observe import explain, listing
 from gradweld.observe.report import Report
 from gradweld.observe.stats import Stats
+from gradweld.params import adding
 from gradweld.params.agreement import checked_ties
 from gradweld.params.groups import Group
 from gradweld.params.table import ParamTable
+from gradweld.params.tracked import Entries, States
 from gradweld.recipe import parameters
 from gradweld.recipe.resolve import Recipe, RecipeLike
+from gradweld.recipe.selectors import On, select
 from gradweld.settings import DynamicScale, Settings
 
 Model = (
@@ -71,6 +75,9 @@ class Optimizer(torch.optim.Optimizer):
         backend: "auto", "llvm", "triton" or "torch". A named back end never falls back silently.
     """
 
+    # Whether `param_groups` and `state` mean exactly what torch's do, as in the drop-ins.
+    _like_torch: ClassVar[bool] = False
+
     def __init__(
         self,
         model: Model,
@@ -109,17 +116,17 @@ class Optimizer(torch.optim.Optimizer):
             )
             if not average:
                 topology.check_replicas()
-            return ParamTable(Recipe(recipe), settings, module, topology), checked_ties(
-                tied, topology
-            )
+            table = ParamTable(Recipe(recipe), settings, module, topology, self._like_torch)
+            return table, checked_ties(tied, topology)
 
         table, ties = topology.together(declared)
         self._engine = Engine(table)
+        state = table.state
         super().__init__([_NO_GROUP], {})
-        # torch's constructor has set `state`, but kept no reference to it.
-        table.state_is_shared = False
+        # torch's constructor has set a plain `state`, and kept no reference to it.
+        table.state, table.state_is_shared = state, False
         with self._engine.relisting():
-            table.add(sources, ties)
+            adding.add(table, sources, ties)
         for position, rule in reversed(table.recipe.rules.items()):
             self.defaults |= Group(position, rule.definition, rule.arguments).initial()
 
@@ -144,7 +151,8 @@ class Optimizer(torch.optim.Optimizer):
 
     @state.setter
     def state(self, state: Mapping[torch.Tensor, Any]) -> None:
-        self._engine.table.state = defaultdict(dict, state)
+        kept = isinstance(state, defaultdict)
+        self._engine.table.state = state if kept else States(Entries, state)
         self._engine.table.state_is_shared = True
         self._engine.table.cache.clear()
 
@@ -156,7 +164,10 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def stats(self) -> Stats | None:
         """What the recipe's `gw.monitor()` saw in the last step; None before the first."""
-        return self._engine.monitor().last
+        try:
+            return self._engine.monitor().last
+        except RecipeError as error:
+            raise _NoSuchAttribute(*error.args) from None
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -287,19 +298,34 @@ class Optimizer(torch.optim.Optimizer):
         _eagerly(backward.zero_grad)(self._engine, set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Resolves the recipe for more parameters. The group's options act as an override."""
-        if not isinstance(param_group, dict):
+        """Resolves the recipe for more parameters. The group's options act as an override.
+
+        A group of parameters that the recipe has frozen unfreezes them.
+        """
+        if not isinstance(param_group, Mapping):
             raise RecipeError(f"a parameter group is a dict; got {type(param_group).__name__}")
         if param_group is not _NO_GROUP:
-            self._engine.refuse_if_swapped("add_param_group()")
-            self._engine.follow_groups()
-            table = self._engine.table
-            if table.topology.pipelined:
-                raise RecipeError(
-                    "a pipeline's stages agree on their parameters once, at the start"
-                )
-            with self._engine.relisting():
-                table.add(parameters.collect([param_group], len(table.parameters)))
+            with self._adding("add_param_group()") as table:
+                (source,) = parameters.collect([param_group], len(table.parameters))
+                adding.add_group(table, source)
+
+    def unfreeze(self, on: On, **values: Any) -> None:
+        """Trains, from now on and with fresh state, the frozen parameters that `on` selects.
+
+        They join the groups that they would have been in, schedulers and all. With `values`, such
+        as `lr=1e-5`, they get groups of their own. A checkpoint remembers the call.
+        """
+        with self._adding("unfreeze()") as table:
+            adding.unfreeze(table, select(on), values)
+
+    @contextmanager
+    def _adding(self, action: str) -> Iterator[ParamTable]:
+        self._engine.refuse_if_swapped(action)
+        self._engine.refresh(advance=False)
+        if self._engine.table.topology.pipelined:
+            raise RecipeError("a pipeline's stages agree on their parameters once, at the start")
+        with self._engine.relisting():
+            yield self._engine.table
 
     def explain(self, *, program: bool = False) -> str:
         """Which parameters get which transforms, and what a step costs in passes and bytes.
@@ -348,8 +374,13 @@ class Optimizer(torch.optim.Optimizer):
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = dict(state_dict)
             state_dict = before(self, state_dict) or state_dict
-        with self._engine.loading():
-            loaded = load(self._engine.table, state_dict, strict, hyperparameters)
+        table = self._engine.table
+        with self._engine.loading(), ExitStack() as stack:
+            saved = Saved(state_dict, table.like_torch)
+            if released := saved.released(table):
+                stack.enter_context(self._engine.relisting())
+                stack.enter_context(adding.releasing(table, released))
+            loaded = load(table, saved, strict, hyperparameters)
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
         return loaded
@@ -362,8 +393,12 @@ class Optimizer(torch.optim.Optimizer):
         if isinstance(state.get("_engine"), legacy.Record):
             state["gradweld"] = legacy.describe(state["_engine"])
         if "gradweld" in state:
-            state["_engine"] = pickling.restore(state.pop("gradweld"))
+            state["_engine"] = pickling.restore(state.pop("gradweld"), self._like_torch)
+        # torch's `load_state_dict`, which wrappers call, hands over these two.
+        given = {name: state.pop(name) for name in ("state", "param_groups") if name in state}
         super().__setstate__(state)
+        for name, value in given.items():
+            setattr(self, name, value)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         kind = _PublicName() if type(self) is Optimizer else type(self)
@@ -374,6 +409,10 @@ class Optimizer(torch.optim.Optimizer):
         twin = object.__new__(type(self))
         twin.__setstate__({"defaults": self.defaults, "_engine": self._engine})
         return twin
+
+
+class _NoSuchAttribute(RecipeError, AttributeError):
+    """With this, `hasattr` and tools that list an object's attributes do not fail."""
 
 
 class _PublicName:

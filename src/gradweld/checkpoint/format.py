@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gradweld.errors import CheckpointError
 from gradweld.params.param import TrainedParam
 from gradweld.params.progress import FORMAT, Progress
 from gradweld.params.table import PROGRESS, RULE, ParamTable
-from gradweld.recipe.parameters import clean
+from gradweld.recipe.parameters import Parameter, clean
+
+_NOT_TORCHS_KIND = "the checkpoint is damaged: its groups or state are not torch's kind"
 
 
 class Entry(NamedTuple):
@@ -24,7 +26,7 @@ class Entry(NamedTuple):
 
 
 class Saved:
-    def __init__(self, checkpoint: Any) -> None:
+    def __init__(self, checkpoint: Any, like_torch: bool) -> None:
         self.groups, states = _sections(checkpoint)
         # None for a checkpoint of torch's.
         self.progress = _progress(self.groups)
@@ -35,20 +37,41 @@ class Saved:
                 "StateDictOptions(flatten_optimizer_state_dict=True)"
             )
         keys = [key for group in self.groups for key in group["params"]]
-        for key in states.keys() - keys:
-            raise CheckpointError(f"the checkpoint has state for {key!r}, which is in no group")
+        # The keys of `state`, and of the dicts in it, that other code than gradweld has put there.
+        self.other_keys = {key for group in self.groups for key in _recorded(group, "other_keys")}
+        self.others = {key: states[key] for key in states.keys() - keys}
+        for key in self.others:
+            names_a_parameter = not keys or isinstance(key, type(keys[0]))
+            if names_a_parameter and not (like_torch or key in self.other_keys):
+                raise CheckpointError(f"the checkpoint has state for {key!r}, which is in no group")
+        if not all(isinstance(states.get(key, {}), Mapping) for key in keys):
+            raise CheckpointError(_NOT_TORCHS_KIND)
         # torch.distributed.checkpoint puts names in place of the numbers.
-        names = keys if all(isinstance(key, str) for key in keys) else self._names()
-        self.named = names is not None
+        by_name = all(isinstance(key, str) for key in keys)
+        names = keys if by_name else self._names(like_torch)
         owners = [group for group in self.groups for _ in group["params"]]
-        self.entries = [
-            Entry(name, group, states.get(key))
-            for name, group, key in zip(names or (f"#{k}" for k in keys), owners, keys, strict=True)
-        ]
+        # A tensor that a group lists twice has one entry.
+        entries: dict[Any, Entry] = {}
+        for name, group, key in zip(names or (f"#{k}" for k in keys), owners, keys, strict=True):
+            entries.setdefault(key, Entry(name, group, states.get(key)))
+        self.entries = list(entries.values())
+        self.named = names is not None and len({e.name for e in self.entries}) == len(entries)
 
-    def match(self, table: ParamTable) -> tuple[dict[TrainedParam, Entry], list[Entry]]:
+    def released(self, table: ParamTable) -> list[tuple[list[Parameter], dict[str, Any] | None]]:
+        """The frozen parameters that the saved run had unfrozen, for `adding.releasing`."""
+        frozen = {parameter.name: parameter for parameter in table.frozen}
+        batches: list[tuple[list[Parameter], dict[str, Any] | None]] = []
+        for group in self.groups:
+            names = _recorded(group, "released")
+            if batch := [frozen[name] for name in names if name in frozen]:
+                batches.append((batch, {} if len(names) == len(group["params"]) else None))
+        return batches
+
+    def match(
+        self, table: ParamTable, strict: bool
+    ) -> tuple[dict[TrainedParam, Entry], list[Entry]]:
         """The entry of each of our parameters that has one, and the entries that are left."""
-        if not (self.named and table.named):
+        if not (self.named and table.named) or (strict and self._is_renamed(table)):
             return dict(zip(self._by_position(table), self.entries, strict=True)), []
         params = {name: param for param in table.params for name in param.source.names}
         matched: dict[TrainedParam, Entry] = {}
@@ -63,20 +86,37 @@ class Saved:
                 left.append(entry)
         return matched, left
 
-    def _names(self) -> list[str] | None:
+    def _is_renamed(self, table: ParamTable) -> bool:
+        """torch ignores names. A drop-in follows it, unless a name has gone to another position."""
+        if not table.like_torch or self._sizes() != [len(group.params) for group in table.groups]:
+            return False
+        places = {name: param.number for param in table.params for name in param.source.names}
+        names = clean([entry.name for entry in self.entries])
+        return all(places.get(name, place) == place for place, name in enumerate(names))
+
+    def _sizes(self) -> list[int]:
+        return [len(set(group["params"])) for group in self.groups]
+
+    def _names(self, like_torch: bool) -> list[str] | None:
         if not all("param_names" in group for group in self.groups):
             return None
         for group in self.groups:
             names = group["param_names"]
             if not _is_list_of(names, str) or len(names) != len(group["params"]):
+                if like_torch:
+                    # Code that adds a tensor to a group seldom adds its name.
+                    return None
                 raise CheckpointError("the checkpoint is damaged: param_names do not fit params")
         return [name for group in self.groups for name in group["param_names"]]
 
     def _by_position(self, table: ParamTable) -> list[TrainedParam]:
         ours = [len(group.params) for group in table.groups]
-        theirs = [len(group["params"]) for group in self.groups]
+        theirs = self._sizes()
         if ours == theirs:
             return table.params
+        # Earlier releases left tensors of whole numbers out of a drop-in's groups.
+        if theirs == [sum(p.source.can_be_trained for p in g.params) for g in table.groups]:
+            return [param for param in table.params if param.source.can_be_trained]
         if theirs == [len(table.params)]:
             # One group is in the order of model.parameters(), which overrides have regrouped.
             params = {param.source: param for param in table.params}
@@ -103,18 +143,24 @@ def _sections(checkpoint: Any) -> tuple[Sequence[Mapping[str, Any]], Mapping[Any
         isinstance(groups, list | tuple)
         and all(isinstance(g, Mapping) and _is_list_of(g.get("params"), int | str) for g in groups)
         and isinstance(states, Mapping)
-        and all(isinstance(state, Mapping) for state in states.values())
     ):
-        raise CheckpointError("the checkpoint is damaged: its groups or state are not torch's kind")
+        raise CheckpointError(_NOT_TORCHS_KIND)
     for record in (group[RULE] for group in groups if RULE in group):
         if not (
             isinstance(record, Mapping)
             and isinstance(record.get("name"), str)
             and isinstance(record.get("declared", {}), Mapping)
             and _is_list_of(record.get("int8", ()), str)
+            and _is_list_of(record.get("released", ()), str)
+            and _is_list_of(record.get("other_keys", ()), Hashable)
         ):
             raise CheckpointError(f"the checkpoint is damaged: its {RULE} is {record!r}")
     return groups, states
+
+
+def _recorded(group: Mapping[str, Any], key: str) -> Sequence[Any]:
+    found: Sequence[Any] = group.get(RULE, {}).get(key, ())
+    return found
 
 
 def _is_list_of(value: Any, kind: Any) -> bool:

@@ -11,16 +11,22 @@ from typing import Any, NamedTuple
 import torch
 
 from gradweld.checkpoint.format import Entry, Saved
+from gradweld.checkpoint.save import plain
 from gradweld.errors import CheckpointError, RecipeError
 from gradweld.ir.node import SCALAR
+from gradweld.params import like_torch
 from gradweld.params.groups import SCHEDULER_TRACES, Group, plainly
+from gradweld.params.lent import is_alias
 from gradweld.params.param import ParamFormat, TrainedParam
 from gradweld.params.progress import FORMAT, Progress
 from gradweld.params.state import StateStore, Writes, count_in, fill
 from gradweld.params.table import PROGRESS, RULE, ParamTable
+from gradweld.params.tracked import Entries
 from gradweld.plan import codecs
+from gradweld.recipe.arguments import is_sequence
 from gradweld.recipe.chain import Form, Signature
 from gradweld.recipe.transform import Stage, show
+from gradweld.settings import DynamicScale
 from gradweld.trace.frame import STEP
 
 _STRUCTURE = {"params", "param_names", PROGRESS, RULE}
@@ -37,11 +43,11 @@ class Loaded(NamedTuple):
     """State in the checkpoint that has no place in this optimizer."""
 
 
-def load(table: ParamTable, checkpoint: Any, strict: bool, hyperparameters: bool) -> Loaded:
+def load(table: ParamTable, saved: Saved, strict: bool, hyperparameters: bool) -> Loaded:
     try:
         # State that is made in inference mode could never be written outside it.
         with torch.inference_mode(False):
-            plan = _Load(table, Saved(checkpoint), hyperparameters)
+            plan = _Load(table, saved, strict, hyperparameters)
     except RecipeError as error:
         raise CheckpointError(f"the checkpoint does not fit: {error}") from error
     if strict and plan.problems:
@@ -62,18 +68,22 @@ def load(table: ParamTable, checkpoint: Any, strict: bool, hyperparameters: bool
 
 
 class _Load:
-    def __init__(self, table: ParamTable, saved: Saved, hyperparameters: bool) -> None:
+    def __init__(
+        self, table: ParamTable, saved: Saved, strict: bool, hyperparameters: bool
+    ) -> None:
         self.table = table
+        self.saved = saved
         self.foreign = saved.progress is None
         self.result = Loaded([], [])
         self.problems: list[str] = []
         self.differences: dict[str, None] = {}
-        matched, left = saved.match(table)
+        matched, left = saved.match(table, strict)
         for entry in left:
             self.problems.append(f"{entry.name} is in the checkpoint but is not trained here")
             self.result.dropped.extend(_labels(entry.name, entry.state or ()))
 
         self.updates: list[dict[str, Any]] = []
+        self.names: list[list[str] | None] = []
         forms: list[Form] = []
         for values, group in zip(table.groups, table.param_groups, strict=True):
             sources = {
@@ -83,8 +93,10 @@ class _Load:
                 sources = {0: saved.groups[len(forms)]}
             usable = [source for source in sources.values() if self._same_rule(values, source)]
             self.updates.append(self._values(values, usable) if hyperparameters and usable else {})
+            self.names.append(self._names(values, group, matched))
             merged = {**values.declared, **group, **self.updates[-1]}
             forms.append(values.form_for(values.checked(merged, values.definition.__name__)))
+        self.starts_late = table.like_torch and like_torch.starts_late(forms)
         self.traces, self.signatures = table.trace(table.groups, forms)
         self.store = StateStore(self.traces, table.settings, 0)
         # While nobody else has the present state tensors, they take the saved values. Until
@@ -94,22 +106,35 @@ class _Load:
             param: self._state(param, signature, matched.get(param))
             for param, signature in zip(table.params, self.signatures, strict=True)
         }
+        self.others = copy.deepcopy(saved.others)
         self.progress = self._progress(saved.progress)
 
     def commit(self) -> None:
         table = self.table
         vars(table.progress).update(vars(self.progress))
-        for values, group, update in zip(
-            table.groups, table.param_groups, self.updates, strict=True
+        for values, group, update, names in zip(
+            table.groups, table.param_groups, self.updates, self.names, strict=True
         ):
+            if table.like_torch and update:
+                # In torch the saved group replaces this one, and with it a scheduler's keys.
+                for key in group.keys() - update.keys() - _STRUCTURE - values.declared.keys():
+                    if key not in like_torch.FLAGS:
+                        del group[key]
             group.update(update)
+            group |= {} if names is None else {"param_names": names}
             values.written = {name: update.get(name, old) for name, old in values.written.items()}
             values.read(group)
         for (param, key), writes in self.writes.items():
             if key in self.states[param]:
                 fill(writes)
         for param, state in self.states.items():
-            table.state[param.tensor] = state
+            table.state.pop(param.tensor, None)
+            if state:
+                table.state[param.tensor] = Entries(state)
+        if table.like_torch:
+            for key in [key for key in table.state if not isinstance(key, torch.Tensor)]:
+                del table.state[key]
+        table.state.update(self.others)
         table.rebuild((self.traces, self.signatures))
 
     def _same_rule(self, values: Group, source: Mapping[str, Any]) -> bool:
@@ -120,22 +145,37 @@ class _Load:
             theirs = name if not own or own & source.keys() else "another rule"
             coupled = source.get("decoupled_weight_decay") is False and source.get("weight_decay")
             theirs = "adam" if theirs == "adamw" and coupled else theirs
+        if self.table.like_torch and {theirs, name} == {"adam", "adamw"}:
+            # In torch the two are one class, with a switch in the group.
+            return True
         problem = f"it was saved by {theirs}, where this recipe has {name}"
         if theirs != name and problem not in self.problems:
             self.problems.append(problem)
         return bool(theirs == name)
 
+    def _names(
+        self, values: Group, group: Mapping[str, Any], matched: Mapping[TrainedParam, Entry]
+    ) -> list[str] | None:
+        """The saved names of a group that has none of its own. torch keeps them."""
+        if self.table.named or not values.params or values.params[0] not in matched:
+            return None
+        names = matched[values.params[0]].group.get("param_names")
+        return list(names) if is_sequence(names) and len(names) == len(group["params"]) else None
+
     def _values(self, values: Group, sources: list[Mapping[str, Any]]) -> dict[str, Any]:
         """What a group takes from the saved groups that its parameters were in."""
         name, ours, first = values.definition.__name__, values.record()["declared"], sources[0]
+        update = {key: plain(value) for key, value in first.items() if key not in _STRUCTURE}
+        switch = {}
+        if self.table.like_torch and "adamw" in (name, first.get(RULE, {}).get("name")):
+            switch = {"decoupled_weight_decay": True}
+        update |= switch
         for source in sources:
-            values.checked({**values.declared, **values.written, **source}, name)
-        update = {
-            key: copy.deepcopy(value) for key, value in first.items() if key not in _STRUCTURE
-        }
+            values.checked({**values.declared, **values.written, **source, **switch}, name)
         for key in values.scheduled:
             update.pop(SCHEDULER_TRACES.get(key, ""), None)
-        for key in (key for key in ours if key in first and key not in values.scheduled):
+        ignored = [*values.scheduled, *["lr_scale"] * self.table.like_torch]
+        for key in (key for key in ours if key in first and key not in ignored):
             value = plainly(first[key])
             if any(plainly(source.get(key, value)) != value for source in sources):
                 self.problems.append(
@@ -149,7 +189,32 @@ class _Load:
     def _state(
         self, param: TrainedParam, signature: Signature, entry: Entry | None
     ) -> dict[str, Any]:
-        saved = {k: v for k, v in ((entry and entry.state) or {}).items() if v is not None}
+        saved = dict((entry and entry.state) or {})
+        own = {state.key for state in self.traces.states[signature]}
+        others = {
+            key: _moved(saved.pop(key), param.tensor)
+            for key in list(saved)
+            if key not in own and self._is_other_codes(key, param)
+        }
+        if self.table.like_torch and saved and "step" in own:
+            like_torch.count_by_buffer(saved, own)
+        saved = {key: value for key, value in saved.items() if value is not None}
+        return self._own_state(param, signature, entry, saved) | others
+
+    def _is_other_codes(self, key: Any, param: TrainedParam) -> bool:
+        """Whether it is state that no program uses, but that must be kept, such as a wrapper's."""
+        if not self.table.like_torch:
+            return key in self.saved.other_keys
+        rule = self.table.groups[param.group].definition
+        taken = {state.key for state in rule.states(param.tensor.ndim)} if not self.foreign else ()
+        rests = (rest for rest, _ in codecs.RESTS.values())
+        return not (key in taken or key in rests or codecs.is_blocked(key))
+
+    def _own_state(
+        self, param: TrainedParam, signature: Signature, entry: Entry | None, saved: dict[str, Any]
+    ) -> dict[str, Any]:
+        if entry is None and not param.source.can_be_trained:
+            return {}
         if entry is None:
             self.problems.append(f"{param.name} is not in the checkpoint")
             if not param.tensor.requires_grad:
@@ -218,7 +283,8 @@ class _Load:
         self, param: TrainedParam, signature: Signature, loaded: dict[str, Any]
     ) -> dict[str, Any]:
         """Allocates the rest now, so that `commit` has nothing left that could fail."""
-        if not (loaded or param.tensor.requires_grad):
+        waits = self.starts_late or torch.nn.parameter.is_lazy(param.tensor)
+        if not loaded and (waits or not param.tensor.requires_grad):
             return loaded
         format = self.store.format_of(param, signature)
         if missing := [k for k in format.specs if k not in loaded and not codecs.is_blocked(k)]:
@@ -235,8 +301,10 @@ class _Load:
             if not isinstance(source[key], kinds):
                 raise RecipeError(f"{key} of {param.name} is not a tensor with values")
             # Trainers load what they have just saved; that needs no copy.
-            fresh = any(value is not param.state.get(name) for name, value in source.items())
-            return self._fitted(param, format, key, source, copy=fresh)
+            if all(is_alias(value, param.state.get(name)) for name, value in source.items()):
+                own = {name: param.state[name] for name in source}
+                return self._fitted(param, format, key, own, copy=False)
+            return self._fitted(param, format, key, source, copy=True)
         except RecipeError as error:
             self.problems.append(str(error))
             return {}
@@ -256,11 +324,31 @@ class _Load:
         # torch counts only for each parameter, and may have gone on from a checkpoint of ours.
         steps = [int(state.get("step", 0)) for state in self.states.values()]
         progress = replace(progress, updates=max(progress.updates, *steps, 0))
-        if settings.dynamic is None or not progress.loss_scale:
+        if settings.dynamic is None or not _had_loss_scale(progress, settings.dynamic):
             progress = replace(progress, loss_scale=settings.first_scale)
         if self.table.recipe.holder is None:
             progress = replace(progress, held_calls=0, held_weight=0.0)
         return progress
+
+
+def _had_loss_scale(saved: Progress, dynamic: DynamicScale) -> bool:
+    """A run without a loss scale saves a scale of 1. A dynamic one gets there only by skips."""
+    if saved.loss_scale != 1 or saved.clean_steps:
+        return bool(saved.loss_scale)
+    fell = dynamic.init_scale * dynamic.backoff_factor**saved.skips
+    # With no clean step counted, the last step was a skip or one at which the scale grew.
+    return fell <= 1 if saved.skips_in_a_row else fell * dynamic.growth_factor <= 1
+
+
+def _moved(value: Any, weight: torch.Tensor) -> Any:
+    """A copy of other code's state, with its tensors on the weight's device."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().to(weight.device, copy=True)
+    if type(value) is dict:
+        return {key: _moved(item, weight) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_moved(item, weight) for item in value)
+    return copy.deepcopy(value)
 
 
 def _refuse_cast_codes(param: TrainedParam, entry: Entry, saved: Mapping[str, Any]) -> None:

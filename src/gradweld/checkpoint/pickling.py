@@ -10,6 +10,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from gradweld.checkpoint import recipes
 from gradweld.distributed.collectives import Ranks
 from gradweld.distributed.topology import Topology
@@ -21,6 +23,7 @@ from gradweld.observe.stats import Stats
 from gradweld.params.groups import Group
 from gradweld.params.param import TrainedParam
 from gradweld.params.table import PROGRESS, ParamTable
+from gradweld.params.tracked import Entries
 from gradweld.recipe.parameters import Parameter
 from gradweld.recipe.resolve import Recipe
 from gradweld.settings import DynamicScale, Settings
@@ -118,10 +121,10 @@ def plain_monitor(monitor: Any, updates: int, spacing: int) -> dict[str, Any]:
     }
 
 
-def restore(saved: Mapping[str, Any]) -> Engine:
+def restore(saved: Mapping[str, Any], like_torch: bool) -> Engine:
     if saved["version"] > VERSION:
         raise CheckpointError("the optimizer was pickled by a newer gradweld. Upgrade gradweld")
-    engine = Engine(_table(saved))
+    engine = Engine(_table(saved, like_torch))
     engine.outcomes.report = Report(**saved["report"])
     engine.outcomes.warned = set(saved["warned"])
     engine.window.expects_weight = saved["expects_weight"]
@@ -140,7 +143,7 @@ def restore(saved: Mapping[str, Any]) -> Engine:
     return engine
 
 
-def _table(saved: Mapping[str, Any]) -> ParamTable:
+def _table(saved: Mapping[str, Any], like_torch: bool) -> ParamTable:
     settings, ranks = dict(saved["settings"]), saved["ranks"]
     if isinstance(settings["loss_scale"], dict):
         settings["loss_scale"] = DynamicScale(**settings["loss_scale"])
@@ -148,13 +151,13 @@ def _table(saved: Mapping[str, Any]) -> ParamTable:
     wrappers = Wrappers(ranks["ddp"], ranks["fsdp"])
     topology = Topology(tuple(ranks["given"]), wrappers, group, stages, *ranks["facts"])
     recipe = Recipe(recipes.entries(saved["recipe"]))
-    table = ParamTable(recipe, Settings(**settings), saved["model"], topology)
+    table = ParamTable(recipe, Settings(**settings), saved["model"], topology, like_torch)
 
     given = [Parameter(**plain) for plain in saved["parameters"]]
     groups: list[Group] = []
     params: list[tuple[TrainedParam, int | None]] = []
     for plain in saved["groups"]:
-        made = Group(plain["rule"], recipe.rules[plain["rule"]].definition, plain["declared"])
+        made = table.new_group(plain["rule"], plain["declared"])
         made.written, made.borrowed = plain["written"], plain["borrowed"]
         for source, chain, partner in plain["params"]:
             made.params.append(TrainedParam(len(params), given[source], chain, len(groups)))
@@ -162,10 +165,14 @@ def _table(saved: Mapping[str, Any]) -> ParamTable:
         groups.append(made)
     for param, partner in params:
         param.partner = None if partner is None else params[partner][0]
-    table.extend(groups, given, *([given[i] for i in saved[key]] for key in ("frozen", "idle")))
+    table.parameters = given
+    table.frozen, table.idle = ([given[i] for i in saved[key]] for key in ("frozen", "idle"))
 
     vars(table.progress).update(saved["progress"])
-    table.param_groups, table.state = saved["param_groups"], saved["state"]
+    table.param_groups = saved["param_groups"]
+    table.list_groups(groups)
+    for key, value in saved["state"].items():
+        table.state[key] = Entries(value) if isinstance(key, torch.Tensor) else value
     for live in table.param_groups:
         live[PROGRESS] = vars(table.progress)
     # Whatever was pickled beside the optimizer may hold its state tensors.

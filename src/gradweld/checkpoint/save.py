@@ -2,25 +2,73 @@
 
 from __future__ import annotations
 
-import copy
+import numbers
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+import torch
+
+from gradweld.params.like_torch import is_unused
+from gradweld.params.param import TrainedParam
 from gradweld.params.table import PROGRESS, RULE, ParamTable
 from gradweld.plan import codecs
+from gradweld.recipe.arguments import is_sequence
 
 
 def save(table: ParamTable) -> dict[str, Any]:
     table.state_is_shared = True
+    number_of = {param.tensor: param.number for param in table.params}
+    state = {p.number: _state(table, p) for p in table.params}
+    others = {k: v for k, v in table.state.items() if not isinstance(k, torch.Tensor)}
     groups = []
     for live, group in zip(table.param_groups, table.groups, strict=True):
-        saved = {key: copy.deepcopy(value) for key, value in live.items() if key != "params"}
-        saved |= {"params": [p.number for p in group.params], PROGRESS: dict(vars(table.progress))}
+        saved = {key: plain(value) for key, value in live.items() if key != "params"}
+        saved["params"] = [number_of[tensor] for tensor in live["params"]]
         coded = [param.name for param in group.params if any(map(codecs.is_blocked, param.state))]
-        groups.append(saved | {RULE: group.record() | {"int8": coded}})
-    # Tensors are shared with the optimizer, as in torch. Counters are views, so are copied.
-    counters = table.store.rows
-    state = {
-        param.number: {k: v.clone() if k in counters else v for k, v in param.state.items()}
-        for param in table.params
-    }
-    return {"state": state, "param_groups": groups}
+        keys = [key for param in group.params for key in _other_keys(table, param)]
+        rare = {
+            "released": [param.name for param in group.params if param.source.released],
+            "other_keys": list(dict.fromkeys([*others, *keys])),
+        }
+        # A distributed checkpoint must hold every key of the dict that it is loaded into, so keys
+        # that older checkpoints lack are left out unless they say something.
+        record = group.record() | {"int8": coded} | {k: v for k, v in rare.items() if v}
+        groups.append(saved | {PROGRESS: dict(vars(table.progress)), RULE: record})
+    return {"state": others | state, "param_groups": groups}
+
+
+def plain(value: Any) -> Any:
+    """A copy in built-in types and tensors, as `weights_only=True` needs. Objects stay shared."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone()
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {plain(key): plain(item) for key, item in value.items()}
+    if is_sequence(value):
+        return (tuple if isinstance(value, tuple) else list)(map(plain, value))
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    return value
+
+
+def _state(table: ParamTable, param: TrainedParam) -> dict[str, Any]:
+    """Its tensors are shared with the optimizer, as in torch. So are a drop-in's counters."""
+    saved, unused = dict(param.state), is_unused(param.state)
+    for key in table.state_keys.intersection(saved) if param.format is not None else ():
+        if key in table.store.rows:
+            saved[key] = saved[key] if table.like_torch and not unused else saved[key].clone()
+        elif unused:
+            saved[key] = table.lent.lend(param, key)
+    return saved
+
+
+def _other_keys(table: ParamTable, param: TrainedParam) -> list[Any]:
+    """The keys in its state that other code has put there, such as a wrapper."""
+    if table.state_keys.issuperset(param.state):
+        return []
+    # A momentum that was set to 0 leaves its buffer behind.
+    idle = {state.key for state in table.groups[param.group].definition.states(param.tensor.ndim)}
+    own = table.state_keys | idle
+    return [key for key in param.state if key not in own and not codecs.is_blocked(key)]

@@ -12,6 +12,7 @@ import torch
 from gradweld.execute.executor import Executor
 from gradweld.observe.report import Report
 from gradweld.observe.stats import COLUMNS, Stats
+from gradweld.params.param import TrainedParam
 from gradweld.params.table import ParamTable
 from gradweld.recipe.transform import Arguments
 from gradweld.tensors import dtensor
@@ -35,7 +36,7 @@ class Monitor:
         self.updates = 0
         self.spacing = 1
         # The monitored parameters, in the model's order.
-        self._known = 0
+        self._known: list[TrainedParam] = []
         self._names: tuple[str, ...] = ()
         self._numbers: list[int] = []
         self._noted: dict[str, Any] = {}
@@ -80,12 +81,12 @@ class Monitor:
 
     def record(self, report: Report, executors: Sequence[Executor]) -> None:
         params = self._table.params
-        if self._known != len(params):
+        if self._known is not params:
             order = {parameter: i for i, parameter in enumerate(self._table.parameters)}
             watched = [param for param in params if self._position in param.chain]
             watched.sort(key=lambda param: order[param.source])
             self._names = tuple(param.name for param in watched)
-            self._numbers, self._known = [param.number for param in watched], len(params)
+            self._numbers, self._known = [param.number for param in watched], params
         figures = np.full((len(COLUMNS), len(params)), np.nan)
         for executor in executors:
             for (_, column), values in executor.reports.items():

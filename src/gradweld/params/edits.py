@@ -40,8 +40,6 @@ def follow_swaps(
     for param, tensor, entries in zip(params, tensors, states, strict=True):
         param.source.tensor = tensor
         state[tensor] = state.get(tensor) or entries
-    for group in groups:
-        group.tensors = [param.tensor for param in group.params]
 
 
 def refuse_replaced(model: torch.nn.Module, params: Iterable[TrainedParam]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 
 from gradweld.errors import RecipeError
 from gradweld.params.param import TrainedParam
+from gradweld.recipe.arguments import Argument, is_sequence
 from gradweld.recipe.chain import Form, form_of
 from gradweld.recipe.transform import Arguments, Definition, show
 
@@ -18,6 +20,8 @@ from gradweld.recipe.transform import Arguments, Definition, show
 SCHEDULER_TRACES = {"lr": "initial_lr", "betas": "max_momentum", "momentum": "max_momentum"}
 
 _UNSEEN = ...
+# A scheduler that ends at 0 may miss it by this much, as LinearLR does.
+_ROUNDING = 1e-12
 
 
 class TransformValues:
@@ -77,8 +81,13 @@ class TransformValues:
             name: self._checked(name, values[name], owner) for name in self.definition.arguments
         }
 
+    def argument(self, name: str) -> Argument:
+        return self.definition.arguments[name]
+
     def _checked(self, name: str, value: Any, owner: str) -> Any:
-        spec = self.definition.arguments[name]
+        spec = self.argument(name)
+        if isinstance(value, float) and -_ROUNDING < value < 0 and value not in (spec.range or ()):
+            value = 0.0
         checked = spec.checked(value, owner)
         if type(checked) is not float and spec.scheduled(checked):
             raise RecipeError(f"{owner}: a schedule for {name} belongs in the recipe")
@@ -143,23 +152,27 @@ class Group(TransformValues):
             self.written = self.at(updates)
             group.update(self.written)
 
-    def read(self, group: Mapping[str, Any]) -> None:
-        """Takes the values in the group, unless they are the very objects of the last time."""
-        if len(group) != len(self._read) or not all(map(operator.is_, group.values(), self._read)):
-            self._read = []
-            self.take({**self.declared, **self.written, **group})
-            if not any(value is _UNSEEN for value in self._last.values()):
-                self._read = list(group.values())
+    def read(self, group: Mapping[str, Any]) -> bool:
+        """Takes the values in the group. False if they are the very objects of the last time."""
+        if len(group) == len(self._read) and all(map(operator.is_, group.values(), self._read)):
+            return False
+        self._read = []
+        self.take({**self.declared, **self.written, **group})
+        if not any(value is _UNSEEN for value in self._last.values()):
+            self._read = list(group.values())
+        return True
 
 
 def plainly(value: Any) -> Any:
     """A group's value in a form that `==` can compare."""
-    if isinstance(value, tuple | list):
-        return tuple(map(plainly, value))
-    return value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        value = value.item() if math.prod(value.shape) == 1 else value.tolist()
+    return tuple(map(plainly, value)) if is_sequence(value) else value
 
 
 def _mutable(value: Any) -> bool:
-    if type(value) is tuple:
+    if isinstance(value, tuple):
         return any(map(_mutable, value))
-    return isinstance(value, torch.Tensor | list)
+    return type(value) is not float and (
+        isinstance(value, torch.Tensor | np.ndarray) or is_sequence(value)
+    )

@@ -7,6 +7,7 @@ Nothing here trusts that any of them is as the last step left it.
 from __future__ import annotations
 
 import functools
+import warnings
 import weakref
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -16,21 +17,23 @@ import torch
 
 from gradweld.distributed.topology import Topology
 from gradweld.errors import RecipeError
-from gradweld.lower import backends
-from gradweld.params import agreement
+from gradweld.params import agreement, like_torch, lr_scale
 from gradweld.params.groups import Group, TransformValues
+from gradweld.params.lent import Lent
 from gradweld.params.memory import Gradients, TensorTable
 from gradweld.params.param import TrainedParam
 from gradweld.params.progress import FORMAT, Progress
 from gradweld.params.state import StateStore
 from gradweld.params.traces import Traces
-from gradweld.params.tracked import Cache, Entries, States
-from gradweld.recipe import chain, parameters
+from gradweld.params.tracked import Cache, Entries, Polled, States
+from gradweld.plan import codecs
+from gradweld.recipe import chain
 from gradweld.recipe.chain import Form, Signature
-from gradweld.recipe.parameters import Parameter, Source
-from gradweld.recipe.resolve import Assignment, Recipe
+from gradweld.recipe.parameters import Parameter
+from gradweld.recipe.resolve import Recipe
+from gradweld.recipe.transform import Arguments
 from gradweld.settings import Settings
-from gradweld.tensors import checks, dtensor, overlap
+from gradweld.tensors import dtensor
 
 # The keys of a group that belong to gradweld.
 PROGRESS, RULE = "gradweld", "gradweld_rule"
@@ -41,10 +44,21 @@ class ParamTable:
     store: StateStore
     # The numbers of all transforms and groups. `TransformValues.places` says where each is.
     arguments: np.ndarray
+    # The keys of a parameter's state that programs use. Any others are other code's.
+    state_keys: set[str]
+    # See `like_torch.starts_late`.
+    starts_late: bool
 
     def __init__(
-        self, recipe: Recipe, settings: Settings, model: torch.nn.Module | None, topology: Topology
+        self,
+        recipe: Recipe,
+        settings: Settings,
+        model: torch.nn.Module | None,
+        topology: Topology,
+        like_torch: bool,
     ) -> None:
+        """`like_torch` says that it is a drop-in's, whose groups and state mean what torch's do."""
+        self.like_torch = like_torch
         self.recipe = recipe
         self.settings = settings
         self.model = model
@@ -52,9 +66,10 @@ class ParamTable:
         self.pipeline = agreement.Pipeline()
         self.progress = Progress(FORMAT, settings.first_scale)
         self.param_groups: list[dict[str, Any]] = []
-        self.state: Any = States(dict)
+        self.state: Any = States(Entries)
         # Other code has been given state tensors, so a load must not overwrite them.
         self.state_is_shared = False
+        self.lent = Lent()
         # In the order of `param_groups`.
         self.groups: list[Group] = []
         self.params: list[TrainedParam] = []
@@ -73,6 +88,9 @@ class ParamTable:
         self.cache = Cache()
         self._varying = [other for other in self.others.values() if other.varies]
         self._forms: list[Form] = []
+        self._on_edit = functools.partial(_clear, weakref.ref(self.cache))
+        # A group has changed since the last step; the warning about `lr_scale` was given.
+        self._edited = self._warned = False
 
     @property
     def named(self) -> bool:
@@ -96,14 +114,23 @@ class ParamTable:
         updates = self.progress.updates if advance else max(self.progress.updates - 1, 0)
         for other in self._varying:
             other.take({**other.declared, **other.at(updates)})
+        if advance and self.lent:
+            self.lent.leave()
         stale = self.cache.tensors is None or self.store.counters_moved()
+        stale = stale or (self.cache.polled is not None and self.cache.polled.changed())
         for group, values, form in zip(groups, live, self._forms, strict=True):
             if advance and (group.scheduled or group.borrowed):
                 group.advance(values, updates)
-            group.read(values)
+            if group.read(values):
+                self._edited = True
             stale = stale or group.form is not form
         if stale:
             self.rebuild()
+        if advance and self._edited and not self._warned:
+            self._edited = False
+            if problem := lr_scale.problem(groups, live, self.like_torch):
+                self._warned = True
+                warnings.warn(problem, stacklevel=2)
 
     def check_tensors(self, first: int, stop: int) -> None:
         """Follows changes in the memory of these parameters' weights and state."""
@@ -136,56 +163,24 @@ class ParamTable:
         if not fit or any(param.format is None for param in params):
             self._conform(params)
 
-    def add(self, sources: list[Source], ties: Sequence[tuple[str, ...]] = ()) -> None:
-        """Takes on more parameters. If it raises, it has changed nothing."""
-        new = [parameter for source in sources for parameter in source.parameters]
-        agreement.add_aliases(new, ties)
-        assignment, groups, traced = self.topology.together(lambda: self._resolve(sources, new))
-        if not self.parameters:
-            self.pipeline = agreement.agree(
-                self.topology,
-                self.recipe,
-                self.settings,
-                assignment.coverage,
-                groups,
-                traced[1],
-                ties,
-            )
-        self.extend(groups, new, assignment.frozen, assignment.idle)
-        for group, resolved in zip(groups, assignment.groups, strict=True):
-            live: dict[str, Any] = {"params": list(group.tensors)}
-            if self.named:
-                live["param_names"] = [param.name for param in group.params]
-            live |= group.initial() | resolved.extras
-            self.param_groups.append(live | {PROGRESS: vars(self.progress), RULE: group.record()})
-            if any("betas" in rule.arguments for rule in self.recipe.rules.values()):
-                group.borrow_betas(self.param_groups[-1])
-        # A pipeline's stages trace each other's programs too, which they have only just heard of.
-        self.rebuild(None if self.topology.pipelined else traced)
-        with torch.no_grad():
-            for param in (param for group in groups for param in group.params if param.state):
-                for position in param.chain:
-                    self.recipe.transforms[position].definition.begin(param.tensor, param.state)
-        for parameter in assignment.stopped:
-            parameter.tensor.requires_grad_(False)
+    def new_group(self, rule: int, declared: Arguments) -> Group:
+        kind = like_torch.TorchGroup if self.like_torch else Group
+        return kind(rule, self.recipe.rules[rule].definition, declared)
 
-    def extend(
-        self,
-        groups: list[Group],
-        given: list[Parameter],
-        frozen: list[Parameter],
-        idle: list[Parameter],
-    ) -> None:
-        """Lists parameters that are already resolved. `refresh` or `rebuild` must follow."""
-        self.groups += groups
-        for group in groups:
-            group.tensors = [param.tensor for param in group.params]
-            self.params += group.params
-            self.tensors += group.tensors
-        self._forms += [group.form for group in groups]
-        self.parameters += given
-        self.frozen += frozen
-        self.idle += idle
+    def list_groups(self, groups: list[Group]) -> None:
+        """Numbers the parameters of these groups, which are those of `param_groups`.
+
+        `refresh` or `rebuild` must follow.
+        """
+        self.groups, self.params = groups, []
+        for number, (group, live) in enumerate(zip(groups, self.param_groups, strict=True)):
+            group.tensors = list(live["params"])
+            for param in group.params:
+                param.number, param.group = len(self.params), number
+                self.params.append(param)
+        self.tensors[:] = [param.tensor for param in self.params]
+        self._forms = [group.form for group in groups]
+        self.cache.clear()
 
     def join(self, wrapped: torch.nn.Module) -> None:
         """Finds the ranks anew, from wrappers that a trainer put around the model."""
@@ -226,19 +221,13 @@ class ParamTable:
         self.traces, signatures = traced or self.trace(self.groups, self._forms)
         self.store = StateStore(self.traces, self.settings, len(self.params))
         self.sharded = any(map(dtensor.is_distributed, self.tensors))
-        if not isinstance(self.state, States):
-            self.state = States(dict, self.state)
-        self.state.changed = on_edit = functools.partial(_clear, weakref.ref(self.cache))
-        for param, signature in zip(self.params, signatures, strict=True):
-            entries = self.state.get(param.tensor, {})
-            if not isinstance(entries, Entries):
-                if not isinstance(entries, Mapping):
-                    raise RecipeError(f"the state of {param.name} must be a dict; got {entries!r}")
-                self.state[param.tensor] = entries = Entries(entries)
-            entries.changed = on_edit
-            param.signature, param.state = signature, entries
+        self.starts_late = self.like_torch and like_torch.starts_late(self._forms)
+        keys = {state.key for states in self.traces.states.values() for state in states}
+        keys |= {*map(codecs.scale_key, keys), *(key for key, _ in codecs.RESTS.values())}
+        self.state_keys = keys
+        self._watch_state(signatures)
         self._publish_arguments()
-        self._conform(needed=[p for p in self.params if p.tensor.requires_grad or p.state])
+        self._conform(needed=list(filter(self._wants_state, self.params)))
 
     def initial(self, param: TrainedParam, signature: Signature) -> dict[str, Any]:
         """The values of the state that does not start at zero."""
@@ -264,6 +253,8 @@ class ParamTable:
         A parameter that fails is left out of steps. It raises only if it is `needed`, or if it has
         an accumulator, and so may be updated without a gradient.
         """
+        if self.like_torch and any(p.tensor.ndim != p.signature.ndim for p in self.params):
+            self.rebuild()
         self.cache.clear()
         needed = set(needed)
         for param in self.params:
@@ -271,9 +262,12 @@ class ParamTable:
         # State that is made in inference mode could never be written outside it.
         with torch.inference_mode(False):
             for param in self.params:
-                if not (param in needed or param.state or param.tensor.requires_grad):
+                if not (param in needed or self._wants_state(param)):
                     continue
+                dict.__setitem__(self.state, param.tensor, param.state)
                 try:
+                    if self.like_torch and param.state:
+                        self._drop_unused(param)
                     for each in param.partner, param:
                         if each is not None and each.format is None:
                             self.store.conform(each, self.initial)
@@ -281,63 +275,53 @@ class ParamTable:
                     if param in needed or self.recipe.holder in param.chain:
                         raise
         self.cache.tensors = tensors = TensorTable(self.params)
+        self._poll_plain_dicts()
         return tensors
 
-    def _resolve(
-        self, sources: list[Source], new: list[Parameter]
-    ) -> tuple[Assignment, list[Group], tuple[Traces, list[Signature]]]:
-        if not new and not self.parameters and not self.topology.pipelined:
-            raise RecipeError("the optimizer got no parameters")
-        known = {id(parameter.tensor): parameter.name for parameter in self.parameters}
-        for parameter in (p for p in new if id(p.tensor) in known):
-            raise RecipeError(f"{known[id(parameter.tensor)]} is already in the optimizer")
-        parameters.check_names(self.parameters + new)
-        assignment = self.recipe.assign(sources)
-        if assignment.stopped and self.topology.wrappers.ddp:
-            raise RecipeError(
-                "freeze(stop_gradient=True) under DDP would leave it waiting for gradients that "
-                "never come. Turn requires_grad off before wrapping, or drop stop_gradient"
-            )
-        groups = self._new_groups(assignment)
-        everyone = self.groups + groups
-        self._check([p for group in everyone for p in group.params if p.tensor.requires_grad])
-        return assignment, groups, self.trace(everyone, [group.form for group in everyone])
+    def _wants_state(self, param: TrainedParam) -> bool:
+        """Whether it gets its state now, and not with its first gradient."""
+        if self.like_torch and torch.nn.parameter.is_lazy(param.tensor):
+            return False
+        if param.tensor.requires_grad and not self.starts_late:
+            return True
+        return not self.state_keys.isdisjoint(param.state)
 
-    def _new_groups(self, assignment: Assignment) -> list[Group]:
-        groups: list[Group] = []
-        params: dict[Parameter, TrainedParam] = {}
-        for number, resolved in enumerate(assignment.groups, len(self.groups)):
-            group = Group(
-                resolved.rule, self.recipe.rules[resolved.rule].definition, resolved.values
-            )
-            for member in resolved.members:
-                count = len(self.params) + len(params)
-                params[member.parameter] = TrainedParam(
-                    count, member.parameter, member.chain, number
-                )
-                group.params.append(params[member.parameter])
-            groups.append(group)
-        for member in (m for resolved in assignment.groups for m in resolved.members if m.partner):
-            if member.partner not in params:
-                assert member.partner is not None
-                names = member.parameter.name, member.partner.name
-                raise RecipeError(f"{names[0]} is paired with {names[1]}, which is frozen")
-            params[member.parameter].partner = params[member.partner]
-        return groups
+    def _watch_state(self, signatures: Sequence[Signature]) -> None:
+        """Gives each parameter its dict in `state`, and arranges to hear of edits."""
+        state, on_edit = self.state, self._on_edit
+        if isinstance(state, States):
+            state.changed = on_edit
+        for param, signature in zip(self.params, signatures, strict=True):
+            entries = state.get(param.tensor)
+            if param.tensor not in state:
+                entries = Entries()
+                if not self.like_torch:
+                    dict.__setitem__(state, param.tensor, entries)
+            elif type(entries) not in (Entries, dict):
+                if not isinstance(entries, Mapping):
+                    raise RecipeError(f"the state of {param.name} must be a dict; got {entries!r}")
+                state[param.tensor] = entries = Entries(entries)
+            if isinstance(entries, Entries):
+                # Another optimizer may have had it until now.
+                entries.changed()
+                entries.changed, entries.watched = on_edit, self.state_keys
+            param.signature, param.state = signature, entries
+            if self.like_torch and entries:
+                like_torch.count_by_buffer(entries, [s.key for s in self.traces.states[signature]])
 
-    def _check(self, params: Sequence[TrainedParam]) -> None:
-        weights = dtensor.locals_of([param.tensor for param in params])
-        for param, weight in zip(params, weights, strict=True):
-            checks.check_trainable(weight, param.name)
-            if weight is not param.tensor:
-                dtensor.shard_of(param.tensor, param.name)
-            if not param.tensor.is_leaf:
-                raise RecipeError(f"{param.name} is not a leaf tensor, so it gets no gradient")
-        for device, param in {
-            w.device: p for w, p in zip(weights[::-1], params[::-1], strict=True)
-        }.items():
-            backends.choose(self.settings.backend, device, param.name)
-        overlap.Written(weights, lambda i: params[i].name).check()
+    def _drop_unused(self, param: TrainedParam) -> None:
+        """torch makes state on the first step, and so in the shape that the weight has by then."""
+        if like_torch.is_unused(param.state):
+            for key, spec in self.store.format_of(param, param.signature).specs.items():
+                if getattr(param.state.get(key), "shape", None) not in (None, spec.placement.shape):
+                    for own in self.state_keys:
+                        param.state.pop(own, None)
+
+    def _poll_plain_dicts(self) -> None:
+        keys = self.state_keys
+        dicts: list[Any] = [(p.state, keys) for p in self.params if type(p.state) is dict]
+        dicts += [] if isinstance(self.state, States) else [(self.state, self.tensors)]
+        self.cache.polled = Polled(dicts) if dicts else None
 
 
 def _clear(cache: weakref.ref[Cache]) -> None:

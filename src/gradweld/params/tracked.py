@@ -2,32 +2,29 @@
 
 from __future__ import annotations
 
+import operator
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-_MUTATORS = (
-    "__setitem__",
-    "__delitem__",
-    "__ior__",
-    "clear",
-    "pop",
-    "popitem",
-    "setdefault",
-    "update",
-)
+import torch
+
+_OF_ONE_KEY = "__setitem__", "__delitem__", "pop", "setdefault"
+_OF_ANY_KEY = "__ior__", "clear", "popitem", "update"
 
 
 def _reporting(cls: Any) -> Any:
-    def wrap(method: Callable[..., Any]) -> Callable[..., Any]:
+    def wrap(method: Callable[..., Any], keyed: bool) -> Callable[..., Any]:
         def mutate(self: Any, *args: Any, **kwargs: Any) -> Any:
-            self.changed()
+            # A wrapper such as SAM writes keys of its own on every step, which concern no program.
+            if not keyed or self.is_watched(args[0]):
+                self.changed()
             return method(self, *args, **kwargs)
 
         return mutate
 
-    for name in _MUTATORS:
-        setattr(cls, name, wrap(getattr(cls, name)))
+    for name in _OF_ONE_KEY + _OF_ANY_KEY:
+        setattr(cls, name, wrap(getattr(cls, name), name in _OF_ONE_KEY))
     return cls
 
 
@@ -40,6 +37,10 @@ class Entries(dict[str, Any]):
     """One parameter's state. A copy or a pickle of it is a plain dict."""
 
     changed: Callable[[], None] = staticmethod(_do_nothing)
+    watched: Collection[str] = ()
+
+    def is_watched(self, key: Any) -> bool:
+        return key in self.watched
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return dict, (), None, None, iter(self.items())
@@ -51,8 +52,22 @@ class States(defaultdict[Any, Any]):
 
     changed: Callable[[], None] = staticmethod(_do_nothing)
 
+    def is_watched(self, key: Any) -> bool:
+        return isinstance(key, torch.Tensor)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return defaultdict, (dict,), None, None, iter(self.items())
+
+
+class Polled:
+    """Plain dicts that other code has put in place of those above, and may go on editing."""
+
+    def __init__(self, dicts: Iterable[tuple[dict[Any, Any], Collection[Any]]]) -> None:
+        """Each dict comes with the keys that matter."""
+        self._seen = [(each.get, keys, list(map(each.get, keys))) for each, keys in dicts]
+
+    def changed(self) -> bool:
+        return not all(all(map(operator.is_, map(get, keys), old)) for get, keys, old in self._seen)
 
 
 class Cache:
@@ -63,14 +78,14 @@ class Cache:
     """
 
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
         # The `TensorTable`, and an executor for each kind of call.
         self.tensors: Any = None
         self.executors: dict[Any, Any] = {}
+        self.polled: Polled | None = None
         # The shardings of the last gradients, if each was that of its parameter.
         self.fitting_specs: list[Any] = []
         # Which parameters had a gradient in the last step, if not all of them had.
-        self.had_gradient = b""
-
-    def clear(self) -> None:
-        self.tensors, self.executors, self.fitting_specs = None, {}, []
         self.had_gradient = b""

@@ -7,7 +7,7 @@ import inspect
 import math
 import numbers
 import typing
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
@@ -92,10 +92,10 @@ class Argument:
             if self.choices is not None:
                 return self._choice(value)
             if isinstance(self.default, tuple | list):
-                if not isinstance(value, tuple | list) or len(value) != len(self.default):
+                if not is_sequence(value) or len(value) != len(self.default):
                     raise ValueError(f"{len(self.default)} values, such as {self.default}")
                 return tuple(map(self._single, value, self.default))
-            if isinstance(value, tuple | list) and not self._numeric(self.default):
+            if is_sequence(value) and not (_is_number(value) or self._numeric(self.default)):
                 return tuple(self._single(item, REQUIRED) for item in value)
             return self._single(value, self.default)
         except ValueError as wanted:
@@ -154,8 +154,11 @@ class Argument:
         return self.range is not None or self.whole or _is_number(default)
 
     def _single(self, value: Any, default: Any) -> Any:
+        if isinstance(value, np.ndarray) and value.size == 1:
+            value = value.item()
         if isinstance(default, bool):
-            if not isinstance(value, int | np.bool_) or value not in (0, 1):
+            value = value.item() if isinstance(value, torch.Tensor) and _is_number(value) else value
+            if not isinstance(value, numbers.Integral | np.bool_) or value not in (0, 1):
                 raise ValueError("True or False")
             return bool(value)
         if value is None or isinstance(value, bool | str):
@@ -174,6 +177,13 @@ class Argument:
         if isinstance(value, torch.Tensor):
             return value
         return int(value) if isinstance(value, numbers.Integral) else float(value)
+
+
+def is_sequence(value: Any) -> bool:
+    """Of any type but text, such as a config library's list or an array."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return value.ndim == 1
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
 
 
 def _is_number(value: Any) -> bool:

@@ -27,10 +27,19 @@ class Parameter:
     owners: list[type] = field(default_factory=list)
     # The names of its copies on other pipeline stages.
     aliases: list[str] = field(default_factory=list)
+    # If it is frozen, the options of the torch-style group that it came in.
+    options: dict[str, Any] | None = None
+    # The recipe freezes it, but it has been unfrozen since.
+    released: bool = False
 
     @property
     def all_names(self) -> list[str]:
         return self.names + self.aliases
+
+    @property
+    def can_be_trained(self) -> bool:
+        """False for a tensor of whole numbers, such as a quantised weight."""
+        return self.tensor.dtype.is_floating_point or self.tensor.dtype.is_complex
 
     def identity(self, seed: int) -> int:
         """Seeds its noise, alike on every copy of a tied weight."""
@@ -43,28 +52,30 @@ class Source:
 
     parameters: list[Parameter]
     options: dict[str, Any]
+    # The caller's dict, if there was one, and its names and tensors with any repeats.
+    group: dict[str, Any] | None = None
+    listed: list[tuple[str | None, torch.Tensor]] | None = None
 
 
 def collect(model: Any, first_number: int = 0) -> list[Source]:
     """Reads a module, a mapping, (name, tensor) pairs, tensors, or torch-style groups."""
-    groups: list[tuple[list[_Entry], dict[str, Any]]]
+    groups: list[tuple[Iterable[_Entry], Source]]
     if isinstance(model, nn.Module):
-        groups = [(list(_in_module(model, "")), {})]
+        groups = [(_in_module(model, ""), Source([], {}))]
     else:
         items: list[Any] = list(model.items()) if isinstance(model, Mapping) else _ordered(model)
-        if not (items and all(isinstance(item, dict) for item in items)):
-            items = [{"params": items}]
-        groups = [_read_group(item) for item in items]
-        cleaned = iter(clean([e[0] for entries, _ in groups for e in entries if e[0] is not None]))
+        if items and all(isinstance(item, Mapping) for item in items):
+            given = list(map(_read_group, items))
+        else:
+            given = [Source([], {}, listed=_read_tensors(items))]
+        cleaned = iter(clean([name for each in given for name, _ in each.listed or () if name]))
         groups = [
-            ([(name and next(cleaned), tensor, None) for name, tensor, _ in entries], options)
-            for entries, options in groups
+            ([(name and next(cleaned), tensor, None) for name, tensor in each.listed or ()], each)
+            for each in given
         ]
 
     seen: dict[int, tuple[Parameter, Source]] = {}
-    sources = []
-    for entries, options in groups:
-        sources.append(source := Source([], options))
+    for entries, source in groups:
         for name, tensor, owner in entries:
             if id(tensor) not in seen:
                 parameter = Parameter(tensor, name or f"#{first_number + len(seen)}")
@@ -75,8 +86,7 @@ def collect(model: Any, first_number: int = 0) -> list[Source]:
                 raise RecipeError(f"{parameter.name} appears in more than one parameter group")
             parameter.names += [name] if name and name not in parameter.names else []
             parameter.owners += [owner] if owner else []
-    check_names([parameter for parameter, _ in seen.values()])
-    return sources
+    return [source for _, source in groups]
 
 
 def check_names(parameters: Sequence[Parameter]) -> None:
@@ -142,7 +152,7 @@ def _ordered(items: Any) -> list[Any]:
     return list(items)
 
 
-def _read_group(group: Mapping[str, Any]) -> tuple[list[_Entry], dict[str, Any]]:
+def _read_group(group: Mapping[str, Any]) -> Source:
     options = dict(group)
     if "params" not in options:
         raise RecipeError('a parameter group needs the key "params"')
@@ -150,10 +160,14 @@ def _read_group(group: Mapping[str, Any]) -> tuple[list[_Entry], dict[str, Any]]
     items = [params] if isinstance(params, torch.Tensor) else _ordered(params)
     if "param_names" in options:
         items = list(zip(options.pop("param_names"), items, strict=True))
-    entries: list[_Entry] = []
+    return Source([], options, group if isinstance(group, dict) else None, _read_tensors(items))
+
+
+def _read_tensors(items: Iterable[Any]) -> list[tuple[str | None, torch.Tensor]]:
+    entries = []
     for item in items:
         name, tensor = item if isinstance(item, tuple) and len(item) == 2 else (None, item)
         if not isinstance(tensor, torch.Tensor) or not (name is None or isinstance(name, str)):
             raise RecipeError(f"only tensors can be trained; got {type(tensor).__name__}")
-        entries.append((name or None, tensor, None))
-    return entries, options
+        entries.append((name or None, tensor))
+    return entries

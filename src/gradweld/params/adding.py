@@ -1,0 +1,258 @@
+"""Giving a table more parameters to train. Whatever raises here has changed nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from gradweld.errors import RecipeError
+from gradweld.lower import backends
+from gradweld.params import agreement, like_torch
+from gradweld.params.groups import Group, plainly
+from gradweld.params.param import TrainedParam
+from gradweld.params.table import PROGRESS, RULE, ParamTable
+from gradweld.recipe import parameters
+from gradweld.recipe.arguments import nearest
+from gradweld.recipe.directives import Freeze, Override
+from gradweld.recipe.parameters import Parameter, Source
+from gradweld.recipe.resolve import Assignment, Recipe
+from gradweld.recipe.selectors import Selector
+from gradweld.tensors import checks, dtensor, overlap
+
+
+def add(table: ParamTable, sources: list[Source], ties: Sequence[tuple[str, ...]] = ()) -> None:
+    """Takes on parameters that the table does not know yet."""
+    new = [parameter for source in sources for parameter in source.parameters]
+    first = not (table.parameters or table.groups)
+    agreement.add_aliases(new, ties)
+
+    def resolved() -> Any:
+        _check_new(table, sources, new)
+        assignment = assign(table, sources)
+        if assignment.stopped and table.topology.wrappers.ddp:
+            raise RecipeError(
+                "freeze(stop_gradient=True) under DDP would leave it waiting for gradients that "
+                "never come. Turn requires_grad off before wrapping, or drop stop_gradient"
+            )
+        groups = groups_of(table, assignment)
+        everyone = table.groups + groups
+        check(table, everyone)
+        return assignment, groups, table.trace(everyone, [group.form for group in everyone])
+
+    assignment, groups, traced = table.topology.together(resolved)
+    if first:
+        table.pipeline = agreement.agree(
+            table.topology,
+            table.recipe,
+            table.settings,
+            assignment.coverage,
+            groups,
+            traced[1],
+            ties,
+        )
+    table.parameters += new
+    table.frozen += assignment.frozen
+    table.idle += assignment.idle
+    for number, group in enumerate(groups):
+        live = _live(table, group, assignment.groups[number].extras)
+        if table.like_torch:
+            live = like_torch.as_given(sources[number], group, live)
+        table.param_groups.append(live)
+    table.list_groups(table.groups + groups)
+    # A pipeline's stages trace each other's programs too, which they have only just heard of.
+    table.rebuild(None if table.topology.pipelined else traced)
+    begin(table, [param for group in groups for param in group.params])
+    frozen = set(assignment.frozen)
+    for source in (source for source in sources if frozen and source.options):
+        for parameter in frozen.intersection(source.parameters):
+            parameter.options = source.options
+    for parameter in assignment.stopped:
+        parameter.tensor.requires_grad_(False)
+
+
+def add_group(table: ParamTable, source: Source) -> None:
+    """Adds new parameters, or unfreezes ones that the recipe has frozen."""
+    frozen = {parameter.tensor: parameter for parameter in table.frozen}
+    if source.parameters and all(parameter.tensor in frozen for parameter in source.parameters):
+        batch = [frozen[parameter.tensor] for parameter in source.parameters]
+        with releasing(table, [(batch, source.options)]) as params:
+            begin(table, params)
+    else:
+        add(table, [source])
+
+
+def unfreeze(table: ParamTable, on: Selector, values: dict[str, Any]) -> None:
+    batch = [parameter for parameter in table.frozen if on.matches(parameter)]
+    if not batch:
+        hint = nearest(repr(on), [parameter.name for parameter in table.frozen])
+        raise RecipeError(
+            f"unfreeze: {on!r} selects no parameter that gw.freeze has frozen"
+            + (hint and f". The nearest are {hint}")
+        )
+    known = {name for rule in table.recipe.rules.values() for name in rule.arguments}
+    for key in values.keys() - known:
+        raise RecipeError(f"unfreeze: no rule has {key!r}. The nearest are {nearest(key, known)}")
+    with releasing(table, [(batch, values or None)]) as params:
+        begin(table, params)
+
+
+@contextmanager
+def releasing(
+    table: ParamTable, batches: Sequence[tuple[Sequence[Parameter], dict[str, Any] | None]]
+) -> Iterator[list[TrainedParam]]:
+    """Trains frozen parameters from now on. If the block raises, they are frozen again.
+
+    A batch with options gets groups of its own. One without joins the groups that it would have
+    been in, so that schedulers reach it.
+    """
+    members = [(group, list(group.params)) for group in table.groups]
+    listed = [(live, live["params"][:], live.get("param_names")) for live in table.param_groups]
+    frozen, idle = table.frozen[:], table.idle[:]
+    chosen = [parameter for batch, _ in batches for parameter in batch]
+    stopped = [p.tensor for p in chosen if not p.tensor.requires_grad and p.can_be_trained]
+
+    def release() -> None:
+        if stopped and table.topology.wrappers.ddp:
+            raise RecipeError(
+                "DDP never averages the gradient of a parameter that needed none when it was "
+                "wrapped. Leave requires_grad on, and use gw.freeze alone"
+            )
+        for tensor in stopped:
+            tensor.requires_grad_(True)
+        for batch, options in batches:
+            _release(table, batch, options)
+        check(table, table.groups)
+        table.rebuild()
+
+    try:
+        table.topology.together(release)
+        new = set(chosen)
+        yield [param for param in table.params if param.source in new]
+    except BaseException:
+        for tensor in stopped:
+            tensor.requires_grad_(False)
+        for group, params in members:
+            group.params = params
+        for live, tensors, names in listed:
+            live["params"][:] = tensors
+            live |= {} if names is None else {"param_names": names}
+        for parameter in chosen:
+            parameter.released = False
+            table.state.pop(parameter.tensor, None)
+        del table.param_groups[len(listed) :]
+        table.frozen, table.idle = frozen, idle
+        table.list_groups([group for group, _ in members])
+        table.rebuild()
+        raise
+
+
+def begin(table: ParamTable, params: Sequence[TrainedParam]) -> None:
+    """Lets transforms change the weights of parameters that they have just taken on."""
+    with torch.no_grad():
+        for param in (param for param in params if param.format is not None):
+            for position in param.chain:
+                table.recipe.transforms[position].definition.begin(param.tensor, param.state)
+
+
+def assign(table: ParamTable, sources: Sequence[Source]) -> Assignment:
+    if table.like_torch:
+        return like_torch.assign(table.recipe, sources)
+    return table.recipe.assign(sources)
+
+
+def groups_of(table: ParamTable, assignment: Assignment) -> list[Group]:
+    groups: list[Group] = []
+    params: dict[Parameter, TrainedParam] = {}
+    for resolved in assignment.groups:
+        groups.append(group := table.new_group(resolved.rule, resolved.values))
+        for member in resolved.members:
+            number = len(table.params) + len(params)
+            param = TrainedParam(number, member.parameter, member.chain, len(groups) - 1)
+            params[member.parameter] = param
+            group.params.append(param)
+    for member in (member for resolved in assignment.groups for member in resolved.members):
+        if member.partner is not None:
+            if member.partner not in params:
+                names = member.parameter.name, member.partner.name
+                raise RecipeError(f"{names[0]} is paired with {names[1]}, which is frozen")
+            params[member.parameter].partner = params[member.partner]
+    return groups
+
+
+def check(table: ParamTable, groups: Sequence[Group]) -> None:
+    """Refuses weights that cannot be trained."""
+    params = [param for group in groups for param in group.params if param.tensor.requires_grad]
+    if table.like_torch:
+        params = [param for param in params if not torch.nn.parameter.is_lazy(param.tensor)]
+    weights = dtensor.locals_of([param.tensor for param in params])
+    for param, weight in zip(params, weights, strict=True):
+        checks.check_trainable(weight, param.name)
+        if weight is not param.tensor:
+            dtensor.shard_of(param.tensor, param.name)
+        if not (param.tensor.is_leaf or param.tensor.retains_grad):
+            raise RecipeError(f"{param.name} is not a leaf tensor, so it gets no gradient")
+    devices = {w.device: p for w, p in zip(weights[::-1], params[::-1], strict=True)}
+    for device, param in devices.items():
+        backends.choose(table.settings.backend, device, param.name)
+    overlap.Written(weights, lambda i: params[i].name).check()
+
+
+def _check_new(table: ParamTable, sources: Sequence[Source], new: Sequence[Parameter]) -> None:
+    if not (new or table.parameters or table.topology.pipelined):
+        if not (table.like_torch and sources[0].group is not None):
+            raise RecipeError("the optimizer got no parameters")
+    known = {id(parameter.tensor): parameter.name for parameter in table.parameters}
+    for parameter in (p for p in new if id(p.tensor) in known):
+        raise RecipeError(f"{known[id(parameter.tensor)]} is already in the optimizer")
+    if table.like_torch:
+        like_torch.rename_clashes(table.parameters, new)
+    parameters.check_names([*table.parameters, *new])
+
+
+def _live(table: ParamTable, group: Group, extras: dict[str, Any]) -> dict[str, Any]:
+    """The group's entry in `param_groups`."""
+    live = _members(table, group) | group.initial() | extras
+    live |= {PROGRESS: vars(table.progress), RULE: group.record()}
+    if any("betas" in rule.arguments for rule in table.recipe.rules.values()):
+        group.borrow_betas(live)
+    return live
+
+
+def _members(table: ParamTable, group: Group) -> dict[str, Any]:
+    names = {"param_names": [param.name for param in group.params]} if table.named else {}
+    return {"params": [param.tensor for param in group.params], **names}
+
+
+def _release(table: ParamTable, batch: Sequence[Parameter], options: dict[str, Any] | None) -> None:
+    # Entries that do nothing stand in for the freezes, so that the others keep their positions.
+    entries = [Override(e.on, {}) if isinstance(e, Freeze) else e for e in table.recipe.entries]
+    sources: dict[int, Source] = {}
+    for parameter in batch:
+        given = (parameter.options or {}) | (options or {})
+        sources.setdefault(id(parameter.options), Source([], given)).parameters.append(parameter)
+    assignment = Recipe(entries).assign(list(sources.values()))
+    order = {parameter: place for place, parameter in enumerate(table.parameters)}
+    groups = list(table.groups)
+    for new, resolved in zip(groups_of(table, assignment), assignment.groups, strict=True):
+        alike = (i for i, old in enumerate(groups) if options is None and _declared_alike(old, new))
+        if (number := next(alike, None)) is None:
+            groups.append(new)
+            table.param_groups.append(_live(table, new, resolved.extras))
+        else:
+            group = groups[number]
+            group.params = sorted(group.params + new.params, key=lambda p: order[p.source])
+            table.param_groups[number].update(_members(table, group))
+    for parameter in batch:
+        parameter.released = True
+    table.frozen = [parameter for parameter in table.frozen if not parameter.released]
+    table.idle = table.idle + assignment.idle
+    table.list_groups(groups)
+
+
+def _declared_alike(a: Group, b: Group) -> bool:
+    return a.position == b.position and all(
+        plainly(value) == plainly(b.declared[name]) for name, value in a.declared.items()
+    )

@@ -1,0 +1,147 @@
+"""Where the groups and the state of a drop-in follow `torch.optim`, and not a recipe's rules."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from gradweld.errors import RecipeError
+from gradweld.params.groups import Group, plainly
+from gradweld.recipe import resolve
+from gradweld.recipe.arguments import Argument, Range
+from gradweld.recipe.chain import Form
+from gradweld.recipe.parameters import Parameter, Source
+from gradweld.recipe.transform import Arguments, Definition
+from gradweld.tensors import dtensor
+
+# Keys of torch's groups that need not be arguments of the rule.
+FLAGS = "foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay"
+
+_BUFFER = "momentum_buffer"
+
+
+class TorchGroup(Group):
+    """torch checks a constructor's arguments, but takes a group's values as they are."""
+
+    def __init__(self, position: int, definition: Definition, declared: Arguments) -> None:
+        self._specs = _unbounded(definition)
+        values = {
+            name: spec.checked(declared[name], "a parameter group")
+            for name, spec in self._specs.items()
+            if name != "lr_scale"
+        }
+        super().__init__(position, definition, {**declared, **values, "lr_scale": 1.0})
+
+    def take(self, values: Arguments) -> None:
+        super().take(self._as_torch_reads(values))
+
+    def checked(self, values: Arguments, owner: str) -> dict[str, Any]:
+        return super().checked(self._as_torch_reads(values), owner)
+
+    def argument(self, name: str) -> Argument:
+        return self._specs[name]
+
+    def _as_torch_reads(self, values: Arguments) -> Arguments:
+        read = {**values, "lr_scale": 1.0}
+        for name in (name for name in self._specs if read[name] is None):
+            read[name] = False if isinstance(self._specs[name].default, bool) else None
+        if "nesterov" in read and "dampening" in read and not read["momentum"]:
+            read["nesterov"] = False
+        if "centered" in read and read["momentum"] < 0:
+            read["momentum"] = 0.0
+        if "decoupled_weight_decay" not in self._specs:
+            if not read.get("decoupled_weight_decay", True) and "amsgrad" in read:
+                raise RecipeError(
+                    "AdamW's decoupled_weight_decay cannot be turned off. Use gw.optim.Adam, "
+                    "whose groups can have it either way"
+                )
+        return read
+
+
+@functools.cache
+def _unbounded(definition: Definition) -> dict[str, Argument]:
+    """Its arguments without their ranges. A beta of 1 divides by zero, and so stays refused."""
+    return {
+        name: dataclasses.replace(spec, range=Range(high=1 if name == "betas" else float("inf")))
+        if spec.range is not None and not spec.whole
+        else spec
+        for name, spec in definition.arguments.items()
+    }
+
+
+def assign(recipe: resolve.Recipe, sources: Sequence[Source]) -> resolve.Assignment:
+    """One group for each source, with all its tensors, even if it is empty or cannot be trained."""
+    ((position, rule),) = recipe.rules.items()
+    # This refuses what the rule cannot take, such as a vector under Muon.
+    result = recipe.assign([Source([p for s in sources for p in s.parameters], {})])
+    result.coverage.found |= {(position,), (position, "acts")}
+    result.idle, result.groups = [], []
+    for source in sources:
+        values = {name: source.options.get(name, old) for name, old in rule.arguments.items()}
+        members = [resolve.Member(parameter, (position,)) for parameter in source.parameters]
+        result.groups.append(resolve.Group(position, values, dict(source.options), members))
+    return result
+
+
+def rename_clashes(known: Sequence[Parameter], new: Sequence[Parameter]) -> None:
+    """torch lets two parameters have one name. Here the later one gets its number added."""
+    taken = {name for parameter in known for name in parameter.names}
+    for number, parameter in enumerate(new, len(known)):
+        if not taken.isdisjoint(parameter.names):
+            parameter.name = f"{parameter.name}#{number}"
+            parameter.names = [parameter.name]
+        taken.update(parameter.names)
+
+
+def as_given(source: Source, group: Group, made: dict[str, Any]) -> dict[str, Any]:
+    """The caller's own dict, completed from the one that was `made`. torch's groups are those."""
+    live = {} if source.group is None else source.group
+    if source.listed is not None:
+        if len(source.listed) > len(source.parameters):
+            warnings.warn(
+                "optimizer contains a parameter group with duplicate parameters. Each is updated "
+                "once in a step",
+                stacklevel=6,
+            )
+        made["params"] = [tensor for _, tensor in source.listed]
+        if "param_names" in made and source.listed:
+            made["param_names"] = [name for name, _ in source.listed]
+    live.update(made | group.written)
+    return live
+
+
+def starts_late(forms: Iterable[Form]) -> bool:
+    """Whether state must not exist before a parameter's first gradient.
+
+    torch's SGD leaves the first step undampened only if it finds no momentum buffer.
+    """
+    return any(dict(form).get("dampening") is not None for form in forms)
+
+
+def count_by_buffer(state: dict[str, Any], keys: Collection[str]) -> None:
+    """torch's SGD and Muon count no steps, and tell the first one by a missing momentum buffer.
+
+    This makes `step` in a parameter's state agree. `keys` are those that its programs use.
+    """
+    if {*keys} != {"step", _BUFFER}:
+        return
+    if (buffer := state.get(_BUFFER)) is None:
+        state.pop(_BUFFER, None)
+        state.pop("step", None)
+    elif "step" not in state or (is_unused(state) and _any_nonzero(buffer)):
+        state["step"] = 1.0
+
+
+def is_unused(state: Mapping[str, Any]) -> bool:
+    """Whether it was allocated, but has seen no update. torch has no state until then."""
+    step = state.get("step")
+    return step is not None and plainly(step) == 0
+
+
+def _any_nonzero(buffer: Any) -> bool:
+    return isinstance(buffer, torch.Tensor) and bool(dtensor.local(buffer).any())
