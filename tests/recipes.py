@@ -103,6 +103,15 @@ RECIPES = {
         gw.adadelta(eps=1e-4, on="norm.*"),
         gw.adamax(lr=0.01),
     ],
+    # With betas[1] = 0.9, RAdam turns adaptive in update 6.
+    "adam_variants": lambda: [
+        gw.nadam(lr=0.01, eps=1e-4, weight_decay=0.1, momentum_decay=0.5, on="h*"),
+        gw.radam(lr=0.1, betas=(0.8, 0.9), weight_decay=0.1, decoupled_weight_decay=True),
+    ],
+    "asgd_and_rprop": lambda: [
+        gw.rprop(lr=0.01, step_sizes=(0.004, 0.02), on="head.*"),
+        gw.asgd(lr=gw.schedules.inverse_time(0.2, 1.0), lambd=0.1, t0=1, weight_decay=0.01),
+    ],
     "adafactor": lambda: [gw.clip_norm(0.5), gw.adafactor(lr=0.05, eps=(1e-7, 1e-3)), gw.ema(0.9)],
     "muon": lambda: [
         signs(on=gw.matrices),

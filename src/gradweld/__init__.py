@@ -29,8 +29,21 @@ from gradweld.transforms.gradient import (
 from gradweld.transforms.modern import lamb, lars, lion, schedule_free_adamw
 from gradweld.transforms.monitor import monitor
 from gradweld.transforms.muon import muon
-from gradweld.transforms.rules import adadelta, adagrad, adam, adamax, adamw, rmsprop, sgd
+from gradweld.transforms.rules import (
+    adadelta,
+    adagrad,
+    adam,
+    adamax,
+    adamw,
+    asgd,
+    nadam,
+    radam,
+    rmsprop,
+    rprop,
+    sgd,
+)
 from gradweld.transforms.sparse import sparse
+from gradweld.transforms.sparse_adam import sparse_adam
 from gradweld.verification import Verification, verify
 
 __version__ = "0.1.0"
@@ -55,6 +68,7 @@ __all__ = [
     "adamax",
     "adamw",
     "adaptive_clip",
+    "asgd",
     "centralize",
     "clamp",
     "clip_norm",
@@ -74,12 +88,15 @@ __all__ = [
     "max_norm",
     "monitor",
     "muon",
+    "nadam",
     "ops",
     "optim",
     "override",
     "plot",
+    "radam",
     "restored",
     "rmsprop",
+    "rprop",
     "rule",
     "scale_grad",
     "schedule_free_adamw",
@@ -87,6 +104,7 @@ __all__ = [
     "select",
     "sgd",
     "sparse",
+    "sparse_adam",
     "standardize",
     "vectors",
     "verify",

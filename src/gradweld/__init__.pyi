@@ -44,6 +44,7 @@ __all__ = [
     "adamax",
     "adamw",
     "adaptive_clip",
+    "asgd",
     "centralize",
     "clamp",
     "clip_norm",
@@ -63,12 +64,15 @@ __all__ = [
     "max_norm",
     "monitor",
     "muon",
+    "nadam",
     "ops",
     "optim",
     "override",
     "plot",
+    "radam",
     "restored",
     "rmsprop",
+    "rprop",
     "rule",
     "scale_grad",
     "schedule_free_adamw",
@@ -76,6 +80,7 @@ __all__ = [
     "select",
     "sgd",
     "sparse",
+    "sparse_adam",
     "standardize",
     "vectors",
     "verify",
@@ -199,6 +204,24 @@ def adaptive_clip(
     """Limits each unit's gradient norm to ratio * max(its weight norm, eps) (Brock et al., 2021).
 
     A unit is one index along `dim`; a vector is one unit.
+    """
+
+def asgd(
+    lr: NumberOrSchedule = 0.01,
+    lambd: NumberOrSchedule = 0.0001,
+    alpha: NumberOrSchedule = 0.75,
+    t0: NumberOrSchedule = 1000000.0,
+    weight_decay: NumberOrSchedule = 0,
+    *,
+    maximize: bool = False,
+    lr_scale: NumberOrSchedule = 1.0,
+    on: On | None = None,
+) -> Transform:
+    """Averaged SGD (Polyak and Juditsky, 1992): p <- p - eta * (g + lambd * p).
+
+    Keeps `ax`, the mean of the weights from about update `t0` on. For the next update, it keeps
+    the rate `eta` = lr / (1 + lambd * lr * t)^alpha and the share `mu` in the mean. A new `lr`
+    therefore acts one update late, as in torch.
     """
 
 def centralize(
@@ -368,6 +391,41 @@ def muon(
     dimensions are a stack unless a convolution module owns them. Keeps `momentum_buffer`.
     """
 
+def nadam(
+    lr: NumberOrSchedule = 0.002,
+    betas: tuple[NumberOrSchedule, NumberOrSchedule] = (0.9, 0.999),
+    eps: NumberOrSchedule = 1e-08,
+    weight_decay: NumberOrSchedule = 0,
+    momentum_decay: NumberOrSchedule = 0.004,
+    decoupled_weight_decay: bool = False,
+    *,
+    maximize: bool = False,
+    lr_scale: NumberOrSchedule = 1.0,
+    on: On | None = None,
+) -> Transform:
+    """NAdam (Dozat, 2016): Adam with Nesterov's momentum, which rises from half of betas[0].
+
+    Update t has the momentum betas[0] * (1 - 0.96^(t * momentum_decay) / 2). Keeps `exp_avg`,
+    `exp_avg_sq`, and the product of the momenta so far as `mu_product`.
+    """
+
+def radam(
+    lr: NumberOrSchedule = 0.001,
+    betas: tuple[NumberOrSchedule, NumberOrSchedule] = (0.9, 0.999),
+    eps: NumberOrSchedule = 1e-08,
+    weight_decay: NumberOrSchedule = 0,
+    decoupled_weight_decay: bool = False,
+    *,
+    maximize: bool = False,
+    lr_scale: NumberOrSchedule = 1.0,
+    on: On | None = None,
+) -> Transform:
+    """RAdam (Liu et al., 2020): Adam with a step that is shorter while v rests on few samples.
+
+    Until v is worth more than 5 samples, it steps along the debiased m alone. Keeps `exp_avg`
+    and `exp_avg_sq`.
+    """
+
 def rmsprop(
     lr: NumberOrSchedule = 0.01,
     alpha: NumberOrSchedule = 0.99,
@@ -383,6 +441,22 @@ def rmsprop(
     """RMSprop (Tieleman and Hinton, 2012): p <- p - lr * g / (sqrt(v) + eps).
 
     Keeps `square_avg`, and `grad_avg` and `momentum_buffer` if it is centered or has momentum.
+    """
+
+def rprop(
+    lr: NumberOrSchedule = 0.01,
+    etas: tuple[NumberOrSchedule, NumberOrSchedule] = (0.5, 1.2),
+    step_sizes: tuple[NumberOrSchedule, NumberOrSchedule] = (1e-06, 50),
+    *,
+    maximize: bool = False,
+    lr_scale: NumberOrSchedule = 1.0,
+    on: On | None = None,
+) -> Transform:
+    """Rprop (Riedmiller and Braun, 1993): p <- p - sign(g) * a step size for each element.
+
+    The size starts at `lr` and stays within `step_sizes`. It grows by etas[1] while g keeps its
+    sign. Where the sign flips, it shrinks by etas[0] and the element rests for this update.
+    Keeps `step_size`, and the last gradient as `prev`. It has no weight decay.
     """
 
 def scale_grad(
@@ -449,6 +523,22 @@ def sparse(
 
     The first mask is random, or `mask`. `callback(name, gradient, dropped, grown)` is called for
     each tensor after a round. Keeps `mask`. A mask does not make a dense layer faster.
+    """
+
+def sparse_adam(
+    lr: NumberOrSchedule = 0.001,
+    betas: tuple[NumberOrSchedule, NumberOrSchedule] = (0.9, 0.999),
+    eps: NumberOrSchedule = 1e-08,
+    maximize: bool = False,
+    *,
+    lr_scale: NumberOrSchedule = 1.0,
+    on: On | None = None,
+) -> Transform:
+    """torch's SparseAdam: Adam on the elements that a sparse gradient lists, even those of 0.
+
+    The other weights and their moments stay as they are. eps is added before v is debiased.
+    Keeps `exp_avg` and `exp_avg_sq`, and after `accumulate` the mask `listed`. It has no weight
+    decay, and refuses dense gradients.
     """
 
 def standardize(

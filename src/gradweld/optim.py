@@ -12,11 +12,43 @@ from torch import Tensor
 
 from gradweld.drop_in import DropIn
 from gradweld.optimizer import Model
+from gradweld.recipe.stages import Rule
+from gradweld.recipe.transform import Definition
 from gradweld.transforms import rules
+from gradweld.transforms.adafactor import AdafactorAsInTorch, adafactor
+from gradweld.transforms.muon import MuonAsInTorch, muon
+from gradweld.transforms.sparse_adam import sparse_adam
 
-__all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "RMSprop"]
+__all__ = [
+    "ASGD",
+    "SGD",
+    "Adadelta",
+    "Adafactor",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Muon",
+    "NAdam",
+    "RAdam",
+    "RMSprop",
+    "Rprop",
+    "SparseAdam",
+]
 
 Rate = float | Tensor
+
+
+def _variant(name: str, kind: type[Rule], rule: Definition) -> Rule:
+    """`rule` as a definition of another class. Pickles find it as `name` in this module."""
+    defaults = {key: rule.arguments[key].default for key in ("lr", "weight_decay")}
+    variant = kind(rule.function, rule.state, **defaults)
+    variant.__module__, variant.__qualname__ = __name__, name
+    return variant
+
+
+_adafactor = _variant("_adafactor", AdafactorAsInTorch, adafactor)
+_muon = _variant("_muon", MuonAsInTorch, muon)
 
 
 class SGD(DropIn):
@@ -165,3 +197,138 @@ class Adamax(DropIn):
         **options: Any,
     ) -> None:
         self._start(rules.adamax, locals())
+
+
+class NAdam(DropIn):
+    """`torch.optim.NAdam`, as the recipe `[gw.nadam(...)]`."""
+
+    def __init__(
+        self,
+        params: Model,
+        lr: Rate = 2e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum_decay: float = 4e-3,
+        decoupled_weight_decay: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        **options: Any,
+    ) -> None:
+        self._start(rules.nadam, locals())
+
+
+class RAdam(DropIn):
+    """`torch.optim.RAdam`, as the recipe `[gw.radam(...)]`."""
+
+    def __init__(
+        self,
+        params: Model,
+        lr: Rate = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        decoupled_weight_decay: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        **options: Any,
+    ) -> None:
+        self._start(rules.radam, locals())
+
+
+class SparseAdam(DropIn):
+    """`torch.optim.SparseAdam`, as the recipe `[gw.sparse_adam(...)]`."""
+
+    def __init__(
+        self,
+        params: Model,
+        lr: Rate = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        maximize: bool = False,
+        **options: Any,
+    ) -> None:
+        self._start(sparse_adam, locals())
+
+
+class ASGD(DropIn):
+    """`torch.optim.ASGD`, as the recipe `[gw.asgd(...)]`."""
+
+    def __init__(
+        self,
+        params: Model,
+        lr: Rate = 1e-2,
+        lambd: float = 1e-4,
+        alpha: float = 0.75,
+        t0: float = 1e6,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        capturable: bool = False,
+        **options: Any,
+    ) -> None:
+        self._start(rules.asgd, locals())
+
+
+class Rprop(DropIn):
+    """`torch.optim.Rprop`, as the recipe `[gw.rprop(...)]`."""
+
+    def __init__(
+        self,
+        params: Model,
+        lr: Rate = 1e-2,
+        etas: tuple[float, float] = (0.5, 1.2),
+        step_sizes: tuple[float, float] = (1e-6, 50),
+        *,
+        capturable: bool = False,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        **options: Any,
+    ) -> None:
+        self._start(rules.rprop, locals())
+
+
+class Adafactor(DropIn):
+    """`torch.optim.Adafactor`: `[gw.adafactor(...)]`, with the default eps of the weight's type."""
+
+    def __init__(
+        self,
+        params: Model,
+        lr: Rate = 1e-2,
+        beta2_decay: float = -0.8,
+        eps: tuple[float | None, float] = (None, 1e-3),
+        d: float = 1.0,
+        weight_decay: float = 0.0,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        **options: Any,
+    ) -> None:
+        self._start(_adafactor, locals())
+
+
+class Muon(DropIn):
+    """`torch.optim.Muon`: `[gw.muon(...)]`, for parameters of two dimensions only."""
+
+    def __init__(
+        self,
+        params: Model,
+        lr: Rate = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+        **options: Any,
+    ) -> None:
+        self._start(_muon, locals())

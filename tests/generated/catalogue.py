@@ -6,6 +6,7 @@ import re
 from hypothesis import strategies as st
 
 import gradweld as gw
+from tests.generated.formulas import WITHOUT_DECAY
 
 one_of = st.sampled_from
 flags = st.booleans()
@@ -40,6 +41,11 @@ RULES = {
     "adagrad": {"lr_decay": _DECAYS, "initial_accumulator_value": _DECAYS},
     "adadelta": {},
     "adamax": {"betas": _BETAS},
+    "nadam": {"betas": _BETAS, "decoupled_weight_decay": flags},
+    "radam": {"betas": _BETAS, "decoupled_weight_decay": flags},
+    "asgd": {"lambd": _DECAYS, "t0": one_of([0, 100])},
+    "rprop": {"step_sizes": one_of([(1e-6, 50), (0.02, 0.11)]), "maximize": flags},
+    "sparse_adam": {"betas": _BETAS, "maximize": flags},
     "adafactor": {},
     "lion": {"betas": _BETAS},
     "lamb": {"trust_ratio": flags},
@@ -109,16 +115,18 @@ def recipes(draw, shapes):
     add_some(GRADIENTS, 3)
     if pairs:
         recipe.append(gw.fast_weights(0.1, pairs=pairs, momentum=0.5, weight_decay=0.2))
-    left, averages = trained - paired, False
+    left, averages, decayed = trained - paired, False, set(paired)
     while left:
         name, among = draw(one_of(list(RULES))), left
         if name == "muon":
             among = {n for n in left if len(shapes[n]) > 1}
         if among:
-            left = left - add(name, RULES[name], among, lr=_RATES, weight_decay=_DECAYS)
+            decay = {} if name in WITHOUT_DECAY else {"weight_decay": _DECAYS}
+            taken = left & add(name, RULES[name], among, lr=_RATES, **decay)
+            left, decayed = left - taken, decayed | (taken if decay else set())
             averages |= name == "schedule_free_adamw"
-    if draw(flags):
-        add("override", {"lr_scale": one_of([0.5, 0.0]), "weight_decay": _DECAYS}, trained)
+    if decayed and draw(flags):
+        add("override", {"lr_scale": one_of([0.5, 0.0]), "weight_decay": _DECAYS}, decayed)
     add_some(CONSTRAINTS, 2)
     if not averages and draw(flags):
         add("ema", _EMA, trained)

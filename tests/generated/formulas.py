@@ -152,6 +152,68 @@ def adamax(g, p, s, t, lr=2e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=0, ma
     return p - lr / (1 - betas[0] ** t) * _moved(s, "m", g, betas[0]) / s["u"]
 
 
+def nadam(
+    g,
+    p,
+    s,
+    t,
+    lr=2e-3,
+    betas=(0.9, 0.999),
+    eps=1e-8,
+    weight_decay=0,
+    momentum_decay=4e-3,
+    decoupled_weight_decay=False,
+    maximize=False,
+):
+    inside, outside = (0, weight_decay) if decoupled_weight_decay else (weight_decay, 0)
+    g = _coupled(g, p, inside, maximize)
+    m, v = _moved(s, "m", g, betas[0]), _moved(s, "v", g * g, betas[1]) / (1 - betas[1] ** t)
+    now, coming = (betas[0] * (1 - 0.5 * 0.96 ** (n * momentum_decay)) for n in (t, t + 1))
+    s["product"] = product = s.get("product", 1) * now
+    blend = coming * m / (1 - product * coming) + (1 - now) * g / (1 - product)
+    return p - lr * (blend / (v.sqrt() + eps) + outside * p)
+
+
+def radam(
+    g,
+    p,
+    s,
+    t,
+    lr=1e-3,
+    betas=(0.9, 0.999),
+    eps=1e-8,
+    weight_decay=0,
+    decoupled_weight_decay=False,
+    maximize=False,
+):
+    inside, outside = (0, weight_decay) if decoupled_weight_decay else (weight_decay, 0)
+    g, beta = _coupled(g, p, inside, maximize), betas[1]
+    m, v = _moved(s, "m", g, betas[0]) / (1 - betas[0] ** t), _moved(s, "v", g * g, beta)
+    limit = 2 / (1 - beta) - 1
+    rho = limit - 2 * t * beta**t / (1 - beta**t)
+    if rho > 5:
+        r = math.sqrt((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho))
+        m = m * r * math.sqrt(1 - beta**t) / (v.sqrt() + eps)
+    return p - lr * (m + outside * p)
+
+
+def asgd(g, p, s, t, lr=1e-2, lambd=1e-4, alpha=0.75, t0=1e6, weight_decay=0, maximize=False):
+    """Without the mean, which no step reads."""
+    eta, s["eta"] = s.get("eta", lr), lr * (1 + lambd * lr * t) ** -alpha
+    return p * (1 - lambd * eta) - eta * _coupled(g, p, weight_decay, maximize)
+
+
+def rprop(g, p, s, t, lr=1e-2, etas=(0.5, 1.2), step_sizes=(1e-6, 50), maximize=False):
+    g = -g if maximize else g
+    same, flipped = g * s["last"] > 0, g * s["last"] < 0
+    size = s.get("size", torch.full_like(g, lr))
+    s["size"] = (
+        (size * etas[1]).where(same, (size * etas[0]).where(flipped, size)).clamp(*step_sizes)
+    )
+    s["last"] = g.where(~flipped, 0)
+    return p - s["last"].sign() * s["size"]
+
+
 def adafactor(
     g, p, s, t, lr=1e-2, beta2_decay=-0.8, eps=(None, 1e-3), d=1.0, weight_decay=0, maximize=False
 ):
@@ -309,7 +371,20 @@ GRADIENTS = {
 RULES = {
     rule.__name__: rule
     for rule in (
-        *(sgd, adam, adamw, rmsprop, adagrad, adadelta, adamax, adafactor),
+        *(
+            sgd,
+            adam,
+            adamw,
+            rmsprop,
+            adagrad,
+            adadelta,
+            adamax,
+            nadam,
+            radam,
+            asgd,
+            rprop,
+            adafactor,
+        ),
         *(lion, lamb, lars, schedule_free_adamw, muon, fast_weights),
     )
 }
@@ -320,5 +395,6 @@ CONSTRAINTS = {
 }
 # Without `on=`, these take the tensors of two or more dimensions.
 FOR_MATRICES = {"centralize", "muon", "max_norm", "standardize", "sparse"}
+WITHOUT_DECAY = {"rprop", "sparse_adam"}
 # State that has no element for each weight, so that a mask leaves it alone.
 FACTORS = {"rows", "columns"}

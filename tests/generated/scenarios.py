@@ -56,6 +56,10 @@ RULES = {
     "adagrad": {"lr_decay": _DECAYS, "initial_accumulator_value": [0.1], **_TORCH},
     "adadelta": {"rho": [0.5, rising], **_TORCH},
     "adamax": {"betas": _BETAS, **_TORCH},
+    "nadam": {"betas": _BETAS, "momentum_decay": [2.0], "decoupled_weight_decay": _FLAGS, **_TORCH},
+    "radam": {"betas": _BETAS, "decoupled_weight_decay": _FLAGS, **_TORCH},
+    "asgd": {"lambd": _DECAYS, "alpha": [0.3, rising], "t0": [0, 2.5], "maximize": _FLAGS},
+    "rprop": {"etas": [(0.3, 2.0), (rising, 1.5)], "step_sizes": [(0.03, 0.2)], "maximize": _FLAGS},
     "adafactor": {
         "beta2_decay": [-0.5],
         "eps": [(0.3, 2.0), (None, 0.1)],
@@ -234,7 +238,8 @@ class _Author:
                 on = self.some(left) if self.chance(0.2) else None
                 entry = Entry("fast_weights", {"pairs": pairs, **self.values(_FAST)}, on)
             elif among:
-                entry = self.entry(name, RULES[name] | _EVERY_RULE, among)
+                common = {key: values for key, values in _EVERY_RULE.items() if takes(name, key)}
+                entry = self.entry(name, RULES[name] | common, among)
             else:
                 continue
             if entry.name in ("lars", "fast_weights"):

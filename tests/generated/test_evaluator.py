@@ -186,6 +186,8 @@ def test_a_last_call_of_weight_zero_adds_nothing(covered):
 
 def test_every_transform_is_evaluated_and_drawn():
     built_in = {name for name in gw.__all__ if hasattr(getattr(gw, name), "stage")}
+    # It refuses the dense gradients of these scenarios. tests/optim compares it with torch's.
+    built_in.remove("sparse_adam")
     special = {"clip_norm", "accumulate", "sparse", "ema"}
     drawn = {entry.name for seed in range(200) for entry in scenarios.scenario("", seed).recipe}
 

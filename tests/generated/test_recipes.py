@@ -104,6 +104,8 @@ def history(case, backend, fences=None):
     definitions = [each.definition for each in case.recipe if hasattr(each, "definition")]
     # The last bits of a matrix product may depend on the number of threads.
     seen, multiplies = {}, gw.muon in definitions
+    groups = (g for g in opt.param_groups if g["gradweld_rule"]["name"] == "sparse_adam")
+    sparse = {name for group in groups for name in group["param_names"]}
 
     def record(call):
         for name, p in parameters.items():
@@ -118,7 +120,11 @@ def history(case, backend, fences=None):
             gradients[name] = randn(p.shape, 100 + 10 * n + i, p.dtype)
             if name == step.poisoned:
                 gradients[name].view(-1)[-1:] = torch.inf
-            p.grad = placed(f"the gradient of {name}", gradients[name], layout, torch.nan)
+            if name in sparse:
+                gradients[name] = gradients[name].relu().to_sparse()
+                p.grad = gradients[name].clone()
+            else:
+                p.grad = placed(f"the gradient of {name}", gradients[name], layout, torch.nan)
         opt.add_weight(step.weight)
         # On a busy machine, each of torch's many small ops would wait for its other threads.
         torch.set_num_threads(step.threads if backend == "llvm" and not multiplies else 1)

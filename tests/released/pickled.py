@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import gradweld as gw
-from tests.released.runs import RUNS, Run, _values
+from tests.released.runs import RUNS, OnSparse, Run, _values
 
 FOLDER = Path(__file__).parent / "pickles-1"
 
@@ -28,6 +28,15 @@ class DropIn(Run):
         opt.add_param_group({"params": rest, "lr": 0.02})
         opt.param_groups[0]["lr"] = 0.03
         return parameters, opt
+
+
+class DropInOnMatrices(DropIn):
+    def first_weights(self):
+        return {"wide": _values((3, 16), 1), "tall": _values((5, 4), 2)}
+
+
+class DropInOnSparse(DropIn, OnSparse):
+    pass
 
 
 class OnModule(Run):
@@ -84,4 +93,10 @@ PICKLED = {
         f"optim.{name}": DropIn([], name=name)
         for name in ("SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "RMSprop")
     },
+    **{
+        f"optim.{name}": DropIn([], name=name)
+        for name in ("ASGD", "Adafactor", "NAdam", "RAdam", "Rprop")
+    },
+    "optim.Muon": DropInOnMatrices([], name="Muon", tolerance=5e-2),
+    "optim.SparseAdam": DropInOnSparse([], name="SparseAdam"),
 }

@@ -59,6 +59,19 @@ class Run:
             opt.zero_grad()
 
 
+class OnSparse(Run):
+    def train(self, parameters, opt, steps):
+        for step in steps:
+            loss = 0
+            for i, p in enumerate(parameters.values()):
+                rows = torch.tensor([step % 3, step % 2]).expand(*p.shape[1:], 2).movedim(-1, 0)
+                taken = p.gather(0, rows, sparse_grad=True)
+                loss = loss + (taken * _values(taken.shape, 7 * step + i)).sum()
+            opt.backward(loss, weight=2 ** (step % 3))
+            opt.step()
+            opt.zero_grad()
+
+
 def _values(shape, seed):
     """Distinct numbers that every dtype holds exactly, from no library's random generator."""
     index = torch.arange(torch.Size(shape).numel()).view(shape)
@@ -77,6 +90,11 @@ RUNS = {
     "adagrad": Run([gw.adagrad(lr=0.1, lr_decay=0.1, initial_accumulator_value=0.1)]),
     "adadelta": Run([gw.adadelta(eps=1e-2)]),
     "adamax": Run([gw.adamax(lr=0.05)]),
+    "nadam": Run([gw.nadam(lr=0.05, weight_decay=0.1, momentum_decay=0.5)]),
+    "radam": Run([gw.radam(lr=0.1, betas=(0.8, 0.9))]),
+    "asgd": Run([gw.asgd(lr=0.1, lambd=0.1, t0=2)]),
+    "rprop": Run([gw.rprop(lr=0.05)]),
+    "sparse_adam": OnSparse([gw.accumulate(2), gw.sparse_adam(lr=0.05)]),
     "adafactor": Run([gw.adafactor(lr=0.1)]),
     # Its matrix products are in bf16.
     "muon": Run([gw.muon(lr=0.1), gw.sgd(lr=0.01)], tolerance=5e-2),

@@ -200,3 +200,26 @@ def test_a_function_that_cannot_be_traced_is_named_in_the_constructor(formula, m
 
     with pytest.raises(gw.RecipeError, match=f"faulty.*{message}"):
         gw.Optimizer(make_net(), [faulty(lr=0.1)])
+
+
+@pytest.mark.parametrize("decoupled", [True, False])
+def test_no_flag_makes_the_engine_decay_a_rule_that_names_weight_decay(check, decoupled):
+    @gw.rule
+    def direction(g, p, s, weight_decay=0.3, decoupled_weight_decay=decoupled):
+        return g + weight_decay * p
+
+    @gw.rule
+    def whole(g, p, s, lr, weight_decay=0.3, decoupled_weight_decay=False):
+        return lr * (g + weight_decay * p)
+
+    overridden = [whole(lr=0.1), gw.override(decoupled_weight_decay=decoupled)]
+    for recipe in [direction(lr=0.1)], overridden:
+        check(recipe, lambda g, p, *_: p - 0.1 * (g + 0.3 * p))
+
+
+def test_no_flag_keeps_the_engine_from_decaying_a_rule_that_does_not(check):
+    @gw.rule
+    def plain(g, p, s, decoupled_weight_decay=False):
+        return g
+
+    check([plain(lr=0.1, weight_decay=0.3)], lambda g, p, *_: p - 0.1 * (g + 0.3 * p))

@@ -26,8 +26,9 @@ TORCH: dict[str, Callable[..., Any]] = {
     "shl": operator.lshift,
     # A logical shift, by at least one place: Python's own would copy the sign bit.
     "shr": lambda x, n: (x >> n) & (0x7FFFFFFF >> (n - 1)),
-    "add_product": lambda a, b, c: a + b * c,
-    "sub_product": lambda a, b, c: a - b * c,
+    # One rounding where the processor has it, as in the kernels and in torch's own `lerp`.
+    "add_product": torch.addcmul,
+    "sub_product": lambda a, b, c: torch.addcmul(a, b, c, value=-1),
     **{name: getattr(torch, name) for name in _SAME_NAME},
     "to_real": lambda x: x,
     "to_bits": lambda x: x.to(torch.int32),

@@ -30,6 +30,14 @@ HAS_GRADIENT = ir.given("has gradient")
 UPDATES = ir.given("updates")
 # The machine epsilon of the arithmetic.
 EPSILON = ir.given("epsilon")
+# That of the weight's own type. The planner puts the number in its place.
+WEIGHT_EPSILON = ir.given("weight's epsilon")
+# Whether a sparse gradient lists an element. `tensors.sparse.marked` gives a listed 0 as -0.0.
+LISTED = ir.apply(
+    "or",
+    ir.apply("ne", ir.load(GRADIENT), ir.const(0.0)),
+    ir.apply("ne", ir.apply("as_bits", ir.load(GRADIENT)), ir.const(0, "bits")),
+)
 
 
 class Total(NamedTuple):

@@ -11,7 +11,7 @@ import torch
 from gradweld.ir import node as ir
 from gradweld.ir import noise
 from gradweld.ir.node import Node
-from gradweld.ir.program import PARTNER, PARTNER_REST, WEIGHT, Program
+from gradweld.ir.program import PARTNER, PARTNER_REST, WEIGHT, WEIGHT_EPSILON, Program
 from gradweld.plan import formats
 
 NARROW = (torch.bfloat16, torch.float16)
@@ -60,6 +60,8 @@ def decoded(node: Node, dtypes: Mapping[str, torch.dtype]) -> Node:
 
 
 def _decoded(node: Node, dtypes: Mapping[str, torch.dtype]) -> Node:
+    if node is WEIGHT_EPSILON:
+        return ir.const(torch.finfo(dtypes[WEIGHT]).eps)
     if node.op not in ("load", "call"):
         return node
     dtype = dtypes[node.attr] if node.op == "load" else node.attr.dtype

@@ -12,7 +12,7 @@ from gradweld.recipe.arguments import nearest
 from gradweld.recipe.directives import Freeze, Override
 from gradweld.recipe.parameters import Parameter, Source
 from gradweld.recipe.selectors import ByClass, ByClassName, ByName, Matcher, everything
-from gradweld.recipe.transform import Definition, Stage, Transform, blamed
+from gradweld.recipe.transform import Arguments, Definition, Stage, Transform, blamed
 
 Entry = Transform | Freeze | Override
 RecipeLike: TypeAlias = Entry | Sequence["RecipeLike"]
@@ -83,6 +83,7 @@ class Recipe:
         self.rules = {i: t for i, t in self.transforms.items() if t.definition.stage is Stage.RULE}
         holders = [i for i, t in self.transforms.items() if t.definition.holds]
         self.holder = holders[0] if holders else None
+        self.needs_sparse = {i for i, t in self.transforms.items() if t.definition.needs_sparse}
         self.periodic = self._overriding("due")
         self.with_initial = self._overriding("initial")
         self._choosy = self._overriding("accept")
@@ -202,13 +203,21 @@ class Recipe:
 
     def _group(self, rule: int, source: Source, overrides: tuple[int, ...]) -> Group:
         transform = self.rules[rule]
-        known, values = transform.definition.arguments, dict(transform.arguments)
-        layers: list[tuple[str, Any]] = [("a parameter group", source.options)]
+        definition, known = transform.definition, transform.definition.arguments
+
+        def checked(layer: Arguments, owner: str) -> dict[str, Any]:
+            return {k: known[k].checked(v, owner) for k, v in layer.items() if k in known}
+
+        values = {**transform.arguments, **checked(source.options, "a parameter group")}
+        overridden: dict[str, Any] = {}
         for entry in (self.entries[position] for position in overrides):
             assert isinstance(entry, Override)
-            layers.append((repr(entry), entry.values))
-        for owner, layer in layers:
-            values |= {k: known[k].checked(v, owner) for k, v in layer.items() if k in known}
+            overridden |= checked(entry.values, repr(entry))
+        values |= overridden
+        # As in torch, a group may hold values that the constructor would not take.
+        problem = definition.conflict(values)
+        if problem and definition.conflict({**transform.arguments, **overridden}):
+            raise RecipeError(f"{definition.__name__}: {problem}")
         return Group(rule, values, {k: v for k, v in source.options.items() if k not in known})
 
     def _pair(self, groups: list[Group], parameters: list[Parameter]) -> None:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, overload
+from typing import Any, ClassVar, overload
 
 from gradweld.ir.program import State
 from gradweld.recipe.arguments import REQUIRED, NonNegative
@@ -27,9 +27,11 @@ class Rule(Definition):
     stage = Stage.RULE
     exclusive = True
     leading = ("g", "p", "s")
+    # The arguments that it has even if its function does not name them.
+    implied: ClassVar[Arguments] = {"lr": REQUIRED, "weight_decay": 0, "lr_scale": 1.0}
 
     def __init__(self, function: Function, *args: Any, **defaults: Any) -> None:
-        self._defaults = {"lr": REQUIRED, "weight_decay": 0, "lr_scale": 1.0} | defaults
+        self._defaults = {**self.implied, **defaults}
         self._own = list(inspect.signature(function).parameters)[len(self.leading) :]
         super().__init__(function, *args)
 
@@ -37,10 +39,14 @@ class Rule(Definition):
         lr = arguments["lr"] * arguments["lr_scale"]
         own = {name: lr if name == "lr" else arguments[name] for name in self._own}
         step = returned(self.function(frame.g, frame.p, s, **own), "a direction")
-        if "weight_decay" not in own or own.get("decoupled_weight_decay") is True:
+        if self.decays(arguments):
             # A product, as in torch: p - lr * weight_decay * p rounds differently in fp32.
             frame.p = frame.p * (1 - lr * arguments["weight_decay"])
         frame.p = frame.p - (step if "lr" in own else lr * step)
+
+    def decays(self, arguments: Arguments) -> bool:
+        """Whether the weight is decayed outside the function."""
+        return "weight_decay" in arguments and "weight_decay" not in self._own
 
     def _parameters(self) -> list[inspect.Parameter]:
         own = {parameter.name: parameter for parameter in super()._parameters()}
@@ -56,6 +62,12 @@ class Rule(Definition):
         if any(p.default is REQUIRED for p in own.values()):
             own = {name: p.replace(kind=_Parameter.KEYWORD_ONLY) for name, p in own.items()}
         return [lr, *sorted(own.values(), key=lambda p: p.kind)]
+
+
+class RuleWithoutDecay(Rule):
+    """Has no `weight_decay`, so that this key of a group is ignored, as in torch's class."""
+
+    implied: ClassVar[Arguments] = {"lr": REQUIRED, "lr_scale": 1.0}
 
 
 class Constraint(Definition):

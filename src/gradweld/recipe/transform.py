@@ -64,6 +64,8 @@ class Definition:
     holds: ClassVar[bool] = False
     # Its outputs are the optimizer's `stats`.
     records: ClassVar[bool] = False
+    # It reads which elements a sparse gradient lists, so a dense gradient is refused.
+    needs_sparse: ClassVar[bool] = False
     __name__: str
     __qualname__: str
 
@@ -117,6 +119,10 @@ class Definition:
 
     def check(self, arguments: Arguments) -> None:
         """Refuses what the arguments' annotations cannot."""
+
+    def conflict(self, arguments: Arguments) -> str | None:
+        """Why a recipe may not give a rule these values together, after its overrides."""
+        return None
 
     def as_given(self, arguments: Arguments) -> Arguments:
         """A transform's arguments, as a user could pass them to make it again."""
@@ -202,6 +208,11 @@ def blamed(culprit: str, *others: type[Exception]) -> Iterator[None]:
         yield
     except caught as error:
         raise RecipeError(f"{culprit}: {error}") from error
+
+
+def refuse_complex(parameter: Parameter) -> None:
+    if parameter.tensor.is_complex():
+        raise RecipeError("it cannot train a complex parameter. Use another rule, such as AdamW")
 
 
 def returned(result: Any, what: str) -> Value:

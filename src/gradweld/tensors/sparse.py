@@ -2,6 +2,8 @@
 
 import torch
 
+from gradweld.errors import RecipeError
+
 
 def dense(gradient: torch.Tensor) -> torch.Tensor:
     """The gradient with all its values in memory."""
@@ -9,3 +11,19 @@ def dense(gradient: torch.Tensor) -> torch.Tensor:
         return gradient.detach().to_dense()
     # The backward pass of `sgn` gives a symbolic zero, which has no memory.
     return gradient.clone() if gradient._is_zerotensor() else gradient
+
+
+def marked(gradient: torch.Tensor, name: str) -> torch.Tensor:
+    """A sparse gradient made dense, with -0.0 for a 0 that it lists and 0.0 where it lists none."""
+    if not gradient.is_sparse:
+        raise RecipeError(
+            f"the gradient of {name} is dense, but its rule needs a sparse one. Give the embedding "
+            "sparse=True, or train it with Adam"
+        )
+    gradient = gradient.detach().coalesce()
+    values = gradient.values()
+    result = values.new_zeros(gradient.shape)
+    # `to_dense` adds the values to zeros, which would lose the sign.
+    if values.numel():
+        result[tuple(gradient.indices())] = values.masked_fill(values == 0, -0.0)
+    return result

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from typing import Annotated
 
 from gradweld import ops
-from gradweld.ir.program import EPSILON, State, sum_of_squares
+from gradweld.ir.program import EPSILON, WEIGHT_EPSILON, State, sum_of_squares
 from gradweld.recipe.arguments import NonNegative, Range
+from gradweld.recipe.parameters import Parameter
 from gradweld.recipe.stages import Rule, defines
-from gradweld.trace.frame import StateView, current
+from gradweld.recipe.transform import Arguments, refuse_complex
+from gradweld.trace.frame import Frame, StateView, current
 from gradweld.trace.value import Number, Value
 
 
@@ -16,10 +18,22 @@ def _without(dim: int, ndim: int) -> tuple[int, ...]:
 
 
 class _Factored(Rule):
+    def accept(self, arguments: Arguments, parameter: Parameter) -> None:
+        refuse_complex(parameter)
+
     def states(self, ndim: int) -> Sequence[State]:
         if ndim < 2:
             return [State("variance", storage="moment")]
         return [State("row_var", _without(-1, ndim)), State("col_var", _without(-2, ndim))]
+
+
+class AdafactorAsInTorch(_Factored):
+    """`eps[0]=None` is the machine epsilon of the weight's type, even if that has 16 bits."""
+
+    def apply(self, frame: Frame, s: StateView, arguments: Arguments) -> None:
+        first, second = arguments["eps"]
+        eps = Value(WEIGHT_EPSILON) if first is None else first, second
+        super().apply(frame, s, {**arguments, "eps": eps})
 
 
 @defines(_Factored, lr=1e-2)

@@ -6,14 +6,34 @@ import torch
 
 from gradweld import ops
 from gradweld.errors import RecipeError
+from gradweld.ir import node as ir
 from gradweld.recipe.arguments import NonNegative, Range
+from gradweld.recipe.parameters import Parameter
 from gradweld.recipe.selectors import matrices
-from gradweld.recipe.stages import rule
+from gradweld.recipe.stages import Rule, defines
+from gradweld.recipe.transform import Arguments, refuse_complex
 from gradweld.trace.frame import StateView, Trait, current
-from gradweld.trace.value import Number, Value
+from gradweld.trace.value import Number, Value, real
 
 
-@rule(state=["momentum_buffer"], on=matrices, lr=1e-3, weight_decay=0.1)
+class _Muon(Rule):
+    def accept(self, arguments: Arguments, parameter: Parameter) -> None:
+        refuse_complex(parameter)
+
+
+class MuonAsInTorch(_Muon):
+    """Refuses all but matrices."""
+
+    def accept(self, arguments: Arguments, parameter: Parameter) -> None:
+        super().accept(arguments, parameter)
+        if parameter.tensor.ndim != 2:
+            raise RecipeError(
+                f"Muon takes only 2D parameters, and this one is {tuple(parameter.tensor.shape)}. "
+                "To train a whole model, write gw.Optimizer(model, [gw.muon(), gw.adamw()])"
+            )
+
+
+@defines(_Muon, "momentum_buffer", on=matrices, lr=1e-3, weight_decay=0.1)
 def muon(
     g: Value,
     p: Value,
@@ -38,8 +58,8 @@ def muon(
         raise RecipeError("it needs matrices. Write on=gw.matrices, and add a rule for the rest")
     if stacked is None:
         stacked = frame.ndim == 3 and Trait.CONVOLUTION not in frame.traits
-    s.momentum_buffer = ops.lerp(s.momentum_buffer, g, 1 - momentum)
-    update = ops.lerp(g, s.momentum_buffer, momentum) if nesterov else s.momentum_buffer
+    s.momentum_buffer = _lerp(s.momentum_buffer, g, 1 - momentum)
+    update = _lerp(g, s.momentum_buffer, momentum) if nesterov else s.momentum_buffer
     first = frame.ndim - 2 if stacked else 0
     direction = frame.call(
         _orthogonalized, (update, eps, *ns_coefficients), (ns_steps, first), torch.bfloat16
@@ -48,6 +68,14 @@ def muon(
     if adjust_lr_fn == "match_rms_adamw":
         return direction * (0.2 * ops.sqrt(ops.maximum(rows, columns)))
     return direction * ops.sqrt(ops.maximum(1, rows / columns))
+
+
+def _lerp(start: Value, end: Value, weight: Number) -> Value:
+    """torch's lerp to the last bit, which the rounding to bf16 and the iteration would magnify.
+
+    torch rounds the weight to the tensors' type before it subtracts 1, so the kernel must too.
+    """
+    return ops.lerp(start, end, Value(ir.spread(real(weight))))
 
 
 def _orthogonalized(

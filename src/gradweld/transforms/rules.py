@@ -1,14 +1,20 @@
 """The rules that torch.optim also has, with its arguments, defaults, state names and results."""
 
+import math
+from typing import Annotated
+
 from gradweld import ops
 from gradweld.errors import RecipeError
+from gradweld.ir.node import SCALAR
 from gradweld.ir.program import State
-from gradweld.recipe.arguments import Betas, Fraction, NonNegative, Switch
+from gradweld.recipe.arguments import Betas, Finite, Fraction, NonNegative, Range, Switch
 from gradweld.recipe.parameters import Parameter
-from gradweld.recipe.stages import Rule, defines, rule
+from gradweld.recipe.stages import Rule, RuleWithoutDecay, defines, rule
 from gradweld.recipe.transform import Arguments
 from gradweld.trace.frame import StateView
 from gradweld.trace.value import Number, Value
+
+_ANY = Range(-math.inf, math.inf, "[]")
 
 
 def coupled(g: Value, p: Value, weight_decay: Number | None, maximize: bool = False) -> Value:
@@ -17,18 +23,30 @@ def coupled(g: Value, p: Value, weight_decay: Number | None, maximize: bool = Fa
     return g if weight_decay is None else g + weight_decay * p
 
 
+def _update_moments(g: Value, s: StateView, betas: tuple[Number, Number]) -> None:
+    s.exp_avg = ops.lerp(s.exp_avg, g, 1 - betas[0])
+    s.exp_avg_sq = betas[1] * s.exp_avg_sq + (1 - betas[1]) * g * g
+
+
 def adam_direction(
     g: Value, s: StateView, betas: tuple[Number, Number], eps: Number, amsgrad: bool = False
 ) -> Value:
-    s.exp_avg = ops.lerp(s.exp_avg, g, 1 - betas[0])
-    s.exp_avg_sq = second = betas[1] * s.exp_avg_sq + (1 - betas[1]) * g * g
+    _update_moments(g, s, betas)
+    second = s.exp_avg_sq
     if amsgrad:
         s.max_exp_avg_sq = second = ops.maximum(s.max_exp_avg_sq, second)
     root = eps + ops.sqrt(second) * ops.rsqrt(1 - betas[1] ** s.step)
     return s.exp_avg / root * (1 / (1 - betas[0] ** s.step))
 
 
-@rule(state=["momentum_buffer"], lr=1e-3)
+class _SGD(Rule):
+    def conflict(self, arguments: Arguments) -> str | None:
+        if arguments["nesterov"] and (arguments["momentum"] == 0 or arguments["dampening"] != 0):
+            return "nesterov needs a momentum above 0 and no dampening"
+        return None
+
+
+@defines(_SGD, "momentum_buffer", lr=1e-3)
 def sgd(
     g: Value,
     p: Value,
@@ -44,8 +62,6 @@ def sgd(
 
     Keeps `momentum_buffer` unless momentum is 0. Decay is added to the gradient.
     """
-    if nesterov and (momentum is None or dampening is not None):
-        raise RecipeError("nesterov needs a momentum above 0 and no dampening")
     g = coupled(g, p, weight_decay, maximize)
     if momentum is None:
         return g
@@ -54,7 +70,14 @@ def sgd(
     return g + momentum * s.momentum_buffer if nesterov else s.momentum_buffer
 
 
-@rule(state=["exp_avg", "exp_avg_sq", "max_exp_avg_sq"], lr=1e-3)
+class _EitherDecay(Rule):
+    """The function adds the decay to the gradient, unless `decoupled_weight_decay` is set."""
+
+    def decays(self, arguments: Arguments) -> bool:
+        return bool(arguments["decoupled_weight_decay"])
+
+
+@defines(_EitherDecay, "exp_avg", "exp_avg_sq", "max_exp_avg_sq", lr=1e-3)
 def adam(
     g: Value,
     p: Value,
@@ -186,3 +209,138 @@ def adamax(
     s.exp_avg = ops.lerp(s.exp_avg, g, 1 - betas[0])
     s.exp_inf = ops.maximum(betas[1] * s.exp_inf, abs(g) + eps)
     return s.exp_avg / s.exp_inf * (1 / (1 - betas[0] ** s.step))
+
+
+class _NAdam(_EitherDecay):
+    def initial(self, arguments: Arguments, parameter: Parameter, seed: int) -> Arguments:
+        return {"mu_product": 1.0}
+
+
+@defines(_NAdam, State("mu_product", SCALAR), "exp_avg", "exp_avg_sq", lr=2e-3)
+def nadam(
+    g: Value,
+    p: Value,
+    s: StateView,
+    betas: Betas = (0.9, 0.999),
+    eps: NonNegative = 1e-8,
+    weight_decay: NonNegative = 0,
+    momentum_decay: NonNegative = 4e-3,
+    decoupled_weight_decay: bool = False,
+    *,
+    maximize: bool = False,
+) -> Value:
+    """NAdam (Dozat, 2016): Adam with Nesterov's momentum, which rises from half of betas[0].
+
+    Update t has the momentum betas[0] * (1 - 0.96^(t * momentum_decay) / 2). Keeps `exp_avg`,
+    `exp_avg_sq`, and the product of the momenta so far as `mu_product`.
+    """
+    g = coupled(g, p, None if decoupled_weight_decay else weight_decay, maximize)
+    _update_moments(g, s, betas)
+    now, coming = (betas[0] * (1 - 0.96 ** (t * momentum_decay) / 2) for t in (s.step, s.step + 1))
+    s.mu_product *= now
+    blend = g * ((1 - now) / (1 - s.mu_product))
+    blend += s.exp_avg * (coming / (1 - s.mu_product * coming))
+    return blend / (eps + ops.sqrt(s.exp_avg_sq) * ops.rsqrt(1 - betas[1] ** s.step))
+
+
+@defines(_EitherDecay, "exp_avg", "exp_avg_sq", lr=1e-3)
+def radam(
+    g: Value,
+    p: Value,
+    s: StateView,
+    betas: Betas = (0.9, 0.999),
+    eps: NonNegative = 1e-8,
+    weight_decay: NonNegative = 0,
+    decoupled_weight_decay: bool = False,
+    *,
+    maximize: bool = False,
+) -> Value:
+    """RAdam (Liu et al., 2020): Adam with a step that is shorter while v rests on few samples.
+
+    Until v is worth more than 5 samples, it steps along the debiased m alone. Keeps `exp_avg`
+    and `exp_avg_sq`.
+    """
+    g = coupled(g, p, None if decoupled_weight_decay else weight_decay, maximize)
+    _update_moments(g, s, betas)
+    faded = betas[1] ** s.step
+    most = 2 / (1 - betas[1]) - 1
+    samples = most - 2 * s.step * faded / (1 - faded)
+    adaptive = samples > 5
+    ratio = (samples - 4) * (samples - 2) * most / ((most - 4) * (most - 2) * samples)
+    gain = ops.sqrt(ops.where(adaptive, ratio * (1 - faded), 1))
+    root = ops.where(adaptive, ops.sqrt(s.exp_avg_sq) + eps, 1)
+    return s.exp_avg / root * (gain / (1 - betas[0] ** s.step))
+
+
+def _declared_rate(arguments: Arguments) -> float:
+    """A start for state that torch fills with the rate, in case it loads an early checkpoint.
+
+    The formulas take the rate of update 1 instead, since a scheduler may change it until then.
+    """
+    return float(arguments["lr"]) * float(arguments["lr_scale"])
+
+
+class _ASGD(Rule):
+    def initial(self, arguments: Arguments, parameter: Parameter, seed: int) -> Arguments:
+        return {"eta": _declared_rate(arguments), "mu": 1.0}
+
+
+@defines(_ASGD, State("eta", SCALAR), State("mu", SCALAR), State("ax"), lr=1e-2)
+def asgd(
+    g: Value,
+    p: Value,
+    s: StateView,
+    lr: NonNegative,
+    lambd: Finite = 1e-4,
+    alpha: Finite = 0.75,
+    t0: Annotated[Number, _ANY] = 1e6,
+    weight_decay: NonNegative = 0,
+    *,
+    maximize: bool = False,
+) -> Value:
+    """Averaged SGD (Polyak and Juditsky, 1992): p <- p - eta * (g + lambd * p).
+
+    Keeps `ax`, the mean of the weights from about update `t0` on. For the next update, it keeps
+    the rate `eta` = lr / (1 + lambd * lr * t)^alpha and the share `mu` in the mean. A new `lr`
+    therefore acts one update late, as in torch.
+    """
+    step = (coupled(g, p, weight_decay, maximize) + lambd * p) * ops.where(s.step == 1, lr, s.eta)
+    s.ax = ops.lerp(s.ax, p - step, s.mu)
+    s.eta = lr / (1 + lambd * lr * s.step) ** alpha
+    s.mu = 1 / ops.maximum(s.step - t0, 1)
+    return step
+
+
+class _Rprop(RuleWithoutDecay):
+    def check(self, arguments: Arguments) -> None:
+        shrink, grow = etas = arguments["etas"]
+        if not ((callable(shrink) or shrink < 1) and (callable(grow) or grow > 1)):
+            raise RecipeError(f"etas must be a factor below 1 and one above 1; got {etas}")
+
+    def initial(self, arguments: Arguments, parameter: Parameter, seed: int) -> Arguments:
+        return {"step_size": _declared_rate(arguments)}
+
+
+@defines(_Rprop, "prev", State("step_size"), lr=1e-2)
+def rprop(
+    g: Value,
+    p: Value,
+    s: StateView,
+    lr: NonNegative,
+    etas: Annotated[tuple[Number, Number], Range(0)] = (0.5, 1.2),
+    step_sizes: Annotated[tuple[Number, Number], _ANY] = (1e-6, 50),
+    *,
+    maximize: bool = False,
+) -> Value:
+    """Rprop (Riedmiller and Braun, 1993): p <- p - sign(g) * a step size for each element.
+
+    The size starts at `lr` and stays within `step_sizes`. It grows by etas[1] while g keeps its
+    sign. Where the sign flips, it shrinks by etas[0] and the element rests for this update.
+    Keeps `step_size`, and the last gradient as `prev`. It has no weight decay.
+    """
+    g = -g if maximize else g
+    agreement = g * s.prev
+    factor = ops.where(agreement > 0, etas[1], ops.where(agreement < 0, etas[0], 1))
+    s.step_size = ops.clamp(ops.where(s.step == 1, lr, s.step_size) * factor, *step_sizes)
+    s.prev = ops.where(agreement < 0, 0, g)
+    return ops.sign(s.prev) * s.step_size
