@@ -242,9 +242,9 @@ class Optimizer(torch.optim.Optimizer):
         topology.check_known("a weight")
         items = checked_weight(weight) if last else None
         scale = functools.partial(backward.scale, self._engine, watch=False)
-        with backward.watched(self._engine, self._engine.loss_scale()):
-            with pipeline.summing(schedule, scale):
-                output = schedule.step(*args, **kwargs)
+        watched = backward.watched(self._engine, self._engine.loss_scale())
+        with watched, pipeline.summing(schedule, scale):
+            output = schedule.step(*args, **kwargs)
         if items is not None:
             self.add_weight(items)
             if losses := kwargs.get("losses"):

@@ -1,5 +1,7 @@
 """Saving and loading, between gradweld optimizers and both ways with torch.optim."""
 
+import warnings
+
 import pytest
 import torch
 from torch import nn
@@ -9,7 +11,9 @@ from gradweld.params.table import PROGRESS
 from tests.models import (
     assert_identical,
     assert_same_change,
+    batch,
     flat,
+    loss_on,
     make_net,
     snapshot,
     through_disk,
@@ -274,3 +278,33 @@ def test_an_average_added_on_resuming_starts_from_the_weights_of_that_time():
     train(model, opt, 1)
 
     torch.testing.assert_close(flat(opt.averaged_state_dict()), before.lerp(flat(model), 0.1))
+
+
+@pytest.mark.parametrize("skips", [0, 2])
+def test_a_checkpoint_without_a_loss_scale_leaves_a_dynamic_one_at_its_start(skips):
+    model = make_net()
+    plain = gw.Optimizer(model, [gw.adamw()])
+    train(model, plain, 2)
+    with warnings.catch_warnings(action="ignore"):
+        train(model, plain, skips, before_step=lambda: model.head.bias.grad.fill_(torch.inf))
+    opt = gw.Optimizer(model, [gw.adamw()], loss_scale="dynamic")
+
+    opt.load_state_dict(plain.state_dict())
+
+    assert opt.scale(torch.tensor(1.0)) == 65536
+
+
+@pytest.mark.parametrize("overflows", ["xx", "xx.", "xxx..", ".x.x"])
+def test_a_dynamic_scale_that_has_come_to_1_stays_there(overflows):
+    model = make_net()
+    scale = gw.DynamicScale(init_scale=4.0, growth_interval=2)
+    first, opt = (gw.Optimizer(model, [gw.sgd()], loss_scale=scale) for _ in range(2))
+    with warnings.catch_warnings(action="ignore"):
+        for overflow in overflows:
+            first.backward(loss_on(model, batch(0)) * (torch.inf if overflow == "x" else 1))
+            first.step()
+            first.zero_grad()
+
+    opt.load_state_dict(first.state_dict())
+
+    assert opt.scale(torch.tensor(1.0)) == first.scale(torch.tensor(1.0)) == 1

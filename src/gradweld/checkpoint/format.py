@@ -64,14 +64,19 @@ class Saved:
         for group in self.groups:
             names = _recorded(group, "released")
             if batch := [frozen[name] for name in names if name in frozen]:
-                batches.append((batch, {} if len(names) == len(group["params"]) else None))
+                declared = group[RULE].get("declared", {})
+                values = {key: value for key, value in declared.items() if value is not None}
+                batches.append((batch, values if len(names) == len(group["params"]) else None))
         return batches
+
+    def goes_by_name(self, table: ParamTable, strict: bool) -> bool:
+        return self.named and table.named and not (strict and self._is_renamed(table))
 
     def match(
         self, table: ParamTable, strict: bool
     ) -> tuple[dict[TrainedParam, Entry], list[Entry]]:
         """The entry of each of our parameters that has one, and the entries that are left."""
-        if not (self.named and table.named) or (strict and self._is_renamed(table)):
+        if not self.goes_by_name(table, strict):
             return dict(zip(self._by_position(table), self.entries, strict=True)), []
         params = {name: param for param in table.params for name in param.source.names}
         matched: dict[TrainedParam, Entry] = {}

@@ -78,12 +78,17 @@ class _Load:
         self.problems: list[str] = []
         self.differences: dict[str, None] = {}
         matched, left = saved.match(table, strict)
+        frozen = {name for parameter in table.frozen for name in parameter.names}
         for entry in left:
-            self.problems.append(f"{entry.name} is in the checkpoint but is not trained here")
+            hint = " (it is frozen; see opt.unfreeze)" * (entry.name in frozen)
+            self.problems.append(f"{entry.name} is in the checkpoint but is not trained here{hint}")
             self.result.dropped.extend(_labels(entry.name, entry.state or ()))
 
         self.updates: list[dict[str, Any]] = []
         self.names: list[list[str] | None] = []
+        takes_names = not table.named or (
+            table.like_torch and not saved.goes_by_name(table, strict)
+        )
         forms: list[Form] = []
         for values, group in zip(table.groups, table.param_groups, strict=True):
             sources = {
@@ -93,7 +98,7 @@ class _Load:
                 sources = {0: saved.groups[len(forms)]}
             usable = [source for source in sources.values() if self._same_rule(values, source)]
             self.updates.append(self._values(values, usable) if hyperparameters and usable else {})
-            self.names.append(self._names(values, group, matched))
+            self.names.append(_saved_names(values, group, matched) if takes_names else None)
             merged = {**values.declared, **group, **self.updates[-1]}
             forms.append(values.form_for(values.checked(merged, values.definition.__name__)))
         self.starts_late = table.like_torch and like_torch.starts_late(forms)
@@ -152,15 +157,6 @@ class _Load:
         if theirs != name and problem not in self.problems:
             self.problems.append(problem)
         return bool(theirs == name)
-
-    def _names(
-        self, values: Group, group: Mapping[str, Any], matched: Mapping[TrainedParam, Entry]
-    ) -> list[str] | None:
-        """The saved names of a group that has none of its own. torch keeps them."""
-        if self.table.named or not values.params or values.params[0] not in matched:
-            return None
-        names = matched[values.params[0]].group.get("param_names")
-        return list(names) if is_sequence(names) and len(names) == len(group["params"]) else None
 
     def _values(self, values: Group, sources: list[Mapping[str, Any]]) -> dict[str, Any]:
         """What a group takes from the saved groups that its parameters were in."""
@@ -329,6 +325,16 @@ class _Load:
         if self.table.recipe.holder is None:
             progress = replace(progress, held_calls=0, held_weight=0.0)
         return progress
+
+
+def _saved_names(
+    values: Group, group: Mapping[str, Any], matched: Mapping[TrainedParam, Entry]
+) -> list[str] | None:
+    """The saved names of a group that was matched by position. torch keeps them."""
+    if not values.params or values.params[0] not in matched:
+        return None
+    names = matched[values.params[0]].group.get("param_names", ())
+    return list(names) if is_sequence(names) and len(names) == len(group["params"]) else None
 
 
 def _had_loss_scale(saved: Progress, dynamic: DynamicScale) -> bool:

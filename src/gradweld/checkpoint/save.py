@@ -19,8 +19,9 @@ from gradweld.recipe.arguments import is_sequence
 def save(table: ParamTable) -> dict[str, Any]:
     table.state_is_shared = True
     number_of = {param.tensor: param.number for param in table.params}
-    state = {p.number: _state(table, p) for p in table.params}
-    others = {k: v for k, v in table.state.items() if not isinstance(k, torch.Tensor)}
+    # torch's Adagrad fails to load a dict whose first entry has no `step`.
+    state = {p.number: _state(table, p) for p in sorted(table.params, key=lambda p: not p.state)}
+    others = {k: v for k, v in table.state.items() if not (torch.is_tensor(k) or k in state)}
     groups = []
     for live, group in zip(table.param_groups, table.groups, strict=True):
         saved = {key: plain(value) for key, value in live.items() if key != "params"}
@@ -35,7 +36,7 @@ def save(table: ParamTable) -> dict[str, Any]:
         # that older checkpoints lack are left out unless they say something.
         record = group.record() | {"int8": coded} | {k: v for k, v in rare.items() if v}
         groups.append(saved | {PROGRESS: dict(vars(table.progress)), RULE: record})
-    return {"state": others | state, "param_groups": groups}
+    return {"state": state | others, "param_groups": groups}
 
 
 def plain(value: Any) -> Any:

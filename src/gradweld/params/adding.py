@@ -245,11 +245,18 @@ def _release(table: ParamTable, batch: Sequence[Parameter], options: dict[str, A
             group = groups[number]
             group.params = sorted(group.params + new.params, key=lambda p: order[p.source])
             table.param_groups[number].update(_members(table, group))
+    # A checkpoint holds no schedule, so a load could not repeat a call that has one.
+    repeatable = not any(map(_has_schedule, (options or {}).values()))
     for parameter in batch:
-        parameter.released = True
-    table.frozen = [parameter for parameter in table.frozen if not parameter.released]
+        parameter.released = repeatable
+    released = set(batch)
+    table.frozen = [parameter for parameter in table.frozen if parameter not in released]
     table.idle = table.idle + assignment.idle
     table.list_groups(groups)
+
+
+def _has_schedule(value: Any) -> bool:
+    return any(map(callable, value if isinstance(value, tuple | list) else [value]))
 
 
 def _declared_alike(a: Group, b: Group) -> bool:

@@ -22,6 +22,7 @@ from gradweld.tensors import dtensor
 # Keys of torch's groups that need not be arguments of the rule.
 FLAGS = "foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay"
 
+_ONLY_FROM_DEFAULTS = ("initial_accumulator_value",)
 _BUFFER = "momentum_buffer"
 
 
@@ -33,7 +34,7 @@ class TorchGroup(Group):
         values = {
             name: spec.checked(declared[name], "a parameter group")
             for name, spec in self._specs.items()
-            if name != "lr_scale"
+            if name != "lr_scale" and declared[name] is not None
         }
         super().__init__(position, definition, {**declared, **values, "lr_scale": 1.0})
 
@@ -43,23 +44,22 @@ class TorchGroup(Group):
     def checked(self, values: Arguments, owner: str) -> dict[str, Any]:
         return super().checked(self._as_torch_reads(values), owner)
 
+    def _checked(self, name: str, value: Any, owner: str) -> Any:
+        is_off = value is None and isinstance(self._specs[name].default, bool)
+        return False if is_off else super()._checked(name, value, owner)
+
     def argument(self, name: str) -> Argument:
         return self._specs[name]
 
     def _as_torch_reads(self, values: Arguments) -> Arguments:
-        read = {**values, "lr_scale": 1.0}
-        for name in (name for name in self._specs if read[name] is None):
-            read[name] = False if isinstance(self._specs[name].default, bool) else None
-        if "nesterov" in read and "dampening" in read and not read["momentum"]:
-            read["nesterov"] = False
-        if "centered" in read and read["momentum"] < 0:
-            read["momentum"] = 0.0
-        if "decoupled_weight_decay" not in self._specs:
-            if not read.get("decoupled_weight_decay", True) and "amsgrad" in read:
-                raise RecipeError(
-                    "AdamW's decoupled_weight_decay cannot be turned off. Use gw.optim.Adam, "
-                    "whose groups can have it either way"
-                )
+        read, rule = {**values, "lr_scale": 1.0}, self.definition.__name__
+        if rule == "rmsprop" and isinstance(read["momentum"], float):
+            read["momentum"] = max(read["momentum"], 0.0)
+        elif rule == "adamw" and not read.get("decoupled_weight_decay", True):
+            raise RecipeError(
+                "AdamW's decoupled_weight_decay cannot be turned off. Use gw.optim.Adam, whose "
+                "groups can have it either way"
+            )
         return read
 
 
@@ -82,7 +82,8 @@ def assign(recipe: resolve.Recipe, sources: Sequence[Source]) -> resolve.Assignm
     result.coverage.found |= {(position,), (position, "acts")}
     result.idle, result.groups = [], []
     for source in sources:
-        values = {name: source.options.get(name, old) for name, old in rule.arguments.items()}
+        given = {k: v for k, v in source.options.items() if k not in _ONLY_FROM_DEFAULTS}
+        values = {name: given.get(name, old) for name, old in rule.arguments.items()}
         members = [resolve.Member(parameter, (position,)) for parameter in source.parameters]
         result.groups.append(resolve.Group(position, values, dict(source.options), members))
     return result

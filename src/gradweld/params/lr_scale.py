@@ -1,4 +1,4 @@
-"""Warnings about `lr_scale`, which a recipe applies itself and torch leaves to the training loop."""
+"""Warnings about `lr_scale`, which a recipe applies and torch leaves to the training loop."""
 
 from __future__ import annotations
 

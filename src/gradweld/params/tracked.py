@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
@@ -43,7 +43,8 @@ class Entries(dict[str, Any]):
         return key in self.watched
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return dict, (), None, None, iter(self.items())
+        # Protocol 2 is that of `torch.save`, and `weights_only=True` refuses a call of `dict`.
+        return dict if protocol > 2 else OrderedDict, (), None, None, iter(self.items())
 
 
 @_reporting

@@ -29,7 +29,7 @@ class Parameter:
     aliases: list[str] = field(default_factory=list)
     # If it is frozen, the options of the torch-style group that it came in.
     options: dict[str, Any] | None = None
-    # The recipe freezes it, but it has been unfrozen since.
+    # The recipe freezes it, but it has been unfrozen since, in a way that a load can repeat.
     released: bool = False
 
     @property
