@@ -12,8 +12,9 @@ import torch
 
 from gradweld.engine import Engine
 from gradweld.errors import RecipeError
-from gradweld.gradients import collect, others
+from gradweld.gradients import collect, others, reach
 from gradweld.gradients.hooks import around_backward
+from gradweld.gradients.tamper import is_clear
 from gradweld.gradients.window import scaled
 from gradweld.program.commands import STAGE_SUMS
 from gradweld.scaling import GradientScale
@@ -25,7 +26,7 @@ _NARROW_CALLS = 16
 
 def run(engine: Engine, loss: torch.Tensor, weight: Any, summed: bool, **options: Any) -> None:
     """One weighted backward pass. `options` are those of `Tensor.backward`."""
-    scale = engine.loss_scale()
+    scale = _loss_scale(engine)
     # As a number, since a tensor of booleans times a float would be only fp32.
     seeded = scaled(loss, scale * (weight * 0 + (weight > 0) if summed else weight))
     if seeded.numel() != 1:
@@ -35,7 +36,7 @@ def run(engine: Engine, loss: torch.Tensor, weight: Any, summed: bool, **options
     _expect(engine, scale, weighted=True)
     engine.running = weight, scale
     try:
-        with watched(engine, scale, seeded.grad_fn):
+        with watched(engine, scale, weight, seeded.grad_fn):
             seeded.backward(**options)  # type: ignore[no-untyped-call]
     finally:
         engine.running = None, None
@@ -45,12 +46,12 @@ def run(engine: Engine, loss: torch.Tensor, weight: Any, summed: bool, **options
 def scale(engine: Engine, loss: torch.Tensor, watch: bool = True) -> torch.Tensor:
     """The loss times the loss scale. Without `watch`, the caller surrounds the pass itself."""
     engine.refuse_late_weight()
-    factor = engine.loss_scale()
+    factor = _loss_scale(engine)
     result = scaled(loss, factor)
     _expect(engine, factor, weighted=False)
     if watch:
         root, thread = loss.grad_fn, threading.get_ident()
-        around_backward(result, lambda: _begin(engine, factor, root, thread))
+        around_backward(result, lambda: _begin(engine, factor, None, root, thread))
     return result
 
 
@@ -58,26 +59,29 @@ def add_weight(engine: Engine, weight: Any) -> None:
     """Adds the weight of a backward pass that the caller has run."""
     engine.refuse_late_weight()
     engine.follow_groups()
-    engine.borrowed.catch_up()
-    if engine.borrowed.source is not None and not engine.borrowed.is_true:
+    borrowed = engine.borrowed
+    borrowed.catch_up()
+    if borrowed.source is not None and borrowed.weighted:
         # The pass was another optimizer's, and this weight takes the place of that one's.
-        engine.window.went_through(engine.borrowed.source.loss_scale)
-        engine.borrowed.reset()
+        borrowed.refuse_failed_pass()
+        engine.window.went_through(borrowed.source)
+        borrowed.restart()
+    others.claim(engine.table.tensors)
     _declare(engine, weight)
     engine.window.expects_weight = True
 
 
 @contextmanager
-def watched(engine: Engine, scale: float, root: Any = None) -> Iterator[None]:
+def watched(engine: Engine, scale: float, weight: Any = None, root: Any = None) -> Iterator[None]:
     """Surrounds backward passes, to learn whether they fail and which optimizers they reach."""
-    end = _begin(engine, scale, root, threading.get_ident())
+    end = _begin(engine, scale, weight, root, threading.get_ident())
     try:
         yield
     except BaseException:
+        end(True)
         engine.window.notice_failure()
-        others.abandon_pass()
         raise
-    end()
+    end(False)
 
 
 def unscale(engine: Engine) -> None:
@@ -102,25 +106,26 @@ def unscale(engine: Engine) -> None:
         status.scale = found
         status.tell_group(np.zeros(len(table.params)))
         status.tell_stages(np.zeros(STAGE_SUMS))
-    passes = window.passes or (None if found.is_true else found.lender)
+    factor = found.factors(table.settings.average, topology.replicas or topology.group.size)[0]
+    factor = factor if found.arrived else 1.0
+    others.make_true(table.tensors, factor)
     if window.passes is not None:
         window.passes.mean_weight = found.weight
-    factor = found.factors(table.settings.average, topology.replicas or topology.group.size)[0]
-    tensors = table.tensors + [parameter.tensor for parameter in table.frozen]
-    # Frozen parameters too, since `clip_grad_norm_(model.parameters())` reads their gradients.
-    others.unscale(tensors if found.arrived else (), factor, passes)
+        others.unscale(window.passes)
+    if found.lender is None:
+        # `clip_grad_norm_(model.parameters())` reads the gradients of frozen parameters too.
+        frozen = [parameter.tensor for parameter in table.frozen]
+        others.make_true(others.still_weighted(frozen, engine.borrowed), factor)
     if table.pipeline.ties:
         collect.share_ties(table)
-    window.make_true(own_weight, found.loss_scale)
+    window.make_true(own_weight, found.loss_scale, found.lender)
 
 
 def zero_grad(engine: Engine, set_to_none: bool) -> None:
     engine.notice_outside_skip()
     engine.scaler_waiting = False
     table = engine.table
-    if engine.freezer is not None:
-        frozen = table.frozen if engine.freezer.has_stepped else ()
-        engine.freezer.discard({p.tensor: p.name for p in frozen if p.tensor.grad is not None})
+    frozen = {p.tensor: p.name for p in table.frozen if p.tensor.grad is not None}
     tensors = [tensor for group in table.param_groups for tensor in group["params"]]
     for tensor in tensors + [parameter.tensor for parameter in table.frozen + table.idle]:
         if set_to_none or (tensor.grad is not None and is_freed(tensor.grad)):
@@ -130,25 +135,45 @@ def zero_grad(engine: Engine, set_to_none: bool) -> None:
             (tensor.grad.detach_() if tensor.grad.requires_grad else tensor.grad).zero_()
     table.topology.wrappers.discard_unreduced()
     engine.window.discard(zeroed=not set_to_none)
-    if not engine.borrowed.is_idle:
-        engine.borrowed.reset()
+    engine.borrowed.restart()
+    if engine.freezer is not None:
+        engine.freezer.discarded(frozen)
+
+
+def _loss_scale(engine: Engine) -> float:
+    passes = engine.window.passes
+    if passes is not None and passes.has_overflowed and passes.waiting:
+        # Another optimizer has lowered the scale, but a window must end with the one it began with.
+        if not all(map(is_clear, engine.window.gradients())):
+            return passes.loss_scale
+    return engine.loss_scale()
 
 
 def _expect(engine: Engine, scale: float, weighted: bool) -> None:
     engine.follow_groups()
-    if not engine.borrowed.is_idle:
-        engine.borrowed.catch_up()
+    engine.borrowed.catch_up()
     engine.window.expect_backward(scale, weighted)
 
 
-def _begin(engine: Engine, scale: float, root: Any, thread: int) -> Callable[[], None]:
-    window = engine.window
-    engine.borrowed.thread = thread
-    tell_others = others.begin_pass(window.begin_pass(scale), engine.borrowed, root, thread)
+def _begin(
+    engine: Engine, scale: float, weight: Any, root: Any, thread: int
+) -> Callable[[bool], None]:
+    """Call it before a pass from the node `root`, and its result after, with True on a failure."""
+    window, own = engine.window, engine.borrowed
+    is_first = window.passes is None
+    this = reach.Pass(window.begin_pass(scale, weight), weight, root, thread)
+    # A loss may have several terms that went through `scale`. The first speaks for all.
+    is_repeat = own.own_pass == this.number >= 0
+    own.thread, own.own_pass = thread, this.number
+    if is_first:
+        own.unclaimed = others.unclaimed(own, this)
+    if not is_repeat and (rest := others.besides(own)):
+        this.begin(rest)
 
-    def end() -> None:
-        window.end_pass()
-        tell_others()
+    def end(failed: bool) -> None:
+        if not failed:
+            window.end_pass()
+        this.end(failed)
 
     return end
 

@@ -1,51 +1,44 @@
 """Gradients that one optimizer's weighted or scaled backward pass leaves with another optimizer.
 
-They are in the first optimizer's units, so the second borrows its weight and its loss scale.
+They are in the units of the first, the lender, so the second borrows its weight and loss scale.
+As in a window, that weight belongs to those very gradients, and edits to them must be noticed.
 """
 
 from __future__ import annotations
 
 import operator
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import weakref
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 
 from gradweld.errors import RecipeError
 from gradweld.gradients.hooks import TensorHooks
-from gradweld.gradients.tamper import Gradients, GradSnapshot, is_clear, is_nonzero_later
-from gradweld.params.table import ParamTable
+from gradweld.gradients.passes import Passes, clock, is_one
+from gradweld.gradients.tamper import GradSnapshot, is_clear
 from gradweld.tensors import dtensor
 
 _grad = operator.attrgetter("grad")
 
-_INTRODUCTION = "another optimizer's weighted or scaled backward pass gave this one its gradients"
-_EDITED = (
+_INTRODUCTION = "another optimizer's weighted or scaled backward pass gave this one its gradients, "
+_EDITED = _INTRODUCTION + (
     "and they have changed since. Call unscale() on the optimizer that ran the pass before any "
-    "other code touches them, or clear them if they are not wanted"
+    "other code touches them, or clear them all if they are not wanted"
 )
-_MIXED = (
-    "on top of gradients that it had in other units. Call zero_grad() on it before that pass, "
-    "or keep the pass away from it with opt.backward(..., inputs=)"
+MIXED = _INTRODUCTION + (
+    "on top of gradients that it had in other units. Call zero_grad() on it before that pass, add "
+    "up the losses for one opt.backward call, or keep the pass away from it with inputs="
 )
-_UNFINISHED = "but that pass has failed, or is still running. Call zero_grad() on every optimizer"
-
-
-@dataclass(eq=False)
-class Passes:
-    """The backward passes of one window. Its units outlive it here, for other optimizers."""
-
-    table: ParamTable
-    loss_scale: float
-    # This rank's weight so far.
-    weight: Any = None
-    # The mean weight over the replicas, once a step or `unscale()` has exchanged it.
-    mean_weight: Any = None
-
-    def overflowed(self) -> None:
-        self.table.progress.back_off(self.table.settings.dynamic, self.loss_scale)
+_FAILED = _INTRODUCTION + "but that pass failed halfway. Call zero_grad() on every optimizer"
+RUNNING = _INTRODUCTION + (
+    "and is still running. Step after it, or use a gw.Optimizer with update_in_backward=True"
+)
+_OTHER_RANKS = _INTRODUCTION + (
+    "and its weight over all ranks is not known yet. Call step() or unscale() on the optimizer "
+    "that ran the pass first, once for each step of this one"
+)
 
 
 class Borrowed:
@@ -53,147 +46,199 @@ class Borrowed:
 
     # The last window that reached them. None while they are the optimizer's own.
     source: Passes | None
-    # They were made the true gradient, so other code may edit them.
-    is_true: bool
+    # The parameters whose gradients are still in the lender's units, and the scale in those units.
+    weighted: list[torch.Tensor]
+    loss_scale: float
+    # A step has used them, and left them in those units.
+    is_used: bool
 
     def __init__(self, tensors: Callable[[], Sequence[torch.Tensor]], average: bool | None) -> None:
         """`average` is the optimizer's own setting, or None if it is one of torch's."""
         self.tensors = tensors
         self.average = average
-        # The thread that last used the optimizer, and the last pass through its own `scale`.
+        # The thread that last used the optimizer.
         self.thread = threading.get_ident()
+        # The counters of the last optimizer whose pass reached this one, which identify it.
+        self.lender: object = None
+        # That optimizer's passes that are running, and may be changing the gradients.
+        self.receiving = 0
+        # The last of autograd's passes that went through this optimizer's own `scale()`.
         self.own_pass: int | None = None
-        self._hook = TensorHooks(self._on_backward)
-        self._watched: Sequence[torch.Tensor] = ()
-        # The pass that is running, if any, and the gradients' identities and versions before it.
-        self._running: Passes | None = None
-        self._marks: list[Any] = []
-        self._nonzero: list[torch.Tensor] = []
-        # A window, and its weight when these gradients were last cleared inside it.
-        self._cleared: tuple[Passes | None, Any] = None, None
-        self.source = None
-        self.reset()
-
-    @property
-    def is_idle(self) -> bool:
-        return self.source is None and self._running is None
+        # When it last stepped, and when it last stepped or lost its gradients, by `clock`.
+        self.stepped = self.restarted = 0
+        # The name and version of each gradient that the optimizer that froze it has discarded.
+        self.discarded: dict[torch.Tensor, tuple[str, int | None]] = {}
+        # What its own first pass reached that had no optimizer, and whether it has made that pass.
+        self.unclaimed: Any = None
+        self.has_looked = False
+        # Called once there is something that the optimizer's step must look at.
+        self.on_involved: Callable[[], None] = lambda: None
+        self._hooks = TensorHooks(self._before_gradient)
+        self._last_pass: int | None = None
+        # For each window in which it restarted, the weight that the window had by then.
+        self._left_out: weakref.WeakKeyDictionary[Passes, Any] = weakref.WeakKeyDictionary()
+        self._forget()
 
     @property
     def weight(self) -> Any:
-        """That of all passes since the gradients were cleared, whether each reached them or not."""
-        if self.source is None or self.source.weight is None:
-            return None
-        return self.source.weight + self.offset
+        """That of all passes since the restart, in the windows that have reached the gradients."""
+        last = self._weight_in_source()
+        if self._earlier is None:
+            return last
+        # Windows of weight 1 add up, as calls of `loss.backward()` do.
+        return None if self._are_ones() else self._earlier + _or_one(last)
 
     @property
     def is_plain(self) -> bool:
-        """Whether every window was one pass of weight 1 without a scale, as `loss.backward()` is."""
-        if self.source is None:
-            return True
-        weight = self.source.weight
-        if weight is not None and self._cleared[0] is self.source:
-            weight = weight - self._cleared[1]
-        is_one = weight is None or (isinstance(weight, float) and weight == 1)
-        return self._was_plain and is_one and self.source.loss_scale == 1
+        """Whether the gradients are those that `loss.backward()` would have left."""
+        return self.loss_scale == 1 and self._are_ones()
 
-    def reset(self) -> None:
-        if self.source is not None and self.source.weight is not None:
-            self._cleared = self.source, self.source.weight
-        self.source = self._running = None
-        # The weight of earlier windows, less what this one had before the gradients were cleared.
-        self.offset: Any = 0.0
-        self.windows = 0
-        self.is_true = self._used = self._seen = False
-        self._was_plain = True
-        self._snapshot: GradSnapshot | None = None
-        self._fault: str | None = None
-        self._earlier: list[torch.Tensor] = []
+    def restart(self) -> None:
+        """The gradients were cleared or made final, so earlier passes no longer count."""
+        self.restarted = next(clock)
+        if self.source is not None:
+            self._forget()
 
-    def before_pass(self, passes: Passes) -> None:
-        self.catch_up()
-        gradients = list(map(_grad, self.tensors()))
-        if (marks := _marks(gradients)) != self._marks:
-            # A gradient that was zeroed in place cannot be told from an old one after the pass.
-            present = [gradient for gradient in gradients if gradient is not None]
-            self._marks, self._nonzero = marks, list(map(is_nonzero_later, present[-4:]))
-        self._running = passes
+    def end_step(self) -> None:
+        if self.weighted and not self.is_plain:
+            # They stay in the lender's units, where a second step may use them but no pass may add.
+            self.is_used = True
+        else:
+            self.restart()
+        self.stepped = next(clock)
 
-    def after_pass(self, reached: Callable[[Borrowed], bool] = lambda _: True) -> bool:
-        """True if the pass has changed these gradients. `reached` may deny that it was the pass."""
-        passes, self._running, tensors = self._running, None, list(self.tensors())
-        gradients = list(map(_grad, tensors))
-        if passes is None or _marks(gradients) == self._marks or not reached(self):
-            return False
-        if self.source is None:
-            self._earlier = self._nonzero
-            self.offset = -self._cleared[1] if self._cleared[0] is passes else 0.0
-        elif self._used or self.is_true or passes.loss_scale != self.source.loss_scale:
-            self._fault, self.is_true = _MIXED, False
-        if self.source is not passes:
-            if self.source is not None:
-                self._was_plain, self.offset = self.is_plain, _or_zero(self.weight)
-            self.source, self.windows = passes, self.windows + 1
-        self._watched, self._snapshot = tensors, GradSnapshot(gradients, bucketed=True)
-        sampled = [] if self._snapshot.sampled is None else [tensors[self._snapshot.sampled]]
-        self._hook.move_to(sampled)
-        # FSDP2 fills `.grad` without the hook.
-        self._seen = any(map(dtensor.is_distributed, sampled))
-        return True
+    def expect(self, passes: Passes) -> None:
+        """A pass of this window is about to run, and may or may not reach the gradients."""
+        if passes.weight is not None and self.restarted > passes.last_began:
+            self._left_out[passes] = passes.weight
+
+    def receive(
+        self, passes: Passes, reached: list[torch.Tensor], leftover: Sequence[Any], failed: bool
+    ) -> None:
+        """A pass has added to these parameters' gradients. `leftover` is from `nonzero_later`."""
+        if failed:
+            self._fault = _FAILED
+        elif self.source is not None and self._fault is None:
+            alike = self.lender is passes.progress and self.loss_scale == passes.loss_scale
+            if self.is_used or not (alike and self.weighted):
+                self._fault = MIXED
+            elif not self._dropped.isdisjoint(reached):
+                self._fault = _EDITED
+        if self._fault is None:
+            self._leftover += leftover
+        if self.source not in (None, passes):
+            self._were_ones = self._are_ones()
+            before = 0.0 if self._earlier is None else self._earlier
+            self._earlier = before + _or_one(self._weight_in_source())
+        self.source, self.lender = passes, passes.progress
+        self.watch(list(dict.fromkeys(self.weighted + reached)), passes.loss_scale)
+        self._hooks.move_to(self.weighted)
+        self.on_involved()
+
+    def watch(self, weighted: list[torch.Tensor], loss_scale: float) -> None:
+        """Takes the gradients of these parameters, as they are now, for the weighted ones."""
+        self.weighted, self.loss_scale = weighted, loss_scale
+        self._snapshot = GradSnapshot(list(map(_grad, weighted)), bucketed=True)
+
+    def leave_out(self, tensors: Collection[torch.Tensor]) -> None:
+        """The gradients of these parameters are no longer in the lender's units."""
+        places = [i for i, tensor in enumerate(self.weighted) if tensor not in tensors]
+        if len(places) < len(self.weighted):
+            self.weighted = [self.weighted[i] for i in places]
+            self._snapshot.reordered(places)
 
     def catch_up(self) -> None:
         """Notices what other code has done to the gradients since the last pass."""
-        if self._running is not None and self.after_pass():
-            self._fault = _UNFINISHED
-        if (snapshot := self._snapshot) is None:
+        if self.source is None or self.receiving:
             return
-        gradients = list(map(_grad, self._watched))
+        if not self.weighted:
+            if all(is_clear(tensor.grad) for tensor in self.tensors()):
+                self.restart()
+            return
+        gradients, snapshot = list(map(_grad, self.weighted)), self._snapshot
         changed = [i for i in range(len(gradients)) if not snapshot.same(gradients, i)]
         if not changed:
             return
-        edited = [i for i in changed if not is_clear(gradients[i])]
-        any_left = not all(is_clear(gradients[i]) for i in snapshot.still_there(gradients))
-        # A new gradient that no backward pass has made was computed from the old one.
-        if not any_left and (self._seen or snapshot.sampled not in edited):
-            self.reset()
-        elif edited and not self.is_true:
-            self._fault = self._fault or _EDITED
-
-    def problem(self) -> str | None:
-        """Why the true gradient cannot be had. Call `catch_up` first."""
-        return self._fault or (_MIXED if any(self._earlier) else None)
+        # FSDP2 makes a new gradient without a call of the hook that would have seen it cleared.
+        sharded = any(map(dtensor.is_distributed, gradients))
+        kept = snapshot.still_there(gradients) if sharded else range(len(gradients))
+        if all(is_clear(gradients[i]) for i in kept):
+            self.restart()
+        elif all(is_clear(gradients[i]) for i in changed):
+            self._dropped.update(self.weighted[i] for i in changed)
+        elif self._fault is None:
+            if snapshot.is_multiplied(gradients, self.factor()) and not self.is_plain:
+                # The loop has divided by the weight itself.
+                self.weighted = []
+            else:
+                self._fault = _EDITED
 
     def check(self) -> bool:
         """Whether a step must use the borrowed units. It raises if they are not known."""
         self.catch_up()
-        problem = self.problem()
-        if self.is_plain and (problem or self.windows != 1):
+        if self.source is None:
             return False
-        if problem:
-            raise RecipeError(f"{_INTRODUCTION}, {problem}")
+        self.refuse_failed_pass()
+        if (fault := self.fault()) is not None:
+            # What a plain `loss.backward()` would have left may be edited and added to.
+            if self.is_plain:
+                return False
+            raise RecipeError(fault)
+        self.source.was_used_unweighted |= self.source.is_unweighted
         return True
 
-    def end(self) -> None:
-        """A step has used the gradients."""
-        if self.is_true or self.is_plain:
-            self.reset()
-        else:
-            self._used = True
+    def fault(self) -> str | None:
+        """Why the true gradient cannot be had, as of the last `catch_up`."""
+        return self._fault or (MIXED if any(self._leftover) else None)
 
-    def _on_backward(self) -> None:
-        """A pass is about to add to the sampled gradient, which may have been zeroed in place."""
-        snapshot = self._snapshot
-        if self._running is not None or snapshot is None or snapshot.sampled is None:
-            return
-        self._seen, gradients = True, list(map(_grad, self._watched))
-        if not snapshot.same(gradients, snapshot.sampled) and is_clear(gradients[snapshot.sampled]):
-            untouched = (i for i in snapshot.still_there(gradients) if snapshot.same(gradients, i))
-            if all(is_clear(gradients[i]) for i in untouched):
-                self.reset()
+    def refuse_failed_pass(self) -> None:
+        if self._fault is _FAILED:
+            raise RecipeError(_FAILED)
+
+    def factor(self) -> Any:
+        """What makes the gradients true, or None if that would take a message to other ranks."""
+        source, weight = self.source, self.weight
+        assert source is not None
+        if not source.topology.alone and (weight is not None or source.topology.pipelined):
+            weight = source.mean_weight
+            if weight is None or self._earlier is not None or source in self._left_out:
+                return None
+        average = source.settings.average if self.average is None else self.average
+        return source.factor(weight, self.loss_scale, average)
+
+    def known_factor(self) -> Any:
+        if (factor := self.factor()) is None and not self.is_plain:
+            raise RecipeError(_OTHER_RANKS)
+        return factor
+
+    def _are_ones(self) -> bool:
+        return self._were_ones and is_one(self._weight_in_source())
+
+    def _weight_in_source(self) -> Any:
+        if self.source is None or self.source.weight is None:
+            return None
+        return self.source.weight - self._left_out.get(self.source, 0.0)
+
+    def _forget(self) -> None:
+        self.source = None
+        self._fault: str | None = None
+        # One of these is true if a pass found an older gradient. They may be on a device.
+        self._leftover: list[Any] = []
+        self.is_used = False
+        # The weight of the windows before `source`, and whether each of them had weight 1.
+        self._earlier: Any = None
+        self._were_ones = True
+        # Parameters whose gradients were cleared while others' were not.
+        self._dropped: set[torch.Tensor] = set()
+        self.watch([], 1.0)
+
+    def _before_gradient(self) -> None:
+        """Once another pass has added to the gradients, nothing shows that they were cleared."""
+        if self.source is not None and not self.receiving:
+            if self._last_pass != (number := torch._C._current_graph_task_id()):
+                self._last_pass = number
+                self.catch_up()
 
 
-def _marks(gradients: Gradients) -> list[Any]:
-    return [*map(id, gradients), *[g._version for g in gradients if g is not None]]
-
-
-def _or_zero(weight: Any) -> Any:
-    return 0.0 if weight is None else weight
+def _or_one(weight: Any) -> Any:
+    return 1.0 if weight is None else weight

@@ -46,13 +46,22 @@ def _remove(handles: dict[torch.Tensor, Any]) -> None:
         handle.remove()
 
 
-def around_backward(loss: torch.Tensor, begin: Callable[[], Callable[[], None]]) -> None:
-    """Calls `begin` when a backward pass reaches the loss, and its result if that pass ends well."""
+def around_backward(loss: torch.Tensor, begin: Callable[[], Callable[[bool], None]]) -> None:
+    """Calls `begin` when a backward pass reaches the loss, and its result when that pass is over.
+
+    That gets False if the pass has ended well, and then, in any case, True.
+    """
 
     def hook(_: torch.Tensor) -> None:
         end, queue = begin(), torch.autograd.Variable._execution_engine.queue_callback
+
+        def finish() -> None:
+            end(False)
+
+        # Autograd drops the callbacks of a failed pass without a call.
+        weakref.finalize(finish, end, True).atexit = False
         # Queued twice, so that it follows the callbacks in which DDP and FSDP2 finish `.grad`.
-        queue(lambda: queue(end))
+        queue(lambda: queue(finish))
 
     hook.__torch_unserializable__ = True  # type: ignore[attr-defined]
     if loss.requires_grad:

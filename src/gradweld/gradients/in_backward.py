@@ -15,6 +15,7 @@ import torch
 from gradweld.errors import NonFiniteError, RecipeError
 from gradweld.execute.executor import Executor
 from gradweld.gradients import others
+from gradweld.gradients.borrowed import Borrowed
 from gradweld.ir import node as ir
 from gradweld.outcome import Pending
 from gradweld.params.table import ParamTable
@@ -74,10 +75,11 @@ class Hooks:
         table: ParamTable,
         begin: Callable[[], tuple[Variant, GradientScale]],
         run: Callable[..., None],
+        borrowed: Borrowed,
     ) -> None:
         """`begin` and `run` are methods of the engine, for a pass's first gradient and for each."""
         self.partial: PartialStep | None = None
-        self._table = table
+        self._table, self._borrowed = table, borrowed
         # Weak, since the engine owns this object, and its end must take the hooks away.
         self._begin: Any = weakref.WeakMethod(begin)
         self._run: Any = weakref.WeakMethod(run)
@@ -89,7 +91,7 @@ class Hooks:
     def attach(self) -> None:
         """Hooks the parameters that are not hooked yet. `step()` updates any that are missed."""
         _refuse_unfit(self._table)
-        others.watch_torch_optimizers()
+        others.listen_to_torch()
         for param in self._table.params:
             if param.tensor.requires_grad and param.number not in self._handles:
                 tensor: Any = param.tensor
@@ -104,6 +106,16 @@ class Hooks:
         self._handles.clear()
         self.attach()
 
+    def take_back(self) -> None:
+        """After a step. Another optimizer has taken parameters over, but this one is in use."""
+        handles = self._handles.items() if others.taken_over else ()
+        if lost := [number for number, handle in handles if handle in others.taken_over]:
+            for number in lost:
+                del self._handles[number]
+                # As the hook would have, since the loop may have no `zero_grad()`.
+                self._table.params[number].tensor.grad = None
+            self.attach()
+
     def refuse_second_pass(self) -> None:
         if self.partial is not None:
             raise RecipeError(_SECOND_PASS)
@@ -117,7 +129,7 @@ class Hooks:
 
     def update(self, number: int) -> None:
         with self._lock:
-            step = self.partial or PartialStep(*self._begin()())
+            step = self.partial or self._first_gradient()
             param = self._table.params[number]
             if number in step.written or number in step.dropped:
                 raise RecipeError(f"{param.name} got a second gradient. {_SECOND_PASS}")
@@ -125,6 +137,12 @@ class Hooks:
                 self._table.check_tensors(number, number + 1)
                 conclude = partial(self._conclude, step)
                 self._run()(step.variant, [gradient], step.scale, conclude, first=number)
+
+    def _first_gradient(self) -> PartialStep:
+        step = PartialStep(*self._begin()())
+        if step.scale.weight is None:
+            others.borrow_in_backward(self._borrowed, step.scale)
+        return step
 
     def _conclude(self, step: PartialStep, call: Pending) -> None:
         (executor,), settings = call.executors, self._table.settings

@@ -1,39 +1,41 @@
-"""The other optimizers in this process, gradweld's and torch's, and what this one owes them.
+"""All the optimizers in this process, gradweld's and torch's, and the rules between them.
 
-torch keeps no list of its optimizers. The first weighted or scaled backward pass therefore searches
-the process for them once, and later ones are noted as they are built.
+`reach` finds the gradients that a weighted pass gives to others, and `Borrowed` keeps their units.
+Here a step gets the true gradient from them, or is refused.
 """
 
 from __future__ import annotations
 
 import functools
-import gc
-import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from gradweld.distributed.topology import Topology
 from gradweld.errors import RecipeError
-from gradweld.gradients.borrowed import Borrowed, Passes
+from gradweld.gradients import reach, torch_optimizers
+from gradweld.gradients.borrowed import MIXED, RUNNING, Borrowed
+from gradweld.gradients.passes import Passes, clock, multiply
 from gradweld.gradients.tamper import is_clear
+from gradweld.gradients.window import Window
 from gradweld.scaling import GradientScale
 from gradweld.tensors import dtensor
 
-# Plain dicts of weak references, by id: another thread may add to one while it is read.
+# Plain dicts by id, since another thread may add to one while it is read.
 _everyone: dict[int, weakref.ref[Borrowed]] = {}
-freezers: dict[int, weakref.ref[Freezer]] = {}
-_of_torch: Any = WeakIdKeyDictionary()
+_of_torch: dict[int, Borrowed] = {}
+# Those that stand for parameters that had no optimizer yet when a pass reached them.
+_unclaimed: dict[int, weakref.ref[Unclaimed]] = {}
 # For each parameter that is updated in the backward pass, the handle of that hook.
 updating_hooks: Any = WeakIdKeyDictionary()
+# Those handles whose parameter a later optimizer has taken.
+taken_over: weakref.WeakSet[Any] = weakref.WeakSet()
 # The handle of our hook on the step of every torch optimizer, once there is one.
 step_hooks: list[Any] = []
-_last_steps: Any = weakref.WeakKeyDictionary()
-_clock = itertools.count(1)
 
 
 def add(borrowed: Borrowed) -> Borrowed:
@@ -41,60 +43,111 @@ def add(borrowed: Borrowed) -> Borrowed:
     return borrowed
 
 
+def besides(own: Borrowed | None) -> list[Borrowed]:
+    _find_torch_optimizers()
+    return [other for other in _alive(_everyone) if other is not own]
+
+
 def take_over(tensors: Iterable[torch.Tensor]) -> None:
     """Stops an earlier optimizer from updating these in the backward pass.
 
-    It may live on in a scheduler. If it is still in use, its `step()` updates them.
+    It may live on in a scheduler. If it is still in use, its next `step()` takes them back.
     """
     for tensor in tensors if updating_hooks else ():
         if (handle := updating_hooks.pop(tensor, None)) is not None:
             handle.remove()
+            taken_over.add(handle)
 
 
-def begin_pass(
-    passes: Passes, own: Borrowed, root: Any, thread: int
-) -> Callable[[], Iterable[Borrowed]]:
-    """Call it before a weighted or scaled backward pass from the node `root`, and its result after.
+class Unclaimed(Borrowed):
+    """The parameters that a pass reaches and no optimizer holds, as one may be built after it."""
 
-    `thread` is the one that asked for the pass.
-    """
-    _find_torch_optimizers()
-    others = [other for other in _alive(_everyone) if other is not own]
-    own.own_pass = number = torch._C._current_graph_task_id()
-    for other in others:
-        other.before_pass(passes)
-
-    def reached(other: Borrowed) -> bool:
-        if number >= 0 and other.own_pass == number:
-            # The loss is a sum, of which that optimizer has scaled its own part.
-            return False
-        # An optimizer of another thread may have had a backward pass of its own meanwhile.
-        return other.thread == thread or root is None or _leads_to(root, other.tensors())
-
-    return lambda: [other for other in others if other.after_pass(reached)]
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        super().__init__(lambda: tensors, average=None)
+        self.was_claimed = False
+        _note(_unclaimed, add(self))
 
 
-def abandon_pass() -> None:
-    """The pass has failed, and others may have got a part of their gradients."""
-    for other in _alive(_everyone):
-        if other.thread == threading.get_ident():
+def unclaimed(own: Borrowed, first: reach.Pass) -> Unclaimed | None:
+    """Called for a window's first pass. It takes a walk of the graph, so only the first window
+    looks for such parameters, unless an optimizer did come for them."""
+    before, looked, own.has_looked = own.unclaimed, own.has_looked, True
+    if looked and not (before and before.was_claimed):
+        return None
+    leaves = first.graph[0].difference(*(other.tensors() for other in besides(before)))
+    return Unclaimed(list(leaves)) if leaves else None
+
+
+def borrow(own: Borrowed, window: Window, scale: GradientScale, topology: Topology) -> None:
+    """Checks a gw.Optimizer's step, and puts `scale` in the lender's units if it has no weight."""
+    _check_step(own)
+    scale.is_true, scale.lender = window.is_true, window.lender
+    if own.source is None or scale.weight is not None or scale.is_true or not own.check():
+        return
+    if window.passes is not None:
+        if own.is_plain:
+            return
+        raise RecipeError(MIXED)
+    if not own.is_plain:
+        topology.check_known("another optimizer's weight")
+    if weighted := set(own.weighted):
+        if not all(is_clear(tensor.grad) for tensor in own.tensors() if tensor not in weighted):
+            if own.is_plain:
+                return
+            # A step has one factor for all gradients, and these others are final already.
+            make_true(own.weighted, own.known_factor())
+    scale.weight, scale.loss_scale, scale.scaled = own.weight, own.loss_scale, True
+    scale.is_true, scale.lender = not own.weighted, own.source
+
+
+def borrow_in_backward(own: Borrowed, scale: GradientScale) -> None:
+    """Puts `scale` in the units of the running pass, if that is another optimizer's."""
+    for each in list(reach.running):
+        if each.leads_to(own):
+            each.passes.was_used_unweighted |= each.weight is None
+            scale.weight, scale.loss_scale = each.weight, each.passes.loss_scale
+            scale.scaled, scale.lender = True, each.passes
+
+
+def make_true(tensors: Collection[torch.Tensor], factor: Any) -> None:
+    """Multiplies their gradients by `factor`, and tells all optimizers that hold them."""
+    everyone, done = _alive(_everyone), set(tensors)
+    for other in everyone:
+        if not done.isdisjoint(other.weighted):
             other.catch_up()
+    multiply(tensors, factor)
+    for other in everyone:
+        other.leave_out(done)
 
 
-def unscale(tensors: Sequence[torch.Tensor], factor: Any, passes: Passes | None) -> None:
-    """Multiplies the gradients by `factor`, and makes true what else these passes have reached."""
-    sharing = [other for other in _alive(_everyone) if passes and other.source is passes]
-    for other in sharing:
+def claim(tensors: Iterable[torch.Tensor]) -> None:
+    """A gw.Optimizer has declared a weight of its own for these gradients."""
+    claimed = set(tensors)
+    for other in _alive(_everyone):
+        other.leave_out(claimed)
+
+
+def still_weighted(tensors: list[torch.Tensor], own: Borrowed) -> list[torch.Tensor]:
+    """Those of an optimizer's frozen parameters whose gradients nobody else has made true."""
+    true: set[torch.Tensor] = set()
+    for other in besides(own) if tensors else ():
+        if other.lender is not None:
+            true.update(set(other.tensors()).difference(other.weighted))
+    return [tensor for tensor in tensors if tensor not in true]
+
+
+def unscale(passes: Passes) -> None:
+    """Makes the gradients true that this window's passes have left with other optimizers."""
+    reached = [o for o in _alive(_everyone) if o.source is passes and not isinstance(o, Unclaimed)]
+    # Where two hold the same parameter, the one that is in use comes first.
+    for other in sorted(reached, key=lambda other: -other.stepped):
         other.catch_up()
-    done = _multiply(tensors, factor, set())
-    for other in sharing:
-        if other.source is not passes or other.is_true or other.problem():
+        if not other.weighted or other.fault() or (factor := other.factor()) is None:
             continue
-        theirs = other.tensors()
-        if not any(t.grad is not None and t.grad.dtype is torch.float16 for t in theirs):
-            if (their_factor := _factor(other)) is not None:
-                _multiply(theirs, their_factor, done)
-                other.is_true = True
+        # A gw.Optimizer can use fp16 gradients without losing their small values.
+        narrow = any(getattr(t.grad, "dtype", None) is torch.float16 for t in other.weighted)
+        if not (narrow and other.average is not None):
+            make_true(other.weighted, factor)
 
 
 class Freezer:
@@ -102,191 +155,114 @@ class Freezer:
 
     def __init__(self, own: Borrowed) -> None:
         self._own = own
-        # Since the last `zero_grad()`. Without a step, the loop means to discard the batch.
-        self.has_stepped = False
-        self._discarded: dict[torch.Tensor, str] = {}
-        # When the window began and ended whose gradients were discarded.
-        self._window = 0, 0
-        _note(freezers, self)
-        watch_torch_optimizers()
+        self._last_discard = 0
+        listen_to_torch()
 
-    def discard(self, names: dict[torch.Tensor, str]) -> None:
-        """These frozen parameters are losing their gradients."""
-        self.has_stepped = False
-        self._discarded, self._window = names, (self._window[1], next(_clock))
-
-    def refuse_if_lost(self, other: Borrowed) -> None:
-        if other is self._own or not self._discarded:
+    def discarded(self, names: dict[torch.Tensor, str]) -> None:
+        """These frozen parameters have just lost their gradients."""
+        since, self._last_discard = self._last_discard, next(clock)
+        # Without a step, the loop means to discard the batch.
+        if not names or self._own.stepped <= since:
             return
-        if _last_steps.get(other, 0) <= self._window[0]:
-            lost = [tensor for tensor in other.tensors() if tensor in self._discarded]
-            if lost and all(is_clear(tensor.grad) for tensor in lost):
+        for other in besides(self._own):
+            if other.stepped <= since:
+                lost = {t: (names[t], _version(t)) for t in other.tensors() if t in names}
+                if lost:
+                    other.discarded = lost
+                    other.on_involved()
+
+
+def _check_step(own: Borrowed) -> None:
+    """What comes before the step of any optimizer."""
+    own.thread = threading.get_ident()
+    if discarded := own.discarded:
+        own.discarded = {}
+        if all(_version(tensor) == version for tensor, (_, version) in discarded.items()):
+            raise RecipeError(
+                f"{next(iter(discarded.values()))[0]} is frozen in a gw.Optimizer, whose "
+                "zero_grad() has discarded its gradient before this optimizer could use it. Call "
+                "step() on both before zero_grad() on either, or give the first only what it trains"
+            )
+    for each in list(reach.running):
+        if each.changed(own):
+            if not each.is_plain:
+                raise RecipeError(RUNNING)
+            each.passes.was_used_unweighted |= each.weight is None
+    for unclaimed in _alive(_unclaimed) if _unclaimed else ():
+        held = set(own.tensors() if unclaimed.weighted else ()).difference(own.weighted)
+        if not held.isdisjoint(unclaimed.weighted) and unclaimed.check():
+            unclaimed.was_claimed = True
+            _hand_over(unclaimed, [tensor for tensor in unclaimed.weighted if tensor in held])
+
+
+def _hand_over(borrowed: Borrowed, tensors: list[torch.Tensor]) -> None:
+    """Leaves these parameters the gradients that an optimizer must get that takes them as final."""
+    source = borrowed.source
+    assert source is not None
+    factor = borrowed.known_factor()
+    make_true(set(tensors).intersection(borrowed.weighted), factor)
+    skipped = isinstance(factor, float) and factor == 0
+    if source.settings.loss_scale is not None and source.settings.guarded:
+        if not all(_is_finite(tensor.grad) for tensor in tensors if tensor.grad is not None):
+            source.overflowed()
+            skipped = True
+    # As under GradScaler the step is skipped, for torch leaves out what has no gradient.
+    for tensor in tensors if skipped else ():
+        tensor.grad = None
+
+
+def _before_torch_step(optimizer: Any) -> None:
+    if (own := _for_torch(optimizer)) is None:
+        return
+    _check_step(own)
+    if own.source is not None:
+        inside = torch_optimizers.left_to_inner(optimizer)
+        tensors = [tensor for tensor in own.tensors() if tensor not in inside]
+        if tensors and own.check():
+            shared = set(own.source.waiting).intersection(tensors, own.weighted)
+            if shared and not own.is_plain:
                 raise RecipeError(
-                    f"{self._discarded[lost[0]]} is frozen in a gw.Optimizer, whose zero_grad() "
-                    "has discarded its gradient before this optimizer could use it. Call step() "
-                    "on both before zero_grad() on either, or give the first only what it trains"
+                    "this torch optimizer shares parameters with a gw.Optimizer whose weighted "
+                    "window is open. Call unscale() on the gw.Optimizer before either steps"
                 )
-
-
-def check_discarded(stepping: Borrowed) -> None:
-    for freezer in _alive(freezers):
-        freezer.refuse_if_lost(stepping)
-    _last_steps[stepping] = next(_clock)
+            _hand_over(own, tensors)
+    own.restart()
+    own.end_step()
 
 
 @functools.cache
-def watch_torch_optimizers() -> None:
-    """From now on, hears of each torch optimizer that is built, unpickled or stepped."""
-    step_hooks.append(register_optimizer_step_pre_hook(_before_torch_step))
-    base: Any = torch.optim.Optimizer
-    add_group, restore = base.add_param_group, base.__setstate__
+def listen_to_torch() -> None:
+    def on_parameters(optimizer: Any, tensors: Iterable[torch.Tensor]) -> None:
+        if _for_torch(optimizer) is not None:
+            take_over(tensors)
 
-    @functools.wraps(add_group)
-    def add_param_group(self: Any, param_group: dict[str, Any]) -> None:
-        add_group(self, param_group)
-        _for_torch(self)
-        take_over(param_group["params"])
-
-    @functools.wraps(restore)
-    def set_state(self: Any, state: dict[str, Any]) -> None:
-        restore(self, state)
-        _for_torch(self)
-
-    base.add_param_group, base.__setstate__ = add_param_group, set_state
+    step_hooks.append(torch_optimizers.listen(on_parameters, _before_torch_step))
 
 
 @functools.cache
 def _find_torch_optimizers() -> None:
-    watch_torch_optimizers()
-    # The collector does not list objects that `gc.freeze()` has set aside.
-    frozen = gc.get_freeze_count()
-    gc.unfreeze()
-    for found in gc.get_objects():
-        if issubclass(type(found), torch.optim.Optimizer):
-            _for_torch(found)
-    if frozen:
-        gc.freeze()
+    listen_to_torch()
+    for optimizer in torch_optimizers.existing():
+        _for_torch(optimizer)
 
 
 def _for_torch(optimizer: Any) -> Borrowed | None:
-    """None for a gw.Optimizer, and for a wrapper whose groups are those of another optimizer."""
-    if "param_groups" not in vars(optimizer):
-        return None
-    if optimizer not in _of_torch:
-        tensors = functools.partial(_tensors_of, weakref.ref(optimizer))
-        _of_torch[optimizer] = add(Borrowed(tensors, average=None))
-    found: Borrowed = _of_torch[optimizer]
-    return found
+    if (key := id(optimizer)) not in _of_torch and torch_optimizers.has_own_groups(optimizer):
+        reference = weakref.ref(optimizer, lambda _: _of_torch.pop(key, None))
+        borrowed = Borrowed(lambda: torch_optimizers.tensors(reference()), average=None)
+        borrowed.on_involved = lambda: torch_optimizers.involve(reference())
+        _of_torch[key] = add(borrowed)
+    return _of_torch.get(key)
 
 
-def _tensors_of(reference: weakref.ref[Any]) -> list[torch.Tensor]:
-    groups = getattr(reference(), "param_groups", ())
-    return [tensor for group in groups for tensor in group["params"]]
+def _is_finite(gradient: torch.Tensor) -> bool:
+    values = gradient._values() if gradient.is_sparse else gradient.detach()
+    total = values.sum(dtype=torch.promote_types(values.dtype, torch.float32))
+    return bool(dtensor.whole(total).isfinite())
 
 
-def _before_torch_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
-    if torch.compiler.is_dynamo_compiling():
-        return torch.compiler.disable(_before_torch_step)(optimizer, args, kwargs)  # type: ignore[no-untyped-call]
-    if (borrowed := _for_torch(optimizer)) is None:
-        return None
-    borrowed.thread = threading.get_ident()
-    closure = args[1] if len(args) > 1 else kwargs.get("closure")
-    if not callable(closure):
-        _prepare_torch_step(borrowed)
-        return None
-
-    @functools.wraps(closure)
-    def checked(*given: Any, **named: Any) -> Any:
-        loss = closure(*given, **named)
-        _prepare_torch_step(borrowed)
-        return loss
-
-    if len(args) > 1:
-        return (args[0], checked, *args[2:]), kwargs
-    return args, kwargs | {"closure": checked}
-
-
-def _prepare_torch_step(borrowed: Borrowed) -> None:
-    """Makes the gradients true, since a torch optimizer takes them as they are."""
-    if freezers:
-        check_discarded(borrowed)
-    if borrowed.is_idle or not borrowed.check():
-        return
-    passes, tensors = borrowed.source, borrowed.tensors()
-    assert passes is not None
-    if not borrowed.is_true:
-        if (factor := _factor(borrowed)) is None and not borrowed.is_plain:
-            raise RecipeError(
-                "this torch optimizer's gradients come from a gw.Optimizer's weighted backward "
-                "pass, whose weight over all ranks is not known yet. Call step() or unscale() on "
-                "the gw.Optimizer first, once for each step of this one"
-            )
-        if factor is not None and not (isinstance(factor, float) and factor == 1):
-            _unscale_shared(tensors, factor, passes)
-    if passes.table.settings.loss_scale is not None and passes.table.settings.guarded:
-        sums = (t.grad.detach().sum() for t in tensors if t.grad is not None)
-        if not all(dtensor.whole(total).isfinite() for total in sums):
-            # As under GradScaler, the step is skipped: torch leaves out what has no gradient.
-            passes.overflowed()
-            for tensor in tensors:
-                tensor.grad = None
-    borrowed.reset()
-
-
-def _unscale_shared(tensors: Sequence[torch.Tensor], factor: Any, passes: Passes) -> None:
-    """A wrapper such as SAM and the optimizer inside it hold the same parameters."""
-    own = set(tensors)
-    sharing = [other for other in _alive(_everyone) if other.source is passes]
-    sharing = [other for other in sharing if own.issuperset(other.tensors())]
-    _multiply(tensors, factor, set())
-    for other in sharing:
-        other.is_true = True
-
-
-def _factor(borrowed: Borrowed) -> Any:
-    """What makes the gradients true, or None if that would need a word from the other ranks."""
-    passes, weight = borrowed.source, borrowed.weight
-    assert passes is not None
-    topology = passes.table.topology
-    if not topology.alone and (weight is not None or topology.pipelined):
-        weight = passes.mean_weight
-        if weight is None or borrowed.offset:
-            return None
-    average = passes.table.settings.average if borrowed.average is None else borrowed.average
-    scale = GradientScale(weight, passes.loss_scale, scaled=True, needs_weight=False, arrived=True)
-    return scale.factors(average, topology.replicas or topology.group.size)[0]
-
-
-def _multiply(tensors: Sequence[torch.Tensor], factor: Any, done: set[int]) -> set[int]:
-    """Skips the gradients whose id is in `done`, and adds the others to it."""
-    parts = []
-    for tensor in tensors:
-        if (gradient := tensor.grad) is not None and id(gradient) not in done:
-            if gradient.requires_grad:
-                # After create_graph=True, the graph must lead to the true gradient too.
-                with torch.enable_grad():
-                    tensor.grad = gradient * factor
-            else:
-                parts.append(dtensor.local(gradient))
-            done.add(id(tensor.grad))
-    if isinstance(factor, torch.Tensor):
-        for part in parts:
-            part.mul_(factor.to(part.device))
-    elif parts and factor != 1:
-        torch._foreach_mul_(parts, factor)
-    return done
-
-
-def _leads_to(root: Any, tensors: Sequence[torch.Tensor]) -> bool:
-    """Whether one of the tensors is a leaf of the graph below the node `root`."""
-    wanted, seen, nodes = set(tensors), {None, root}, [root]
-    for node in nodes:
-        if getattr(node, "variable", None) in wanted:
-            return True
-        new = {below for below, _ in node.next_functions} - seen
-        seen |= new
-        nodes += new
-    return False
+def _version(tensor: torch.Tensor) -> int | None:
+    return None if tensor.grad is None else tensor.grad._version
 
 
 def _note(known: dict[int, Any], thing: Any) -> None:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
 
 from gradweld.tensors import dtensor
@@ -62,6 +64,21 @@ class GradSnapshot:
             and (self.sampled is None or self.same(gradients, self.sampled))
         )
 
+    def is_multiplied(self, gradients: Gradients, factor: Any) -> bool:
+        """Whether a loop has multiplied all gradients by `factor`, to judge by the sample."""
+        sampled = None if self.sampled is None else gradients[self.sampled]
+        if sampled is None or not isinstance(factor, float) or not any(self._sample):
+            return False
+        if any(gradient is None for gradient in gradients):
+            return False
+        # An edit through `.data` changes no version, and any other changes that of each.
+        marks = zip(self._references, self._versions, gradients, strict=True)
+        if len({bool(ref and ref() is g and g._version == v) for ref, v, g in marks}) > 1:  # type: ignore[union-attr]
+            return False
+        old, new = np.frombuffer(self._sample), np.frombuffer(_sample(sampled))
+        slack = 2 * torch.finfo(sampled.dtype).eps
+        return len(old) == len(new) and np.allclose(new, old * factor, rtol=slack, atol=0)
+
     def still_there(self, gradients: Gradients) -> list[int]:
         """The parameters whose gradient is still the same tensor, changed or not."""
         pairs = enumerate(zip(self._references, gradients, strict=False))
@@ -84,13 +101,24 @@ def is_clear(gradient: torch.Tensor | None) -> bool:
     return not (local.coalesce().values() if local.is_sparse else local).any()
 
 
-def is_nonzero_later(gradient: torch.Tensor) -> torch.Tensor:
-    """Whether its first values are not all 0, as a tensor, so that nobody waits for a device."""
-    local = dtensor.local(gradient).detach()
-    if is_freed(local):
-        return torch.ones((), dtype=torch.bool)
-    local = local._values() if local.is_sparse else local
-    return (local.view(-1)[:4096] if local.is_contiguous() else local).any()
+def nonzero_later(gradients: Gradients, in_full: bool) -> list[Any]:
+    """Values of which one is true if a gradient is not all 0. They wait for no device until read.
+
+    Without `in_full`, it looks only at the start of the last gradient.
+    """
+    present = [gradient for gradient in gradients if gradient is not None]
+    parts = []
+    for gradient in reversed(present):
+        local = dtensor.local(gradient).detach()
+        if is_freed(local) or not (local.is_sparse or local.layout is torch.strided):
+            return [True]
+        parts.append(local._values() if local.is_sparse else local)
+        if len(parts) == 1:
+            first = parts[0]
+            start = (first.view(-1)[:4096] if first.is_contiguous() else first).any()
+            if not in_full or (start.is_cpu and start):
+                return [start]
+    return list(torch._foreach_norm(parts, 1)) if parts else []
 
 
 def _sample(gradient: torch.Tensor | None) -> bytes:

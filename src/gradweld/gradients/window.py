@@ -16,8 +16,8 @@ from typing import Any
 import torch
 
 from gradweld.errors import RecipeError
-from gradweld.gradients.borrowed import Passes
 from gradweld.gradients.hooks import TensorHooks
+from gradweld.gradients.passes import Passes, is_one
 from gradweld.gradients.tamper import Gradients, GradSnapshot, is_clear
 from gradweld.params.table import ParamTable
 
@@ -25,9 +25,9 @@ _grad = operator.attrgetter("grad")
 
 _CHANGED = (
     "the gradient of {} changed after its weight was declared. In a weighted window .grad is in "
-    "the optimizer's own units. Call opt.unscale() before other code clips, edits or all-reduces "
-    "it, or clip with gw.clip_norm in the recipe; and pass all the losses of a micro-batch to one "
-    "opt.backward call"
+    "the optimizer's own units, which tensor hooks and .grad.data see too. Call opt.unscale() "
+    "before other code reads, clips, edits or all-reduces it, or clip with gw.clip_norm in the "
+    "recipe; and pass all the losses of a micro-batch to one opt.backward call"
 )
 _REUSED = (
     "the gradient of {} is a weighted one that step() has already used. "
@@ -40,6 +40,10 @@ _STRAY = (
 _PARTIAL = (
     "a backward pass failed, and left a part of its gradients, such as that of {}. "
     "Call opt.zero_grad(), and start the window again"
+)
+_TOO_LATE = (
+    "another optimizer has already used the gradients of this backward pass, without its weight. "
+    "Call add_weight before any optimizer steps, or write opt.backward(loss, weight)"
 )
 _AFTER_UNSCALE = (
     "a backward pass came after unscale(), which has made .grad the whole batch's gradient. "
@@ -62,7 +66,9 @@ class Window:
     weight: Any
     # The backward passes so far.
     calls: int
-    passes: Passes | None
+    passes: Passes | None = None
+    # The window of another optimizer, if the gradients came from its passes.
+    lender: Passes | None
     _scale: float | None
     _contents: Contents | None
     _snapshot: GradSnapshot | None
@@ -123,14 +129,13 @@ class Window:
             self._check_before_backward(gradients)
         if weighted or self._contents in (Contents.WEIGHTED, Contents.USED):
             self._raise_fault()
-        if self._scale not in (None, scale):
-            raise RecipeError("the loss scale changed inside a window. Call opt.zero_grad() first")
-        self._announced, self._scale = True, scale
+        self._announce(scale)
 
-    def begin_pass(self, scale: float) -> Passes:
+    def begin_pass(self, scale: float, weight: Any) -> Passes:
         """Until `end_pass`, the pass counts as one that has failed."""
         self._in_pass = True
         self.passes = self.passes or Passes(self._table, scale, self.weight)
+        self.passes.is_unweighted = weight is None
         return self.passes
 
     def end_pass(self) -> None:
@@ -152,11 +157,12 @@ class Window:
         elif self._failed_unseen:
             raise RecipeError(_PARTIAL.format("a sharded parameter"))
 
-    def went_through(self, scale: float) -> None:
-        """The backward pass just made carried `scale`, though nobody announced it here."""
+    def went_through(self, lender: Passes) -> None:
+        """The backward pass just made was another optimizer's."""
         if not self._announced:
             self._check_after_backward(self.gradients())
-            self._announced, self._scale = True, scale
+            self._announce(lender.loss_scale)
+            self.lender = lender
 
     def declare(self, weight: Any) -> None:
         """Called after a backward pass, with its weight."""
@@ -168,17 +174,21 @@ class Window:
             self._check_after_backward(gradients)
             self._missed_scale = True
         self._raise_fault()
+        if self.passes is not None and self.passes.was_used_unweighted and not is_one(weight):
+            raise RecipeError(_TOO_LATE)
         self.weight = weight if self.weight is None else self.weight + weight
         self.calls += 1
         if self.passes is not None:
             self.passes.weight = self.weight
+            self.passes.is_unweighted = self.passes.was_used_unweighted = False
         bucketed = self._table.topology.wrappers.uses_buckets
         self._remember(Contents.WEIGHTED, GradSnapshot(gradients, bucketed))
 
-    def make_true(self, weight: Any, scale: float) -> None:
+    def make_true(self, weight: Any, scale: float, lender: Passes | None) -> None:
         """`unscale()` has made the gradients, which had this weight and scale, the true ones."""
+        passes = self.passes
         self._reset()
-        self.weight, self._scale = weight, scale
+        self.weight, self._scale, self.passes, self.lender = weight, scale, passes, lender
         self._contents, self._snapshot = Contents.TRUE, GradSnapshot(self.gradients())
         for hooks in self._unscale_hooks:
             hooks.move_to(self._tensors)
@@ -210,6 +220,9 @@ class Window:
     def end(self) -> None:
         """The step has used the gradients, and left them as they were."""
         contents, snapshot, scale = self._contents, self._snapshot, self._scale
+        if self.passes is not None and self.passes.has_overflowed:
+            # Again, since this step has counted toward the scale's growth.
+            self.passes.overflowed()
         self._reset()
         if contents is Contents.WEIGHTED:
             self._contents, self._snapshot = Contents.USED, snapshot
@@ -226,10 +239,17 @@ class Window:
 
     def _reset(self) -> None:
         self.weight = self._scale = self._contents = self._snapshot = self._fault = None
-        self.calls, self.passes, self._if_reused = 0, None, _REUSED
+        if self.passes is not None:
+            self.passes.waiting = []
+        self.calls, self.passes, self.lender, self._if_reused = 0, None, None, _REUSED
         self._announced = self._seen = self._missed_scale = self._in_pass = self._stepped = False
         # The last backward pass that found the true gradient still there.
         self._late_pass: int | None = None
+
+    def _announce(self, scale: float) -> None:
+        if self._scale not in (None, scale):
+            raise RecipeError("the loss scale changed inside a window. Call opt.zero_grad() first")
+        self._announced, self._scale = True, scale
 
     def _remember(self, contents: Contents, snapshot: GradSnapshot) -> None:
         self._contents, self._snapshot = contents, snapshot
