@@ -79,7 +79,6 @@ def watched(engine: Engine, scale: float, weight: Any = None, root: Any = None) 
         yield
     except BaseException:
         end(True)
-        engine.window.notice_failure()
         raise
     end(False)
 
@@ -171,8 +170,8 @@ def _begin(
         this.begin(rest)
 
     def end(failed: bool) -> None:
-        if not failed:
-            window.end_pass()
+        if failed:
+            window.fail_pass()
         this.end(failed)
 
     return end

@@ -31,6 +31,7 @@ MIXED = _INTRODUCTION + (
     "on top of gradients that it had in other units. Call zero_grad() on it before that pass, add "
     "up the losses for one opt.backward call, or keep the pass away from it with inputs="
 )
+_USED = _INTRODUCTION + "and step() has already used them. Call zero_grad() after each step"
 _FAILED = _INTRODUCTION + "but that pass failed halfway. Call zero_grad() on every optimizer"
 RUNNING = _INTRODUCTION + (
     "and is still running. Step after it, or use a gw.Optimizer with update_in_backward=True"
@@ -101,7 +102,6 @@ class Borrowed:
 
     def end_step(self) -> None:
         if self.weighted and not self.is_plain:
-            # They stay in the lender's units, where a second step may use them but no pass may add.
             self.is_used = True
         else:
             self.restart()
@@ -130,7 +130,7 @@ class Borrowed:
             self._were_ones = self._are_ones()
             before = 0.0 if self._earlier is None else self._earlier
             self._earlier = before + _or_one(self._weight_in_source())
-        self.source, self.lender = passes, passes.progress
+        self.source, self.lender, self._computed = passes, passes.progress, []
         self.watch(list(dict.fromkeys(self.weighted + reached)), passes.loss_scale)
         self._hooks.move_to(self.weighted)
         self.on_involved()
@@ -162,7 +162,8 @@ class Borrowed:
         # FSDP2 makes a new gradient without a call of the hook that would have seen it cleared.
         sharded = any(map(dtensor.is_distributed, gradients))
         kept = snapshot.still_there(gradients) if sharded else range(len(gradients))
-        if all(is_clear(gradients[i]) for i in kept):
+        fresh = {id(reference()) for reference in self._computed}
+        if all(id(gradients[i]) in fresh or is_clear(gradients[i]) for i in kept):
             self.restart()
         elif all(is_clear(gradients[i]) for i in changed):
             self._dropped.update(self.weighted[i] for i in changed)
@@ -179,6 +180,8 @@ class Borrowed:
         if self.source is None:
             return False
         self.refuse_failed_pass()
+        if self.is_used:
+            raise RecipeError(_USED)
         if (fault := self.fault()) is not None:
             # What a plain `loss.backward()` would have left may be edited and added to.
             if self.is_plain:
@@ -230,14 +233,19 @@ class Borrowed:
         self._were_ones = True
         # Parameters whose gradients were cleared while others' were not.
         self._dropped: set[torch.Tensor] = set()
+        # The results of the last `autograd.grad`, which a loop may put in their place.
+        self._computed: list[weakref.ref[torch.Tensor]] = []
         self.watch([], 1.0)
 
-    def _before_gradient(self) -> None:
+    def _before_gradient(self, gradient: torch.Tensor | None) -> None:
         """Once another pass has added to the gradients, nothing shows that they were cleared."""
         if self.source is not None and not self.receiving:
             if self._last_pass != (number := torch._C._current_graph_task_id()):
                 self._last_pass = number
                 self.catch_up()
+                self._computed = []
+            if gradient is not None:
+                self._computed.append(weakref.ref(gradient))
 
 
 def _or_one(weight: Any) -> Any:

@@ -2,43 +2,47 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 
 class TensorHooks:
-    """Calls `method` whenever a gradient is computed for one of the tensors.
+    """Calls `method` with each gradient that is computed for one of the tensors.
 
-    With `accumulated`, the call comes only once a gradient has been added to `.grad`.
+    With `accumulated`, it is called with the tensor, once a gradient has been added to `.grad`.
     """
 
-    def __init__(self, method: Callable[[], None], accumulated: bool = False) -> None:
+    def __init__(self, method: Callable[[Any], None], accumulated: bool = False) -> None:
         self._call = _Call(method)
         self._register = "register_post_accumulate_grad_hook" if accumulated else "register_hook"
         self._handles: dict[torch.Tensor, Any] = {}
         weakref.finalize(self, _remove, self._handles)
 
-    def move_to(self, tensors: Iterable[torch.Tensor]) -> None:
-        wanted = {tensor for tensor in tensors if tensor.requires_grad}
-        for tensor in self._handles.keys() - wanted:
+    def move_to(self, tensors: Sequence[torch.Tensor]) -> None:
+        if len(tensors) == len(self._handles) and all(map(operator.is_, tensors, self._handles)):
+            return
+        wanted = {tensor: None for tensor in tensors if tensor.requires_grad}
+        for tensor in self._handles.keys() - wanted.keys():
             self._handles.pop(tensor).remove()
-        for tensor in wanted - self._handles.keys():
-            self._handles[tensor] = getattr(tensor, self._register)(self._call)
+        for tensor in wanted:
+            if tensor not in self._handles:
+                self._handles[tensor] = getattr(tensor, self._register)(self._call)
 
 
 class _Call:
     # Tells torch.save that the hook is not meant to be saved.
     __torch_unserializable__ = True
 
-    def __init__(self, method: Callable[[], None]) -> None:
+    def __init__(self, method: Callable[[Any], None]) -> None:
         self._method = weakref.WeakMethod(method)
 
-    def __call__(self, _: torch.Tensor) -> None:
+    def __call__(self, tensor: torch.Tensor) -> None:
         if (method := self._method()) is not None:
-            method()
+            method(tensor)
 
 
 def _remove(handles: dict[torch.Tensor, Any]) -> None:
@@ -49,17 +53,18 @@ def _remove(handles: dict[torch.Tensor, Any]) -> None:
 def around_backward(loss: torch.Tensor, begin: Callable[[], Callable[[bool], None]]) -> None:
     """Calls `begin` when a backward pass reaches the loss, and its result when that pass is over.
 
-    That gets False if the pass has ended well, and then, in any case, True.
+    The result is called with whether the pass has failed.
     """
 
     def hook(_: torch.Tensor) -> None:
         end, queue = begin(), torch.autograd.Variable._execution_engine.queue_callback
 
         def finish() -> None:
+            on_failure.detach()
             end(False)
 
         # Autograd drops the callbacks of a failed pass without a call.
-        weakref.finalize(finish, end, True).atexit = False
+        on_failure = weakref.finalize(finish, end, True)
         # Queued twice, so that it follows the callbacks in which DDP and FSDP2 finish `.grad`.
         queue(lambda: queue(finish))
 

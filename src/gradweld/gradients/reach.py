@@ -64,7 +64,6 @@ class Pass:
         running.append(self)
 
     def end(self, failed: bool) -> None:
-        """Only the first call counts."""
         if self not in running:
             return
         running.remove(self)

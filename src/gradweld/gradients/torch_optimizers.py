@@ -17,8 +17,8 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-# An attribute of the optimizers whose steps must be seen under torch.compile too.
-_INVOLVED = "_gradweld_involved"
+_FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
+_on_step: list[Callable[[Any], None]] = []
 
 
 def listen(on_parameters: Callable[[Any, Any], None], on_step: Callable[[Any], None]) -> Any:
@@ -40,40 +40,50 @@ def listen(on_parameters: Callable[[Any, Any], None], on_step: Callable[[Any], N
         restore(self, state)
         on_parameters(self, ())
 
-    def before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            # A graph break, which the step of an unrelated optimizer is spared.
-            if _INVOLVED not in optimizer.__dict__:
-                return None
-            return torch.compiler.disable(before_step)(optimizer, args, kwargs)  # type: ignore[no-untyped-call]
-        # Some optimizers take another callable in the first place, such as a model.
-        if len(args) > 1 and isinstance(args[1], _FUNCTIONS):
-            return (args[0], _followed_by(args[1], on_step, optimizer), *args[2:]), kwargs
-        if callable(closure := kwargs.get("closure")):
-            return args, kwargs | {"closure": _followed_by(closure, on_step, optimizer)}
-        on_step(optimizer)
-        return None
-
     base.add_param_group, base.__setstate__ = add_param_group, set_state
-    return register_optimizer_step_pre_hook(before_step)
-
-
-_FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
-
-
-def _followed_by(closure: Any, on_step: Callable[[Any], None], optimizer: Any) -> Any:
-    @functools.wraps(closure)
-    def followed(*args: Any, **kwargs: Any) -> Any:
-        loss = closure(*args, **kwargs)
-        on_step(optimizer)
-        return loss
-
-    return followed
+    _on_step.append(on_step)
+    return register_optimizer_step_pre_hook(_before_any_step)
 
 
 def involve(optimizer: Any) -> None:
-    """Has the optimizer's steps reported under torch.compile too."""
-    vars(optimizer)[_INVOLVED] = True
+    """Has the optimizer's steps reported under torch.compile too, at the cost of a graph break."""
+    hooks = vars(optimizer).get("_optimizer_step_pre_hooks")
+    if hooks is not None and _before_step not in hooks.values():
+        optimizer.register_step_pre_hook(_before_step)
+
+
+def _before_any_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
+    return None if torch.compiler.is_dynamo_compiling() else _before_step(optimizer, args, kwargs)
+
+
+def _before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling():
+        return torch.compiler.disable(_before_step)(optimizer, args, kwargs)  # type: ignore[no-untyped-call]
+    # Some optimizers take another callable in the first place, such as a model.
+    if len(args) > 1 and isinstance(args[1], _FUNCTIONS):
+        return (args[0], _then_report(args[1], optimizer), *args[2:]), kwargs
+    if callable(closure := kwargs.get("closure")):
+        return args, kwargs | {"closure": _then_report(closure, optimizer)}
+    _report(optimizer)
+    return None
+
+
+def _then_report(closure: Callable[..., Any], optimizer: Any) -> Callable[..., Any]:
+    @functools.wraps(closure)
+    def reporting(*args: Any, **kwargs: Any) -> Any:
+        loss = closure(*args, **kwargs)
+        _report(optimizer)
+        return loss
+
+    return reporting
+
+
+def _report(optimizer: Any) -> None:
+    if torch.compiler.is_dynamo_compiling():
+        torch.compiler.disable(_report)(optimizer)  # type: ignore[no-untyped-call]
+    else:
+        for on_step in _on_step:
+            on_step(optimizer)
 
 
 def existing() -> list[Any]:

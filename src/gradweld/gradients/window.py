@@ -114,7 +114,7 @@ class Window:
 
     def expect_backward(self, scale: float, weighted: bool) -> None:
         """Called before a backward pass that carries `scale`."""
-        self.notice_failure()
+        self._refuse_unseen_failure()
         if self.is_true:
             if not all(map(is_clear, self.gradients())):
                 raise RecipeError(_AFTER_UNSCALE)
@@ -132,30 +132,20 @@ class Window:
         self._announce(scale)
 
     def begin_pass(self, scale: float, weight: Any) -> Passes:
-        """Until `end_pass`, the pass counts as one that has failed."""
-        self._in_pass = True
+        """A backward pass begins. Its `weight` is None if that is declared only afterwards."""
         self.passes = self.passes or Passes(self._table, scale, self.weight)
         self.passes.is_unweighted = weight is None
         return self.passes
 
-    def end_pass(self) -> None:
-        self._in_pass = False
-
-    def notice_failure(self) -> None:
-        """A backward pass that never ended may have left a part of its gradients."""
-        if self._in_pass:
-            self._in_pass = self._announced = False
-            gradients, snapshot = self.gradients(), self._snapshot
-            self._failed_unseen |= self._table.topology.wrappers.holds_unreduced()
-            if not (
-                self._contents is Contents.WEIGHTED and snapshot and snapshot.all_same(gradients)
-            ):
-                self._reset()
-                if not all(map(is_clear, gradients)):
-                    self._remember(Contents.USED, GradSnapshot(gradients))
-                    self._if_reused = _PARTIAL
-        elif self._failed_unseen:
-            raise RecipeError(_PARTIAL.format("a sharded parameter"))
+    def fail_pass(self) -> None:
+        """A backward pass has failed, and may have left a part of its gradients."""
+        self._announced = False
+        self._failed_unseen |= self._table.topology.wrappers.holds_unreduced()
+        gradients, snapshot = self.gradients(), self._snapshot
+        if not (self._contents is Contents.WEIGHTED and snapshot and snapshot.all_same(gradients)):
+            self._reset()
+            self._remember(Contents.USED, GradSnapshot(gradients))
+            self._if_reused = _PARTIAL
 
     def went_through(self, lender: Passes) -> None:
         """The backward pass just made was another optimizer's."""
@@ -166,7 +156,7 @@ class Window:
 
     def declare(self, weight: Any) -> None:
         """Called after a backward pass, with its weight."""
-        self.notice_failure()
+        self._refuse_unseen_failure()
         gradients = self.gradients()
         if self.is_true:
             raise RecipeError(_AFTER_UNSCALE)
@@ -204,8 +194,7 @@ class Window:
 
         It gives their weight, and the loss scale if every backward pass went through it.
         """
-        if self._in_pass or self._failed_unseen:
-            self.notice_failure()
+        self._refuse_unseen_failure()
         if self._contents is None:
             return self.weight, None if self._missed_scale else self._scale
         if self._contents is Contents.WEIGHTED and self._snapshot is not None:
@@ -242,9 +231,13 @@ class Window:
         if self.passes is not None:
             self.passes.waiting = []
         self.calls, self.passes, self.lender, self._if_reused = 0, None, None, _REUSED
-        self._announced = self._seen = self._missed_scale = self._in_pass = self._stepped = False
+        self._announced = self._seen = self._missed_scale = self._stepped = False
         # The last backward pass that found the true gradient still there.
         self._late_pass: int | None = None
+
+    def _refuse_unseen_failure(self) -> None:
+        if self._failed_unseen:
+            raise RecipeError(_PARTIAL.format("a sharded parameter"))
 
     def _announce(self, scale: float) -> None:
         if self._scale not in (None, scale):
@@ -295,7 +288,7 @@ class Window:
         else:
             self._reset()
 
-    def _on_backward(self) -> None:
+    def _on_backward(self, _: torch.Tensor) -> None:
         """The sampled gradient is about to be added to, so this is the last chance to check it."""
         snapshot = self._snapshot
         if self._announced or self._seen or snapshot is None or self._contents is Contents.ZEROS:
@@ -322,14 +315,14 @@ class Window:
             self._seen = True
             self._set_fault(self._if_reused, snapshot.sampled)
 
-    def _before_late_pass(self) -> None:
+    def _before_late_pass(self, _: torch.Tensor) -> None:
         """A gradient is being computed, which may or may not go into `.grad`."""
         if self.is_true and self._late_pass != (number := torch._C._current_graph_task_id()):
             self._late_pass = number
             if all(map(is_clear, self.gradients())):
                 self._reset()
 
-    def _after_late_pass(self) -> None:
+    def _after_late_pass(self, _: torch.Tensor) -> None:
         if not self.is_true or self._snapshot is None:
             return
         if self._late_pass is None and not self._snapshot.still_there(self.gradients()):
