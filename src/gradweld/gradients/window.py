@@ -16,8 +16,8 @@ from typing import Any
 import torch
 
 from gradweld.errors import RecipeError
-from gradweld.gradients.borrowed import Passes
 from gradweld.gradients.hooks import TensorHooks
+from gradweld.gradients.passes import Passes, is_one
 from gradweld.gradients.tamper import Gradients, GradSnapshot, is_clear
 from gradweld.params.table import ParamTable
 
@@ -25,9 +25,9 @@ _grad = operator.attrgetter("grad")
 
 _CHANGED = (
     "the gradient of {} changed after its weight was declared. In a weighted window .grad is in "
-    "the optimizer's own units. Call opt.unscale() before other code clips, edits or all-reduces "
-    "it, or clip with gw.clip_norm in the recipe; and pass all the losses of a micro-batch to one "
-    "opt.backward call"
+    "the optimizer's own units, which tensor hooks and .grad.data see too. Call opt.unscale() "
+    "before other code reads, clips, edits or all-reduces it, or clip with gw.clip_norm in the "
+    "recipe; and pass all the losses of a micro-batch to one opt.backward call"
 )
 _REUSED = (
     "the gradient of {} is a weighted one that step() has already used. "
@@ -40,6 +40,10 @@ _STRAY = (
 _PARTIAL = (
     "a backward pass failed, and left a part of its gradients, such as that of {}. "
     "Call opt.zero_grad(), and start the window again"
+)
+_TOO_LATE = (
+    "another optimizer has already used the gradients of this backward pass, without its weight. "
+    "Call add_weight before any optimizer steps, or write opt.backward(loss, weight)"
 )
 _AFTER_UNSCALE = (
     "a backward pass came after unscale(), which has made .grad the whole batch's gradient. "
@@ -62,7 +66,9 @@ class Window:
     weight: Any
     # The backward passes so far.
     calls: int
-    passes: Passes | None
+    passes: Passes | None = None
+    # The window of another optimizer, if the gradients came from its passes.
+    lender: Passes | None
     _scale: float | None
     _contents: Contents | None
     _snapshot: GradSnapshot | None
@@ -108,7 +114,7 @@ class Window:
 
     def expect_backward(self, scale: float, weighted: bool) -> None:
         """Called before a backward pass that carries `scale`."""
-        self.notice_failure()
+        self._refuse_unseen_failure()
         if self.is_true:
             if not all(map(is_clear, self.gradients())):
                 raise RecipeError(_AFTER_UNSCALE)
@@ -123,44 +129,34 @@ class Window:
             self._check_before_backward(gradients)
         if weighted or self._contents in (Contents.WEIGHTED, Contents.USED):
             self._raise_fault()
-        if self._scale not in (None, scale):
-            raise RecipeError("the loss scale changed inside a window. Call opt.zero_grad() first")
-        self._announced, self._scale = True, scale
+        self._announce(scale)
 
-    def begin_pass(self, scale: float) -> Passes:
-        """Until `end_pass`, the pass counts as one that has failed."""
-        self._in_pass = True
+    def begin_pass(self, scale: float, weight: Any) -> Passes:
+        """A backward pass begins. Its `weight` is None if that is declared only afterwards."""
         self.passes = self.passes or Passes(self._table, scale, self.weight)
+        self.passes.is_unweighted = weight is None
         return self.passes
 
-    def end_pass(self) -> None:
-        self._in_pass = False
+    def fail_pass(self) -> None:
+        """A backward pass has failed, and may have left a part of its gradients."""
+        self._announced = False
+        self._failed_unseen |= self._table.topology.wrappers.holds_unreduced()
+        gradients, snapshot = self.gradients(), self._snapshot
+        if not (self._contents is Contents.WEIGHTED and snapshot and snapshot.all_same(gradients)):
+            self._reset()
+            self._remember(Contents.USED, GradSnapshot(gradients))
+            self._if_reused = _PARTIAL
 
-    def notice_failure(self) -> None:
-        """A backward pass that never ended may have left a part of its gradients."""
-        if self._in_pass:
-            self._in_pass = self._announced = False
-            gradients, snapshot = self.gradients(), self._snapshot
-            self._failed_unseen |= self._table.topology.wrappers.holds_unreduced()
-            if not (
-                self._contents is Contents.WEIGHTED and snapshot and snapshot.all_same(gradients)
-            ):
-                self._reset()
-                if not all(map(is_clear, gradients)):
-                    self._remember(Contents.USED, GradSnapshot(gradients))
-                    self._if_reused = _PARTIAL
-        elif self._failed_unseen:
-            raise RecipeError(_PARTIAL.format("a sharded parameter"))
-
-    def went_through(self, scale: float) -> None:
-        """The backward pass just made carried `scale`, though nobody announced it here."""
+    def went_through(self, lender: Passes) -> None:
+        """The backward pass just made was another optimizer's."""
         if not self._announced:
             self._check_after_backward(self.gradients())
-            self._announced, self._scale = True, scale
+            self._announce(lender.loss_scale)
+            self.lender = lender
 
     def declare(self, weight: Any) -> None:
         """Called after a backward pass, with its weight."""
-        self.notice_failure()
+        self._refuse_unseen_failure()
         gradients = self.gradients()
         if self.is_true:
             raise RecipeError(_AFTER_UNSCALE)
@@ -168,17 +164,21 @@ class Window:
             self._check_after_backward(gradients)
             self._missed_scale = True
         self._raise_fault()
+        if self.passes is not None and self.passes.was_used_unweighted and not is_one(weight):
+            raise RecipeError(_TOO_LATE)
         self.weight = weight if self.weight is None else self.weight + weight
         self.calls += 1
         if self.passes is not None:
             self.passes.weight = self.weight
+            self.passes.is_unweighted = self.passes.was_used_unweighted = False
         bucketed = self._table.topology.wrappers.uses_buckets
         self._remember(Contents.WEIGHTED, GradSnapshot(gradients, bucketed))
 
-    def make_true(self, weight: Any, scale: float) -> None:
+    def make_true(self, weight: Any, scale: float, lender: Passes | None) -> None:
         """`unscale()` has made the gradients, which had this weight and scale, the true ones."""
+        passes = self.passes
         self._reset()
-        self.weight, self._scale = weight, scale
+        self.weight, self._scale, self.passes, self.lender = weight, scale, passes, lender
         self._contents, self._snapshot = Contents.TRUE, GradSnapshot(self.gradients())
         for hooks in self._unscale_hooks:
             hooks.move_to(self._tensors)
@@ -194,8 +194,7 @@ class Window:
 
         It gives their weight, and the loss scale if every backward pass went through it.
         """
-        if self._in_pass or self._failed_unseen:
-            self.notice_failure()
+        self._refuse_unseen_failure()
         if self._contents is None:
             return self.weight, None if self._missed_scale else self._scale
         if self._contents is Contents.WEIGHTED and self._snapshot is not None:
@@ -210,6 +209,9 @@ class Window:
     def end(self) -> None:
         """The step has used the gradients, and left them as they were."""
         contents, snapshot, scale = self._contents, self._snapshot, self._scale
+        if self.passes is not None and self.passes.has_overflowed:
+            # Again, since this step has counted toward the scale's growth.
+            self.passes.overflowed()
         self._reset()
         if contents is Contents.WEIGHTED:
             self._contents, self._snapshot = Contents.USED, snapshot
@@ -226,10 +228,21 @@ class Window:
 
     def _reset(self) -> None:
         self.weight = self._scale = self._contents = self._snapshot = self._fault = None
-        self.calls, self.passes, self._if_reused = 0, None, _REUSED
-        self._announced = self._seen = self._missed_scale = self._in_pass = self._stepped = False
+        if self.passes is not None:
+            self.passes.waiting = []
+        self.calls, self.passes, self.lender, self._if_reused = 0, None, None, _REUSED
+        self._announced = self._seen = self._missed_scale = self._stepped = False
         # The last backward pass that found the true gradient still there.
         self._late_pass: int | None = None
+
+    def _refuse_unseen_failure(self) -> None:
+        if self._failed_unseen:
+            raise RecipeError(_PARTIAL.format("a sharded parameter"))
+
+    def _announce(self, scale: float) -> None:
+        if self._scale not in (None, scale):
+            raise RecipeError("the loss scale changed inside a window. Call opt.zero_grad() first")
+        self._announced, self._scale = True, scale
 
     def _remember(self, contents: Contents, snapshot: GradSnapshot) -> None:
         self._contents, self._snapshot = contents, snapshot
@@ -275,7 +288,7 @@ class Window:
         else:
             self._reset()
 
-    def _on_backward(self) -> None:
+    def _on_backward(self, _: torch.Tensor) -> None:
         """The sampled gradient is about to be added to, so this is the last chance to check it."""
         snapshot = self._snapshot
         if self._announced or self._seen or snapshot is None or self._contents is Contents.ZEROS:
@@ -302,14 +315,14 @@ class Window:
             self._seen = True
             self._set_fault(self._if_reused, snapshot.sampled)
 
-    def _before_late_pass(self) -> None:
+    def _before_late_pass(self, _: torch.Tensor) -> None:
         """A gradient is being computed, which may or may not go into `.grad`."""
         if self.is_true and self._late_pass != (number := torch._C._current_graph_task_id()):
             self._late_pass = number
             if all(map(is_clear, self.gradients())):
                 self._reset()
 
-    def _after_late_pass(self) -> None:
+    def _after_late_pass(self, _: torch.Tensor) -> None:
         if not self.is_true or self._snapshot is None:
             return
         if self._late_pass is None and not self._snapshot.still_there(self.gradients()):
