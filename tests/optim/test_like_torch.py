@@ -325,6 +325,17 @@ def test_sgd_dampens_all_steps_but_the_one_that_makes_the_buffer(edit):
     both("SGD", run)
 
 
+@pytest.mark.parametrize("name", ["ASGD", "Rprop"])
+def test_torch_starts_the_state_of_an_unused_checkpoint_from_its_own_rate(name):
+    def run(cls):
+        opt = getattr(torch.optim, name)(weights())
+        opt.load_state_dict(cls(weights()).state_dict())
+        opt.param_groups[0]["lr"] = 0.3
+        return steps(opt, 2)
+
+    both(name, run)
+
+
 @pytest.mark.parametrize("options", [{}, {"dampening": 0.5}], ids=str)
 def test_sgd_resumes_through_a_distributed_checkpoint(options):
     def run(cls):

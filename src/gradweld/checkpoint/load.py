@@ -101,7 +101,7 @@ class _Load:
             self.names.append(_saved_names(values, group, matched) if takes_names else None)
             merged = {**values.declared, **group, **self.updates[-1]}
             forms.append(values.form_for(values.checked(merged, values.definition.__name__)))
-        self.starts_late = table.like_torch and like_torch.starts_late(forms)
+        self.starts_late = table.like_torch and like_torch.starts_late(table.recipe, forms)
         self.traces, self.signatures = table.trace(table.groups, forms)
         self.store = StateStore(self.traces, table.settings, 0)
         # While nobody else has the present state tensors, they take the saved values. Until

@@ -116,12 +116,15 @@ def as_given(source: Source, group: Group, made: dict[str, Any]) -> dict[str, An
     return live
 
 
-def starts_late(forms: Iterable[Form]) -> bool:
-    """Whether state must not exist before a parameter's first gradient.
+def starts_late(recipe: resolve.Recipe, forms: Iterable[Form]) -> bool:
+    """Whether state must not exist before a parameter's first gradient, for torch to read it right.
 
-    torch's SGD leaves the first step undampened only if it finds no momentum buffer.
+    ASGD's and Rprop's starts from the rate of that step. SGD leaves that step undampened only if it
+    finds no momentum buffer.
     """
-    return any(dict(form).get("dampening") is not None for form in forms)
+    (rule,) = recipe.rules.values()
+    dampened = any(dict(form).get("dampening") is not None for form in forms)
+    return dampened or rule.definition.__name__ in ("asgd", "rprop")
 
 
 def count_by_buffer(state: dict[str, Any], keys: Collection[str]) -> None:

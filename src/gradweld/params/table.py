@@ -221,7 +221,7 @@ class ParamTable:
         self.traces, signatures = traced or self.trace(self.groups, self._forms)
         self.store = StateStore(self.traces, self.settings, len(self.params))
         self.sharded = any(map(dtensor.is_distributed, self.tensors))
-        self.starts_late = self.like_torch and like_torch.starts_late(self._forms)
+        self.starts_late = self.like_torch and like_torch.starts_late(self.recipe, self._forms)
         keys = {state.key for states in self.traces.states.values() for state in states}
         keys |= {*map(codecs.scale_key, keys), *(key for key, _ in codecs.RESTS.values())}
         self.state_keys = keys
