@@ -10,8 +10,9 @@ from typing import Any, NamedTuple, TypeAlias
 from gradweld.errors import RecipeError
 from gradweld.recipe.arguments import nearest
 from gradweld.recipe.directives import Freeze, Override
+from gradweld.recipe.matching import Matcher
 from gradweld.recipe.parameters import Parameter, Source
-from gradweld.recipe.selectors import ByClass, ByClassName, ByName, Matcher, everything
+from gradweld.recipe.selectors import ByClass, ByClassName, ByName, everything
 from gradweld.recipe.transform import Arguments, Definition, Stage, Transform, blamed
 
 Entry = Transform | Freeze | Override

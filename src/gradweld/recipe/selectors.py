@@ -204,53 +204,6 @@ class _Not(Selector):
         return f"~{self.part!r}"
 
 
-class Matcher:
-    """Finds which of many selectors match a parameter.
-
-    Selectors that only list exact names are looked up by name, so that a recipe with one for each
-    parameter takes linear time.
-    """
-
-    def __init__(self, selectors: Sequence[Selector]) -> None:
-        self._always: list[int] = []
-        self._by_name: dict[str, list[tuple[int, re.Pattern[str]]]] = {}
-        self._others: list[tuple[int, Selector, list[ByName]]] = []
-        for position, selector in enumerate(selectors):
-            if selector is everything:
-                self._always.append(position)
-            elif (exact := _exact_names(selector)) is not None:
-                for leaf in exact:
-                    self._by_name.setdefault(leaf.text, []).append((position, leaf.pattern))
-            else:
-                patterns = [leaf for leaf in selector.leaves() if isinstance(leaf, ByName)]
-                self._others.append((position, selector, patterns))
-
-    def matching(self, parameter: Parameter, used: set[tuple[Any, ...]]) -> tuple[int, ...]:
-        """The selectors' positions. Each pattern that matches goes into `used`, with its own."""
-        positions = set(self._always)
-        for name in parameter.all_names if self._by_name else ():
-            for position, pattern in self._by_name.get(name, ()):
-                positions.add(position)
-                used.add((position, pattern))
-        for position, selector, patterns in self._others:
-            used.update((position, leaf.pattern) for leaf in patterns if leaf.matches(parameter))
-            if selector.matches(parameter):
-                positions.add(position)
-        return tuple(sorted(positions))
-
-
-def _exact_names(selector: Selector) -> list[ByName] | None:
-    """The names that a selector consists of, if none of them is a pattern."""
-    if isinstance(selector, _Combined) and selector.symbol == "|":
-        parts = list(map(_exact_names, selector.parts))
-        return None if None in parts else [leaf for part in parts for leaf in part or ()]
-    if type(selector) is not ByName or selector.pattern.flags != re.UNICODE:
-        return None
-    text, pattern = selector.text, selector.pattern.pattern
-    plain_glob = pattern == fnmatch.translate(text) and not set(text) & set("*?[")
-    return [selector] if plain_glob or pattern == re.escape(text) else None
-
-
 everything: Selector = _ByRank("everything", range(2**31))
 vectors: Selector = _ByRank("gw.vectors", range(2))
 """The parameters with fewer than two dimensions, such as biases and the gains of norm layers."""
