@@ -99,15 +99,18 @@ def trace_view(recipe: Recipe, signature: Signature, name: str) -> Program | Non
             with _tracing(frame, link, name) as s:
                 weight = returned(link.definition.view(frame.p, s, **link.arguments), "a weight")
             outputs = (("view", weight.node),)
-            return replace(frame.program(), outputs=outputs, active=TRUE, gate=TRUE)
+            # Looking at the weights must change no state, whatever the function does in place.
+            program = replace(frame.program(), stores=(), small_stores=())
+            return replace(program, outputs=outputs, active=TRUE, gate=TRUE)
     return None
 
 
 @contextmanager
 def _tracing(frame: Frame, link: Link, name: str) -> Iterator[StateView]:
     culprit = f"{link.definition.__name__}, on {name}"
-    with blamed(culprit, AttributeError, TypeError), frame.tracing(link.position):
-        yield StateView(frame, link.states)
+    s = StateView(frame, link.states)
+    with blamed(culprit, AttributeError, TypeError), frame.tracing(link.position), s:
+        yield s
 
 
 def _traced(position: int, key: str, form: Any, index: int = 0) -> Any:

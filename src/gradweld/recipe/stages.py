@@ -20,7 +20,7 @@ class Gradient(Definition):
     leading = ("g", "p", "s")
 
     def apply(self, frame: Frame, s: StateView, arguments: Arguments) -> None:
-        frame.g = returned(self.function(frame.g, frame.p, s, **arguments), "the new gradient")
+        frame.g = returned(self.function(*frame.operands(), s, **arguments), "the new gradient")
 
 
 class Rule(Definition):
@@ -38,7 +38,7 @@ class Rule(Definition):
     def apply(self, frame: Frame, s: StateView, arguments: Arguments) -> None:
         lr = arguments["lr"] * arguments["lr_scale"]
         own = {name: lr if name == "lr" else arguments[name] for name in self._own}
-        step = returned(self.function(frame.g, frame.p, s, **own), "a direction")
+        step = returned(self.function(*frame.operands(), s, **own), "a direction")
         if self.decays(arguments):
             # A product, as in torch: p - lr * weight_decay * p rounds differently in fp32.
             frame.p = frame.p * (1 - lr * arguments["weight_decay"])

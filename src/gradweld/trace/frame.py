@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import Enum
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import torch
 
@@ -24,7 +24,7 @@ from gradweld.ir.program import (
     Program,
     State,
 )
-from gradweld.trace.value import Number, Value, real, truth
+from gradweld.trace.value import Number, Storage, Value, lies_in, real, truth
 
 STEP = State("step", SCALAR)
 
@@ -85,6 +85,10 @@ class Frame:
     @p.setter
     def p(self, value: Value) -> None:
         self._p = Value(ir.spread(value.node))
+
+    def operands(self) -> tuple[Value, Value]:
+        """`g` and `p` for a function that may change the first in place, but not the second."""
+        return Value(self.g.node), Value(self.p.node, Storage(_refuse_changed_weight))
 
     def read(self, state: State) -> Value:
         value = self.states.setdefault(state, Value(state.node))
@@ -151,6 +155,13 @@ class Frame:
         )
 
 
+def _refuse_changed_weight(_: Value) -> NoReturn:
+    raise RecipeError(
+        "it changes the weight in place, which only a constraint can. Add the change to a rule's "
+        "result instead, or write x = p * y for a value of your own"
+    )
+
+
 _current: ContextVar[Frame] = ContextVar("frame")
 
 
@@ -161,26 +172,81 @@ def current() -> Frame:
         raise RecipeError("gw.ops reductions work only inside a transform") from None
 
 
+class _StateAccess:
+    """How one traced function reads and changes one state.
+
+    `m = s.m; m += g` changes the state, as in torch. In a function that also assigns the state,
+    `m` may as well be meant as a copy, so that is refused wherever the two meanings differ.
+    """
+
+    def __init__(self, frame: Frame, name: str, state: State) -> None:
+        self._frame, self._name, self._state = frame, name, state
+        self._storage = Storage(self._change)
+        self._assigned = False
+        # It was changed in place after the last assignment, and then also read from `s`.
+        self._changed = self._read_changed = False
+
+    def read(self) -> Value:
+        self._read_changed = self._changed
+        return Value(self._frame.read(self._state).node, self._storage)
+
+    def assign(self, value: Number) -> None:
+        if not lies_in(value, self._storage):
+            if self._read_changed:
+                self._refuse()
+            # What was read before is no longer the state.
+            self._storage.on_change = None
+            self._storage = Storage(self._change)
+        self._frame.write(self._state, value)
+        self._assigned, self._changed, self._read_changed = True, False, False
+
+    def close(self) -> None:
+        self._storage.on_change = None
+        if self._changed and self._assigned:
+            self._refuse()
+
+    def _change(self, value: Value) -> None:
+        self._frame.write(self._state, value)
+        self._changed = True
+
+    def _refuse(self) -> NoReturn:
+        raise RecipeError(
+            f"s.{self._name} is both assigned and changed in place under another name. Write "
+            f"s.{self._name} += y to change the state, or x = x + y to leave it as it is"
+        )
+
+
 class StateView:
     """The `s` of a transform: its declared state by attribute, and the update count `step`."""
 
     _frame: Frame
-    _states: Mapping[str, State]
+    _states: Mapping[str, _StateAccess]
 
     def __init__(self, frame: Frame, states: Mapping[str, State]) -> None:
-        vars(self).update(_frame=frame, _states=states)
+        accesses = {name: _StateAccess(frame, name, state) for name, state in states.items()}
+        vars(self).update(_frame=frame, _states=accesses)
+
+    def __enter__(self) -> None:
+        """Surrounds one traced function, whose use of the state is checked at its end."""
+
+    def __exit__(self, error: object, *_: object) -> None:
+        for access in self._states.values() if error is None else ():
+            access.close()
 
     def __getattr__(self, name: str) -> Value:
         if name.startswith("__"):
             raise AttributeError(name)
-        return self._frame.step if name == "step" else self._frame.read(self._declared(name))
+        return self._frame.step if name == "step" else self._declared(name).read()
 
     def __setattr__(self, name: str, value: Number) -> None:
         if name == "step":
             raise RecipeError("s.step is counted by the optimizer and cannot be assigned")
-        self._frame.write(self._declared(name), value)
+        self._declared(name).assign(value)
 
-    def _declared(self, name: str) -> State:
+    def __delattr__(self, name: str) -> None:
+        raise RecipeError(f"s.{name} cannot be deleted. Write s.{name} = 0 to clear it")
+
+    def _declared(self, name: str) -> _StateAccess:
         if name not in self._states:
             raise RecipeError(f"s.{name} is not declared. Write state={[*self._states, name]}")
         return self._states[name]

@@ -3,24 +3,54 @@
 from __future__ import annotations
 
 import numbers
-from typing import Any, NoReturn
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from gradweld.errors import RecipeError
 from gradweld.ir import node as ir
-from gradweld.ir.node import Node
+from gradweld.ir.node import SCALAR, Node
+
+_ASSIGN = "Use operators and gw.ops, and assign the result, as in s.m = beta * s.m + g"
+
+
+class Storage:
+    """What several values would share if they were tensors, so that `+=` on one changes all."""
+
+    def __init__(self, on_change: Callable[[Value], None] | None = None) -> None:
+        self.version = 0
+        self.on_change = on_change
+
+
+def _in_place(op: Callable[[Value, Number], Value]) -> Callable[[Value, Number], Value]:
+    def method(self: Value, other: Number) -> Value:
+        result = op(self, other)
+        # A single number is like a Python float, which `+=` replaces.
+        if self.node.extent == SCALAR:
+            return result
+        self._storage = storage = self._storage or Storage()
+        storage.version += 1
+        result = Value(result.node, storage)
+        if storage.on_change is not None:
+            storage.on_change(result)
+        return result
+
+    return method
 
 
 class Value:
     """A traced tensor or number. It takes Python's operators and the functions in `gw.ops`."""
 
-    __slots__ = ("node",)
+    __slots__ = ("_storage", "_version", "node")
     # Makes `numpy_scalar * value` reach `__rmul__`.
     __array_ufunc__ = None
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, storage: Storage | None = None) -> None:
         self.node = node
+        self._storage = storage
+        self._version = 0 if storage is None else storage.version
 
     def __add__(self, other: Number) -> Value:
         """The elementwise sum self + other."""
@@ -133,6 +163,17 @@ class Value:
 
     __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
 
+    __iadd__ = _in_place(operator.add)
+    __isub__ = _in_place(operator.sub)
+    __imul__ = _in_place(operator.mul)
+    __itruediv__ = _in_place(operator.truediv)
+    __ifloordiv__ = _in_place(operator.floordiv)
+    __imod__ = _in_place(operator.mod)
+    __ipow__ = _in_place(operator.pow)
+    __iand__ = _in_place(operator.and_)
+    __ior__ = _in_place(operator.or_)
+    __ixor__ = _in_place(operator.xor)
+
     def __invert__(self) -> Value:
         """True where this value is false or 0, as `torch.logical_not`."""
         return Value(ir.apply("not", truth(self)))
@@ -146,6 +187,19 @@ class Value:
     def __float__(self) -> NoReturn:
         raise RecipeError("a traced value is not a Python number. Use the functions in gw.ops")
 
+    def __copy__(self, *_: object) -> Value:
+        return Value(_node(self))
+
+    __deepcopy__ = __copy__
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise AttributeError(f"a traced value is no tensor, and has no .{name}. {_ASSIGN}")
+
+        def __setitem__(self, index: object, value: object) -> NoReturn:
+            raise RecipeError(f"a traced value cannot be indexed. {_ASSIGN}")
+
     @classmethod
     def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
         raise RecipeError(
@@ -157,10 +211,20 @@ class Value:
 Number = Value | float
 
 
+def _node(x: Value) -> Node:
+    # In torch it would hold the new value, but code that was written for numbers means the old.
+    if x._storage is not None and x._version != x._storage.version:
+        raise RecipeError(
+            "it reads a value that was changed in place under another name. Write x = x + y in "
+            "place of x += y to keep the old value, or use the changed name for the new one"
+        )
+    return x.node
+
+
 def real(x: Number) -> Node:
     """The node of `x` as a number; a condition counts as 0 or 1."""
     if isinstance(x, Value):
-        return x.node if x.node.kind == "real" else ir.apply("to_real", x.node)
+        return _node(x) if x.node.kind == "real" else ir.apply("to_real", _node(x))
     if isinstance(x, numbers.Real | np.bool_):
         return ir.const(float(x))
     raise RecipeError(f"expected a traced value or a number, got {type(x).__name__}")
@@ -169,8 +233,12 @@ def real(x: Number) -> Node:
 def truth(x: Number) -> Node:
     """The node of `x` as a condition; a number is true unless it is 0."""
     if isinstance(x, Value) and x.node.kind == "bool":
-        return x.node
+        return _node(x)
     return ir.apply("ne", real(x), ir.const(0.0))
+
+
+def lies_in(x: Number, storage: Storage) -> bool:
+    return isinstance(x, Value) and x._storage is storage
 
 
 def arithmetic(op: str, *args: Number) -> Value:
