@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import os
 import pickle
 
 import pytest
@@ -118,6 +119,20 @@ def test_weights_and_state_are_torchs(name, given, backend, dtype):
         return opt
 
     assert_same_run(name, run, dtype)
+
+
+def test_triton_gives_the_same(name):
+    pytest.importorskip("triton")
+    if not os.environ.get("TRITON_INTERPRET"):
+        pytest.skip("these tensors are on the CPU, where Triton needs its interpreter")
+
+    def run(weights, cls):
+        options = {"backend": "triton"} if issubclass(cls, gw.Optimizer) else {}
+        opt = cls(weights, *ARGUMENTS[name], **options)
+        drive(name, weights, opt, range(7))
+        return opt
+
+    assert_same_run(name, run)
 
 
 EDITS = {
@@ -355,6 +370,17 @@ def test_a_config_names_the_rule_as_torch_does(name):
         return opt
 
     assert_same_run(name, run)
+
+
+def test_a_group_may_turn_off_the_momentum_under_nesterov():
+    ours, theirs = (list(make_parameters(SHAPES).values()) for _ in range(2))
+    start = flat(ours)
+
+    for weights, cls in (ours, gw.optim.SGD), (theirs, torch.optim.SGD):
+        groups = [{"params": weights[:1], "momentum": 0}, {"params": weights[1:]}]
+        drive("SGD", weights, cls(groups, 0.1, momentum=0.9, nesterov=True), range(4))
+
+    assert_same_change(ours, theirs, start)
 
 
 @pytest.mark.parametrize("edit", [{"momentum": 0}, {"dampening": 0.3}], ids=str)
