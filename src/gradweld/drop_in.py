@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from gradweld.errors import RecipeError
 from gradweld.optimizer import Optimizer
@@ -12,10 +12,11 @@ from gradweld.recipe.transform import Definition
 
 
 class DropIn(Optimizer):
-    _like_torch = True
+    _rule: ClassVar[Definition]
 
-    def _start(self, rule: Definition, given: dict[str, Any]) -> None:
+    def _start(self, given: dict[str, Any]) -> None:
         """`given` is the constructor's `locals()`."""
+        rule = self._rule
         values = {key: value for key, value in given.items() if key in rule.arguments}
         flags = {key: given[key] for key in FLAGS if key in given}
         _refuse_unsupported(flags)

@@ -39,20 +39,16 @@ __all__ = [
 Rate = float | Tensor
 
 
-def _variant(name: str, kind: type[Rule], rule: Definition) -> Rule:
-    """`rule` as a definition of another class. Pickles find it as `name` in this module."""
+def _variant(kind: type[Rule], rule: Definition) -> Rule:
+    """`rule` as a definition of another class."""
     defaults = {key: rule.arguments[key].default for key in ("lr", "weight_decay")}
-    variant = kind(rule.function, rule.state, **defaults)
-    variant.__module__, variant.__qualname__ = __name__, name
-    return variant
-
-
-_adafactor = _variant("_adafactor", AdafactorAsInTorch, adafactor)
-_muon = _variant("_muon", MuonAsInTorch, muon)
+    return kind(rule.function, rule.state, **defaults)
 
 
 class SGD(DropIn):
     """`torch.optim.SGD`, as the recipe `[gw.sgd(...)]`."""
+
+    _rule = rules.sgd
 
     def __init__(
         self,
@@ -69,11 +65,13 @@ class SGD(DropIn):
         fused: bool | None = None,
         **options: Any,
     ) -> None:
-        self._start(rules.sgd, locals())
+        self._start(locals())
 
 
 class Adam(DropIn):
     """`torch.optim.Adam`, as the recipe `[gw.adam(...)]`."""
+
+    _rule = rules.adam
 
     def __init__(
         self,
@@ -92,11 +90,13 @@ class Adam(DropIn):
         decoupled_weight_decay: bool = False,
         **options: Any,
     ) -> None:
-        self._start(rules.adam, locals())
+        self._start(locals())
 
 
 class AdamW(DropIn):
     """`torch.optim.AdamW`, as the recipe `[gw.adamw(...)]`."""
+
+    _rule = rules.adamw
 
     def __init__(
         self,
@@ -114,11 +114,13 @@ class AdamW(DropIn):
         fused: bool | None = None,
         **options: Any,
     ) -> None:
-        self._start(rules.adamw, locals() | {"decoupled_weight_decay": True})
+        self._start(locals() | {"decoupled_weight_decay": True})
 
 
 class RMSprop(DropIn):
     """`torch.optim.RMSprop`, as the recipe `[gw.rmsprop(...)]`."""
+
+    _rule = rules.rmsprop
 
     def __init__(
         self,
@@ -135,11 +137,13 @@ class RMSprop(DropIn):
         differentiable: bool = False,
         **options: Any,
     ) -> None:
-        self._start(rules.rmsprop, locals())
+        self._start(locals())
 
 
 class Adagrad(DropIn):
     """`torch.optim.Adagrad`, as the recipe `[gw.adagrad(...)]`."""
+
+    _rule = rules.adagrad
 
     def __init__(
         self,
@@ -156,11 +160,13 @@ class Adagrad(DropIn):
         fused: bool | None = None,
         **options: Any,
     ) -> None:
-        self._start(rules.adagrad, locals())
+        self._start(locals())
 
 
 class Adadelta(DropIn):
     """`torch.optim.Adadelta`, as the recipe `[gw.adadelta(...)]`."""
+
+    _rule = rules.adadelta
 
     def __init__(
         self,
@@ -176,11 +182,13 @@ class Adadelta(DropIn):
         differentiable: bool = False,
         **options: Any,
     ) -> None:
-        self._start(rules.adadelta, locals())
+        self._start(locals())
 
 
 class Adamax(DropIn):
     """`torch.optim.Adamax`, as the recipe `[gw.adamax(...)]`."""
+
+    _rule = rules.adamax
 
     def __init__(
         self,
@@ -196,11 +204,13 @@ class Adamax(DropIn):
         capturable: bool = False,
         **options: Any,
     ) -> None:
-        self._start(rules.adamax, locals())
+        self._start(locals())
 
 
 class NAdam(DropIn):
     """`torch.optim.NAdam`, as the recipe `[gw.nadam(...)]`."""
+
+    _rule = rules.nadam
 
     def __init__(
         self,
@@ -218,11 +228,13 @@ class NAdam(DropIn):
         differentiable: bool = False,
         **options: Any,
     ) -> None:
-        self._start(rules.nadam, locals())
+        self._start(locals())
 
 
 class RAdam(DropIn):
     """`torch.optim.RAdam`, as the recipe `[gw.radam(...)]`."""
+
+    _rule = rules.radam
 
     def __init__(
         self,
@@ -239,11 +251,13 @@ class RAdam(DropIn):
         differentiable: bool = False,
         **options: Any,
     ) -> None:
-        self._start(rules.radam, locals())
+        self._start(locals())
 
 
 class SparseAdam(DropIn):
     """`torch.optim.SparseAdam`, as the recipe `[gw.sparse_adam(...)]`."""
+
+    _rule = sparse_adam
 
     def __init__(
         self,
@@ -254,11 +268,13 @@ class SparseAdam(DropIn):
         maximize: bool = False,
         **options: Any,
     ) -> None:
-        self._start(sparse_adam, locals())
+        self._start(locals())
 
 
 class ASGD(DropIn):
     """`torch.optim.ASGD`, as the recipe `[gw.asgd(...)]`."""
+
+    _rule = rules.asgd
 
     def __init__(
         self,
@@ -274,11 +290,13 @@ class ASGD(DropIn):
         capturable: bool = False,
         **options: Any,
     ) -> None:
-        self._start(rules.asgd, locals())
+        self._start(locals())
 
 
 class Rprop(DropIn):
     """`torch.optim.Rprop`, as the recipe `[gw.rprop(...)]`."""
+
+    _rule = rules.rprop
 
     def __init__(
         self,
@@ -293,11 +311,13 @@ class Rprop(DropIn):
         differentiable: bool = False,
         **options: Any,
     ) -> None:
-        self._start(rules.rprop, locals())
+        self._start(locals())
 
 
 class Adafactor(DropIn):
     """`torch.optim.Adafactor`: `[gw.adafactor(...)]`, with the default eps of the weight's type."""
+
+    _rule = _variant(AdafactorAsInTorch, adafactor)
 
     def __init__(
         self,
@@ -312,11 +332,13 @@ class Adafactor(DropIn):
         maximize: bool = False,
         **options: Any,
     ) -> None:
-        self._start(_adafactor, locals())
+        self._start(locals())
 
 
 class Muon(DropIn):
     """`torch.optim.Muon`: `[gw.muon(...)]`, for parameters of two dimensions only."""
+
+    _rule = _variant(MuonAsInTorch, muon)
 
     def __init__(
         self,
@@ -331,4 +353,4 @@ class Muon(DropIn):
         adjust_lr_fn: str | None = None,
         **options: Any,
     ) -> None:
-        self._start(_muon, locals())
+        self._start(locals())

@@ -36,6 +36,7 @@ from gradweld.params.tracked import Entries, States
 from gradweld.recipe import parameters
 from gradweld.recipe.resolve import Recipe, RecipeLike
 from gradweld.recipe.selectors import On, select
+from gradweld.recipe.transform import Definition
 from gradweld.settings import DynamicScale, Settings
 
 Model = (
@@ -75,8 +76,8 @@ class Optimizer(torch.optim.Optimizer):
         backend: "auto", "llvm", "triton" or "torch". A named back end never falls back silently.
     """
 
-    # Whether `param_groups` and `state` mean exactly what torch's do, as in the drop-ins.
-    _like_torch: ClassVar[bool] = False
+    # The one rule of a drop-in, whose `param_groups` and `state` mean exactly what torch's do.
+    _rule: ClassVar[Definition | None] = None
 
     def __init__(
         self,
@@ -116,7 +117,7 @@ class Optimizer(torch.optim.Optimizer):
             )
             if not average:
                 topology.check_replicas()
-            table = ParamTable(Recipe(recipe), settings, module, topology, self._like_torch)
+            table = ParamTable(Recipe(recipe), settings, module, topology, self._rule is not None)
             return table, checked_ties(tied, topology)
 
         table, ties = topology.together(declared)
@@ -393,7 +394,7 @@ class Optimizer(torch.optim.Optimizer):
         if isinstance(state.get("_engine"), legacy.Record):
             state["gradweld"] = legacy.describe(state["_engine"])
         if "gradweld" in state:
-            state["_engine"] = pickling.restore(state.pop("gradweld"), self._like_torch)
+            state["_engine"] = pickling.restore(state.pop("gradweld"), self._rule)
         # torch's `load_state_dict`, which wrappers call, hands over these two.
         given = {name: state.pop(name) for name in ("state", "param_groups") if name in state}
         super().__setstate__(state)

@@ -113,6 +113,9 @@ def _members(value, name):
             continue
         fields = dataclasses.fields(base) if dataclasses.is_dataclass(base) else ()
         for key, member in ({field.name: None for field in fields} | vars(base)).items():
+            # torch gives a wrapped `step` to whichever optimizer class is first built.
+            if key == "step" and name != "Optimizer" and hasattr(member, "hooked"):
+                continue
             # A selector is only combined. Its members are for the recipe.
             public = key[0] != "_" and kind is value and f"{name}.{key}" not in _INTERNAL
             if public or _OPERATOR.fullmatch(key):

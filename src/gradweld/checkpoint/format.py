@@ -119,9 +119,9 @@ class Saved:
         theirs = self._sizes()
         if ours == theirs:
             return table.params
-        # Earlier releases left tensors of whole numbers out of a drop-in's groups.
-        if theirs == [sum(p.source.can_be_trained for p in g.params) for g in table.groups]:
-            return [param for param in table.params if param.source.can_be_trained]
+        # Earlier releases left constants out of a drop-in's groups.
+        if theirs == [sum(not p.source.is_constant for p in g.params) for g in table.groups]:
+            return [param for param in table.params if not param.source.is_constant]
         if theirs == [len(table.params)]:
             # One group is in the order of model.parameters(), which overrides have regrouped.
             params = {param.source: param for param in table.params}

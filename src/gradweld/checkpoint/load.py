@@ -209,7 +209,7 @@ class _Load:
     def _own_state(
         self, param: TrainedParam, signature: Signature, entry: Entry | None, saved: dict[str, Any]
     ) -> dict[str, Any]:
-        if entry is None and not param.source.can_be_trained:
+        if entry is None and param.source.is_constant:
             return {}
         if entry is None:
             self.problems.append(f"{param.name} is not in the checkpoint")

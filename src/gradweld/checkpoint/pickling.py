@@ -8,6 +8,7 @@ may be only half unpickled when the optimizer is, and cannot be looked at again.
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from gradweld.params.table import PROGRESS, ParamTable
 from gradweld.params.tracked import Entries
 from gradweld.recipe.parameters import Parameter
 from gradweld.recipe.resolve import Recipe
+from gradweld.recipe.transform import Definition
 from gradweld.settings import DynamicScale, Settings
 
 VERSION = 2
@@ -121,10 +123,11 @@ def plain_monitor(monitor: Any, updates: int, spacing: int) -> dict[str, Any]:
     }
 
 
-def restore(saved: Mapping[str, Any], like_torch: bool) -> Engine:
+def restore(saved: Mapping[str, Any], rule: Definition | None) -> Engine:
+    """`rule` is that of a drop-in. It may be a variant of the public rule that the data names."""
     if saved["version"] > VERSION:
         raise CheckpointError("the optimizer was pickled by a newer gradweld. Upgrade gradweld")
-    engine = Engine(_table(saved, like_torch))
+    engine = Engine(_table(saved, rule))
     engine.outcomes.report = Report(**saved["report"])
     engine.outcomes.warned = set(saved["warned"])
     engine.window.expects_weight = saved["expects_weight"]
@@ -143,15 +146,16 @@ def restore(saved: Mapping[str, Any], like_torch: bool) -> Engine:
     return engine
 
 
-def _table(saved: Mapping[str, Any], like_torch: bool) -> ParamTable:
+def _table(saved: Mapping[str, Any], rule: Definition | None) -> ParamTable:
     settings, ranks = dict(saved["settings"]), saved["ranks"]
     if isinstance(settings["loss_scale"], dict):
         settings["loss_scale"] = DynamicScale(**settings["loss_scale"])
     group, stages = (Ranks(axes, ranks["device"]) for axes in (ranks["axes"], ()))
     wrappers = Wrappers(ranks["ddp"], ranks["fsdp"])
     topology = Topology(tuple(ranks["given"]), wrappers, group, stages, *ranks["facts"])
-    recipe = Recipe(recipes.entries(saved["recipe"]))
-    table = ParamTable(recipe, Settings(**settings), saved["model"], topology, like_torch)
+    entries: list[Any] = recipes.entries(saved["recipe"])
+    recipe = Recipe(entries if rule is None else [replace(entries[0], definition=rule)])
+    table = ParamTable(recipe, Settings(**settings), saved["model"], topology, rule is not None)
 
     given = [Parameter(**plain) for plain in saved["parameters"]]
     groups: list[Group] = []

@@ -112,7 +112,8 @@ def releasing(
     listed = [(live, live["params"][:], live.get("param_names")) for live in table.param_groups]
     frozen, idle = table.frozen[:], table.idle[:]
     chosen = [parameter for batch, _ in batches for parameter in batch]
-    stopped = [p.tensor for p in chosen if not p.tensor.requires_grad and p.can_be_trained]
+    stopped = [p.tensor for p in chosen if not p.tensor.requires_grad]
+    stopped = [tensor for tensor in stopped if tensor.is_floating_point() or tensor.is_complex()]
 
     def release() -> None:
         if stopped and table.topology.wrappers.ddp:

@@ -16,13 +16,14 @@ from gradweld.recipe import resolve
 from gradweld.recipe.arguments import Argument, Range
 from gradweld.recipe.chain import Form
 from gradweld.recipe.parameters import Parameter, Source
-from gradweld.recipe.transform import Arguments, Definition
+from gradweld.recipe.transform import Arguments, Definition, blamed
 from gradweld.tensors import dtensor
 
 # Keys of torch's groups that need not be arguments of the rule.
 FLAGS = "foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay"
 
 _ONLY_FROM_DEFAULTS = ("initial_accumulator_value",)
+_ANY = Range(ends="[]")
 _BUFFER = "momentum_buffer"
 
 
@@ -67,7 +68,7 @@ class TorchGroup(Group):
 def _unbounded(definition: Definition) -> dict[str, Argument]:
     """Its arguments without their ranges. A beta of 1 divides by zero, and so stays refused."""
     return {
-        name: dataclasses.replace(spec, range=Range(high=1 if name == "betas" else float("inf")))
+        name: dataclasses.replace(spec, range=Range(high=1) if name == "betas" else _ANY)
         if spec.range is not None and not spec.whole
         else spec
         for name, spec in definition.arguments.items()
@@ -79,6 +80,9 @@ def assign(recipe: resolve.Recipe, sources: Sequence[Source]) -> resolve.Assignm
     ((position, rule),) = recipe.rules.items()
     # This refuses what the rule cannot take, such as a vector under Muon.
     result = recipe.assign([Source([p for s in sources for p in s.parameters], {})])
+    for parameter in (p for p in result.idle if p.tensor.is_complex()):
+        with blamed(f"{rule.definition.__name__}, on {parameter.name}"):
+            rule.definition.accept(rule.arguments, parameter)
     result.coverage.found |= {(position,), (position, "acts")}
     result.idle, result.groups = [], []
     for source in sources:

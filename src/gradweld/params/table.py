@@ -33,7 +33,7 @@ from gradweld.recipe.parameters import Parameter
 from gradweld.recipe.resolve import Recipe
 from gradweld.recipe.transform import Arguments
 from gradweld.settings import Settings
-from gradweld.tensors import dtensor
+from gradweld.tensors import dtensor, sparse
 
 # The keys of a group that belong to gradweld.
 PROGRESS, RULE = "gradweld", "gradweld_rule"
@@ -152,8 +152,13 @@ class ParamTable:
             self._conform(unready)
             return self.bind(gradients, first)
         gradients = list(gradients)
+        marked = [n for n in numbers if self.recipe.needs_sparse.intersection(self.params[n].chain)]
+        for n in marked:
+            gradients[n - first] = sparse.marked(gradients[n - first], self.params[n].name)
         if tensors.admit(gradients, first, numbers):
             self.cache.executors.clear()
+        # Otherwise a dense gradient in the next step would pass as already checked.
+        tensors.gradients.forget(marked)
         return gradients
 
     def require(self, params: Collection[TrainedParam]) -> None:

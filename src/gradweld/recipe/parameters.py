@@ -37,9 +37,9 @@ class Parameter:
         return self.names + self.aliases
 
     @property
-    def can_be_trained(self) -> bool:
-        """False for a tensor of whole numbers, such as a quantised weight."""
-        return self.tensor.dtype.is_floating_point or self.tensor.dtype.is_complex
+    def is_constant(self) -> bool:
+        """Whether it is taken never to be trained, as a quantised weight or a table of phases."""
+        return not (self.tensor.requires_grad or self.tensor.dtype.is_floating_point)
 
     def identity(self, seed: int) -> int:
         """Seeds its noise, alike on every copy of a tied weight."""

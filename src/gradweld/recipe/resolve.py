@@ -157,8 +157,8 @@ class Recipe:
             if any(self._freezes[position].stop_gradient for position in freezes):
                 result.stopped.append(parameter)
             return None
-        tensor, has_rule = parameter.tensor, not self.rules.keys().isdisjoint(chosen)
-        if not tensor.requires_grad and not (has_rule and tensor.is_floating_point()):
+        has_rule = not self.rules.keys().isdisjoint(chosen)
+        if parameter.is_constant or not (has_rule or parameter.tensor.requires_grad):
             found.update((position,) for position in chosen)
             result.idle.append(parameter)
             return None

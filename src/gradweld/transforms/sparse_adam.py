@@ -20,6 +20,8 @@ class _OnListed(RuleWithoutDecay):
 
     def accept(self, arguments: Arguments, parameter: Parameter) -> None:
         refuse_complex(parameter)
+        if parameter.tensor.is_sparse:
+            raise RecipeError("the parameter itself must be dense, and only its gradient sparse")
 
     def suspend(self, frame: Frame, s: StateView, arguments: Arguments) -> None:
         s.listed = frame.notes["listed"] = s.listed | Value(LISTED)
