@@ -10,8 +10,9 @@ from typing import Any, NamedTuple, TypeAlias
 from gradweld.errors import RecipeError
 from gradweld.recipe.arguments import nearest
 from gradweld.recipe.directives import Freeze, Override
+from gradweld.recipe.matching import Matcher
 from gradweld.recipe.parameters import Parameter, Source
-from gradweld.recipe.selectors import ByClass, ByClassName, ByName, Matcher, everything
+from gradweld.recipe.selectors import ByClass, ByClassName, ByName, everything
 from gradweld.recipe.transform import Arguments, Definition, Stage, Transform, blamed
 
 Entry = Transform | Freeze | Override
@@ -156,8 +157,8 @@ class Recipe:
             if any(self._freezes[position].stop_gradient for position in freezes):
                 result.stopped.append(parameter)
             return None
-        tensor, has_rule = parameter.tensor, not self.rules.keys().isdisjoint(chosen)
-        if not tensor.requires_grad and not (has_rule and tensor.is_floating_point()):
+        has_rule = not self.rules.keys().isdisjoint(chosen)
+        if parameter.is_constant or not (has_rule or parameter.tensor.requires_grad):
             found.update((position,) for position in chosen)
             result.idle.append(parameter)
             return None
