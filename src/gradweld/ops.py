@@ -9,14 +9,21 @@ Each has the meaning of torch's function of the same name. A reduction is over o
 Its result broadcasts back against the tensor, as with `keepdim=True`. Reducing such a result again
 counts each of its entries once. Values by unit along two different dimensions combine to a whole
 tensor. The mean of an empty tensor is 0.
+
+In a transform that uses `call` or `shape`, "tensor" and "unit" are those of each matrix.
 """
 
 import math
-from typing import Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import torch
 
 from gradweld.errors import RecipeError
 from gradweld.ir import node as ir
+from gradweld.ir import noise
 from gradweld.ir.program import sum_of_squares, total, total_of_squares
+from gradweld.trace import calls
 from gradweld.trace.frame import current
 from gradweld.trace.value import Number, Value, arithmetic, real, truth
 
@@ -24,6 +31,7 @@ __all__ = [
     "abs",
     "amax",
     "amin",
+    "call",
     "clamp",
     "exp",
     "floor",
@@ -34,7 +42,11 @@ __all__ = [
     "mean",
     "minimum",
     "norm",
+    "rand",
+    "randn",
     "rsqrt",
+    "seed",
+    "shape",
     "sign",
     "sqrt",
     "square",
@@ -132,6 +144,8 @@ def sum(x: Number, over: Over = "tensor", dim: int = 0) -> Value:
     `over="unit"` reduces each index along `dim` on its own, `"tensor"` each parameter, and
     `"global"` all the parameters that the transform selects. The result broadcasts against x.
     """
+    if (reduced := _in_each_matrix(torch.sum, x, over, dim)) is not None:
+        return reduced
     node, kept = real(x), _kept(over, dim)
     if node.op == "mul" and node.args[0] is node.args[1]:
         return _squares(node.args[0], over, kept)
@@ -145,6 +159,8 @@ def mean(x: Number, over: Over = "tensor", dim: int = 0) -> Value:
     `over="unit"` reduces each index along `dim` on its own, `"tensor"` each parameter, and
     `"global"` all the parameters that the transform selects. The result broadcasts against x.
     """
+    if (reduced := _in_each_matrix(torch.mean, x, over, dim)) is not None:
+        return reduced
     frame, extent, kept = current(), real(x).extent, _kept(over, dim)
     varying = range(frame.ndim) if extent is None else extent
     count = frame.size(*(d for d in varying if d not in kept))
@@ -157,6 +173,8 @@ def norm(x: Number, over: Over = "tensor", dim: int = 0) -> Value:
     `over="unit"` reduces each index along `dim` on its own, `"tensor"` each parameter, and
     `"global"` all the parameters that the transform selects. The result broadcasts against x.
     """
+    if (reduced := _in_each_matrix(torch.linalg.vector_norm, x, over, dim)) is not None:
+        return reduced
     return sqrt(_squares(real(x), over, _kept(over, dim)))
 
 
@@ -166,6 +184,8 @@ def amax(x: Number, over: Over = "tensor", dim: int = 0) -> Value:
     `over="unit"` reduces each index along `dim` on its own, `"tensor"` each parameter, and
     `"global"` all the parameters that the transform selects. The result broadcasts against x.
     """
+    if (reduced := _in_each_matrix(torch.amax, x, over, dim)) is not None:
+        return reduced
     node = ir.reduce("max", real(x), _kept(over, dim))
     return Value(total(current().total_key("max"), "max", node) if over == "global" else node)
 
@@ -177,6 +197,95 @@ def amin(x: Number, over: Over = "tensor", dim: int = 0) -> Value:
     `"global"` all the parameters that the transform selects. The result broadcasts against x.
     """
     return -amax(-x, over, dim)
+
+
+def call(
+    function: Callable[..., Any],
+    *arguments: Any,
+    results: int = 1,
+    otherwise: Value | Sequence[Value] = (),
+    batched: bool = False,
+    dtype: torch.dtype | None = None,
+) -> Any:
+    """Runs a plain torch function on each whole matrix of the parameter, between the fused passes.
+
+    Traced tensors and state arrive as tensors, traced numbers as floats, and anything else as it
+    is. The function returns a tensor, or a tuple of `results` of them. A result may have any shape
+    if it goes to another call or to state of that shape. Elsewhere it must broadcast to the matrix.
+
+    `otherwise` is for decompositions. If the function raises `LinAlgError` or returns inf or NaN,
+    it runs again in fp64, and then the call warns and gives these values, one for each result.
+    `batched=True` says that the function takes a stack of matrices. A `dtype` of 16 bits saves
+    memory while a result waits for the write, and is ignored for fp64 weights.
+    """
+    kept = [otherwise] if isinstance(otherwise, Value) else list(otherwise)
+    if not callable(function) or results < 1 or len(kept) not in (0, results):
+        raise RecipeError("call takes a function, and one value in otherwise= for each of results=")
+    if dtype not in (None, torch.bfloat16, torch.float16):
+        raise RecipeError(f"call's dtype is None, torch.bfloat16 or torch.float16; got {dtype}")
+    view = current().matrices()
+    found = calls.call(function, arguments, view, results, batched=batched, otherwise=kept, dtype=dtype)
+    return found[0] if results == 1 else tuple(found)
+
+
+def shape() -> tuple[Value, ...]:
+    """The sizes of the matrix, as a function in `call` sees them. Its length is a plain number."""
+    frame = current()
+    view, ndim = frame.matrices(), frame.ndim
+    cut = view._replace(stacked=False).regroups(ndim)
+    if ndim < 2 or not (view.stacked or view.flatten or cut):
+        return tuple(map(frame.size, range(ndim)))
+    if isinstance(view.rows, tuple) or isinstance(view.columns, tuple):
+        return tuple(call(_sizes, Value(ir.spread(ir.const(0))), results=2, batched=True))
+    first = ndim - 2 if view.stacked else 0
+    sizes = [frame.size(first), frame.size(*range(first + 1, ndim))]
+    rows, columns = reversed(sizes) if view.transposed else sizes
+    return (rows / view.rows, columns / view.columns) if cut else (rows, columns)
+
+
+def rand() -> Value:
+    """Uniform noise in (0, 1) for each element, as `torch.rand`, with 23 random bits.
+
+    It follows from the optimizer's seed, the parameter's name and the count of updates. It is thus
+    the same on every replica, in every sharding and after a resume.
+    """
+    bits = ir.apply("shr", noise.bits(current().new_lane()), ir.const(9, "bits"))
+    return (Value(ir.apply("to_real", bits)) + 0.5) * 2.0**-23
+
+
+def randn() -> Value:
+    """Standard normal noise for each element, as `torch.randn`. It is reproducible as `rand` is."""
+    radius, angle = sqrt(-2 * log(rand())), math.pi * (rand() - 0.5)
+    # Box and Muller's method. Kernels have no sine, and its series is exact to 1e-11 on this range.
+    sine: Number = 1.0
+    for n in range(14, 0, -2):
+        sine = 1 - angle * angle * sine * (1 / (n * (n + 1)))
+    return radius * angle * sine
+
+
+def seed() -> Value:
+    """A whole number for a `torch.Generator` inside a call, reproducible as `rand` is."""
+    return Value(ir.given("noise", current().new_lane(), 0)) + 2.0**31
+
+
+def _sizes(x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return tuple(x.new_full((len(x),), size) for size in x.shape[1:])
+
+
+def _in_each_matrix(op: Callable[..., Any], x: Number, over: Over, dim: int) -> Value | None:
+    """The reduction as a call, where the stored tensor is not the matrix."""
+    frame = current()
+    if not frame.per_matrix or over == "global" or real(x).extent == ir.SCALAR:
+        return None
+    if _kept(over, dim) and not -2 <= dim < 2:
+        raise RecipeError(f"dim={dim} does not exist in a matrix")
+    dims = (-1 - dim % 2,) if over == "unit" else (-2, -1)
+    return calls.call(_reduced, (Value(real(x)), op, dims), frame.view, batched=True)[0]
+
+
+def _reduced(x: torch.Tensor, op: Callable[..., torch.Tensor], dims: tuple[int, ...]) -> Any:
+    matrices = x.reshape(len(x), *[1] * (3 - x.ndim), *x.shape[1:])
+    return op(matrices, dim=dims, keepdim=True)
 
 
 def _squares(x: ir.Node, over: Over, kept: tuple[int, ...]) -> Value:

@@ -12,9 +12,9 @@ import torch
 from gradweld.execute.buffers import Buffers
 from gradweld.lower import reference
 from gradweld.plan.kernel import Kernel
-from gradweld.program.commands import Call, Copy, Export, Op, Operands, Slot
+from gradweld.program.commands import Copy, Export, Op, Operands, Slot
 from gradweld.program.values import identity
-from gradweld.tensors import dtensor, layout
+from gradweld.tensors import layout
 
 Step = Callable[[], Any]
 
@@ -40,23 +40,6 @@ def op(op: Op, values: torch.Tensor) -> Step:
         torch.segment_reduce, reduce=op.name, offsets=bounds, initial=start, unsafe=True
     )
     return lambda: out.copy_(reduce(values.index_select(0, sources)))
-
-
-def call(command: Call, buffers: Buffers, weights: Sequence[torch.Tensor]) -> None:
-    """One parameter at a time, which keeps the gathered temporaries few."""
-    function, options, dtype = command.call
-    for i, member in enumerate(command.members):
-        if not (buffers.may_hold(member.active) and buffers.may_hold(command.gates[i])):
-            continue
-        weight, format = weights[member.number], member.format
-        _, parts = reference.run(command.kernel, operands(command.kernel, member, buffers))
-        wholes = (dtensor.whole(dtensor.like(weight, part.contiguous())) for part in parts)
-        args = [next(wholes) if at < 0 else buffers.read(at) for at in command.arguments[i]]
-        with torch.autocast(format.device.type, enabled=False):
-            result = function(*args, *options)
-        assert result.shape == format.placement.shape
-        own = layout.copy_as(result[format.placement.region], format.strides, dtype)
-        buffers.put(command.targets[i], own)
 
 
 def export(command: Export, buffers: Buffers) -> None:

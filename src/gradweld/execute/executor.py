@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from gradweld.distributed.consensus import RankStatus
-from gradweld.execute import eager, triton
+from gradweld.execute import calls, eager, triton
 from gradweld.execute.buckets import TorchSweep
 from gradweld.execute.buffers import Buffers
 from gradweld.execute.eager import Step
@@ -33,6 +33,7 @@ from gradweld.program.commands import (
     Op,
     Scalars,
     StepProgram,
+    Store,
     Sweep,
 )
 from gradweld.scaling import GradientScale
@@ -256,7 +257,7 @@ class Executor:
                 steps.append(self._in_plain_torch(command))
         return steps
 
-    def _in_plain_torch(self, command: Sweep | Call | Export | Copy) -> Step:
+    def _in_plain_torch(self, command: Sweep | Call | Store | Export | Copy) -> Step:
         self._in_torch = True
         buffers = self.buffers
         step: Step
@@ -264,7 +265,9 @@ class Executor:
             case Sweep():
                 step = TorchSweep(command, buffers, on_host=self.program.device is None)
             case Call():
-                step = partial(eager.call, command, buffers, self._weights)
+                step = calls.Calls(command, buffers, self.params)
+            case Store():
+                step = partial(calls.store, command, buffers)
             case Export():
                 step = partial(eager.export, command, buffers)
             case Copy():

@@ -11,6 +11,8 @@ from gradweld.ir.node import ELEMENT, Node
 INDEX = ir.make("index", (), None, "bits", ELEMENT)
 # The lane of random regrowth. Rounding uses those after it.
 REGROWTH = 0
+# The first of the lanes that transforms draw from.
+DRAWN = 1024
 
 
 def bits(lane: int) -> Node:

@@ -6,9 +6,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-import torch
-
 from gradweld.ir import node as ir
+from gradweld.ir.call import Shaped
 from gradweld.ir.node import ELEMENT, SCALAR, Extent, Node
 
 # Streams that are not state. The space keeps them apart from any name that a user declares.
@@ -49,12 +48,8 @@ class Total(NamedTuple):
     unscaled: bool = False
 
 
-class Call(NamedTuple):
-    """A function of whole tensors, called as `function(*arguments, *options)`."""
-
-    function: Callable[..., torch.Tensor]
-    options: tuple[Any, ...]
-    dtype: torch.dtype
+# The extent of state whose shape is not its parameter's. Each rank holds all of it.
+OWN_SHAPE = (-1,)
 
 
 class State(NamedTuple):
@@ -66,9 +61,16 @@ class State(NamedTuple):
     # One that "cancels" is subtracted from another, which rounding would leave as mere noise: all
     # the moments of its parameter are then full.
     storage: Literal["moment", "cancels", "full", "mask"] = "full"
+    # A number or, for a shape of its own, a function of that shape.
+    start: Any = 0.0
+    # One number that all the transform's parameters have alike.
+    shared: bool = False
+    shaped: Shaped | None = None
 
     @property
     def node(self) -> Node:
+        if self.shaped is not None:
+            return ir.make("stored", (), self, "real", ELEMENT)
         if self.extent is None:
             return ir.load(self.key, "bool" if self.storage == "mask" else "real")
         return ir.given("state", self.key, extent=self.extent)
@@ -98,12 +100,17 @@ class Program:
     finite: Node = TRUE
     # Its updates come from an accumulator, and so not on every call.
     accumulates: bool = False
+    # For state with a shape of its own, by `State`, the `result` node to write to it.
+    shaped_stores: Named = ()
+    # Shared state is written for parameters that take no part too. Each node keeps the old value
+    # unless some parameter does.
+    shared_stores: Named = ()
 
     @property
     def write_inputs(self) -> list[Node]:
         """All that must be known before anything is stored."""
-        stored = (node for _, node in self.stores + self.small_stores)
-        return [self.active, self.finite, self.gate, *stored]
+        stores = self.stores + self.small_stores + self.shaped_stores + self.shared_stores
+        return [self.active, self.finite, self.gate, *(node for _, node in stores)]
 
     @property
     def roots(self) -> list[Node]:
@@ -119,6 +126,8 @@ class Program:
             self,
             stores=each(self.stores),
             small_stores=each(self.small_stores),
+            shaped_stores=each(self.shaped_stores),
+            shared_stores=each(self.shared_stores),
             outputs=each(self.outputs),
             active=new[self.active],
             gate=new[self.gate],

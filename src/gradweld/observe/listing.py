@@ -5,7 +5,7 @@ from __future__ import annotations
 from gradweld.execute import prepare
 from gradweld.lower import chunks
 from gradweld.params.table import ParamTable
-from gradweld.program.commands import Call, Collective, Command, Export, Scalars, Sweep
+from gradweld.program.commands import Call, Collective, Command, Export, Scalars, Store, Sweep
 from gradweld.trace.frame import Variant
 
 
@@ -30,9 +30,9 @@ def _describe(command: Command) -> str:
             return (
                 f"{verb} {_count(elements, 'element')} in {_count(len(table), 'chunk')}, {backend}"
             )
-        case Call(call, members=members):
-            return f"{call.function.__name__.strip('_')} on {_count(len(members), 'tensor')}"
-        case Export(members=members):
+        case Call(call, members):
+            return f"{call.name} on {_count(len(members), 'tensor')}"
+        case Export(members=members) | Store(members=members):
             return _count(len(members), "tensor")
         case Collective(ranks, op, message):
             return f"{op} of {_count(message.size, 'number')} over the {ranks}"

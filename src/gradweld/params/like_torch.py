@@ -13,7 +13,7 @@ import torch
 from gradweld.errors import RecipeError
 from gradweld.params.groups import Group, plainly
 from gradweld.recipe import resolve
-from gradweld.recipe.arguments import Argument, Range
+from gradweld.recipe.arguments import Argument, Mark, Range
 from gradweld.recipe.chain import Form
 from gradweld.recipe.parameters import Parameter, Source
 from gradweld.recipe.transform import Arguments, Definition, blamed
@@ -54,6 +54,8 @@ class TorchGroup(Group):
 
     def _as_torch_reads(self, values: Arguments) -> Arguments:
         read, rule = {**values, "lr_scale": 1.0}, self.definition.__name__
+        # torch has none of these, and so ignores them in a group.
+        read |= {name: self.declared[name] for name in _added(self.definition)}
         if rule == "rmsprop" and isinstance(read["momentum"], float):
             read["momentum"] = max(read["momentum"], 0.0)
         elif rule == "adamw" and not read.get("decoupled_weight_decay", True):
@@ -62,6 +64,11 @@ class TorchGroup(Group):
                 "groups can have it either way"
             )
         return read
+
+
+@functools.cache
+def _added(definition: Definition) -> list[str]:
+    return [name for name, spec in definition.arguments.items() if Mark.ADDED in spec.marks]
 
 
 @functools.cache
@@ -85,8 +92,9 @@ def assign(recipe: resolve.Recipe, sources: Sequence[Source]) -> resolve.Assignm
             rule.definition.accept(rule.arguments, parameter)
     result.coverage.found |= {(position,), (position, "acts")}
     result.idle, result.groups = [], []
+    ignored = {*_ONLY_FROM_DEFAULTS, *_added(rule.definition)}
     for source in sources:
-        given = {k: v for k, v in source.options.items() if k not in _ONLY_FROM_DEFAULTS}
+        given = {k: v for k, v in source.options.items() if k not in ignored}
         values = {name: given.get(name, old) for name, old in rule.arguments.items()}
         members = [resolve.Member(parameter, (position,)) for parameter in source.parameters]
         result.groups.append(resolve.Group(position, values, dict(source.options), members))

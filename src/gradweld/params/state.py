@@ -231,8 +231,10 @@ def count_in(source: Mapping[str, Any], key: str, param: TrainedParam) -> float:
     if key not in source:
         return 0.0
     _check(value := source[key], (), key, param)
-    if not 0 <= float(value) < math.inf:
-        raise RecipeError(f"{key} of {param.name} is {float(value)}, and not 0 or more")
+    counts = key.endswith(("step", "calls"))
+    if not math.isfinite(value) or (counts and value < 0):
+        wanted = "0 or more" if counts else "a finite number"
+        raise RecipeError(f"{key} of {param.name} is {float(value)}, and not {wanted}")
     return float(value)
 
 

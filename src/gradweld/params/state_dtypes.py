@@ -18,7 +18,7 @@ from gradweld.params.placement import Placement
 from gradweld.plan import codecs, formats, kernel
 from gradweld.plan.passes import real_type
 from gradweld.settings import Settings
-from gradweld.tensors import layout
+from gradweld.tensors import layout, views
 
 # With shorter rows the scales would cost more than a quarter of a byte for each element.
 _SHORTEST_ROW = 16
@@ -46,11 +46,12 @@ def specs(
         return StateSpec(key, extent, dtype, part, layout.contiguous(part.sizes))
 
     result = []
-    for key, extent, storage in states:
+    for key, extent, storage, _, _, shaped in states:
         dtype = torch.float64 if extent == SCALAR else types[storage]
         if extent is not None:
-            # Small enough for every rank to keep whole.
+            # Every rank keeps it whole.
             shape = placement.kept(extent).shape if extent else ()
+            shape = shape if shaped is None else views.stored_shape(shaped, placement.shape)
             whole = Placement(shape, (0,) * len(shape), shape, 1, placement.counted)
             result.append(contiguous(key, extent, dtype, whole))
             continue

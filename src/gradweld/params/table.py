@@ -17,6 +17,7 @@ import torch
 
 from gradweld.distributed.topology import Topology
 from gradweld.errors import RecipeError
+from gradweld.ir.program import State
 from gradweld.params import agreement, like_torch, lr_scale
 from gradweld.params.groups import Group, TransformValues
 from gradweld.params.lent import Lent
@@ -33,7 +34,7 @@ from gradweld.recipe.parameters import Parameter
 from gradweld.recipe.resolve import Recipe
 from gradweld.recipe.transform import Arguments
 from gradweld.settings import Settings
-from gradweld.tensors import dtensor, sparse
+from gradweld.tensors import dtensor, sparse, views
 
 # The keys of a group that belong to gradweld.
 PROGRESS, RULE = "gradweld", "gradweld_rule"
@@ -243,7 +244,20 @@ class ParamTable:
             arguments = {**values.declared, **values.at(0)}
             found = link.definition.initial(arguments, param.source, self.settings.seed)
             starts |= {link.states[name].key: value for name, value in found.items()}
+        for state in self.traces.special_starts[signature]:
+            starts[state.key] = self._start(param, state)
         return starts
+
+    def _start(self, param: TrainedParam, state: State) -> Any:
+        if state.shared:
+            # A parameter that joins later takes the value that the others have.
+            rule = self.groups[param.group].position
+            for group in (group for group in self.groups if group.position == rule):
+                for other in (other for other in group.params if state.key in other.state):
+                    return float(other.state[state.key])
+        if state.shaped is not None and callable(state.start):
+            return views.filled(state.shaped, tuple(param.tensor.shape), state.start)
+        return float(state.start)
 
     def _publish_arguments(self) -> None:
         everyone = [*self.others.values(), *self.groups]

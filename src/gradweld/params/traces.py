@@ -20,8 +20,8 @@ from gradweld.trace.frame import Variant
 class Traced(NamedTuple):
     """The programs of one kind of call."""
 
-    # For each signature: the program for a parameter that has a gradient, then any for one that
-    # has none. At most one of them is active in a call.
+    # For each signature: the programs for a parameter that has a gradient, the usual one first,
+    # and then any for one that has none. At most one of them is active in a call.
     programs: dict[Signature, list[Program]]
     planner: Planner
 
@@ -42,8 +42,13 @@ class Traces:
         variants += [Variant(hold=True)] * (recipe.holder is not None)
         self.states: dict[Signature, tuple[State, ...]] = {}
         for signature in signatures:
-            programs = (self.of(variant).programs[signature][0] for variant in variants)
+            programs = (p for variant in variants for p in self.of(variant).programs[signature])
             self.states[signature] = tuple(dict.fromkeys(s for p in programs for s in p.states))
+        # The state that does not simply start at zero.
+        self.special_starts = {
+            signature: [state for state in states if state.start or state.shared]
+            for signature, states in self.states.items()
+        }
 
     def of(self, variant: Variant) -> Traced:
         if variant not in self._variants:
@@ -57,19 +62,20 @@ class Traces:
         return Traced(programs, Planner(Timeline(filter(None, traced.values()), late_scale=False)))
 
     def _trace(self, variant: Variant) -> Traced:
-        traced: dict[tuple[Signature, bool], Program] = {}
+        traced: dict[tuple[Signature, bool, int], Program] = {}
         for signature, name in self._signatures.items():
             accumulates = any(position == self._recipe.holder for position, _ in signature.links)
             for fresh in [True] * variant.fresh + [False] * (accumulates and not variant.hold):
                 own = variant._replace(fresh=fresh)
-                traced[signature, fresh] = chain.trace(self._recipe, signature, own, name)
+                for branch, program in enumerate(chain.trace(self._recipe, signature, own, name)):
+                    traced[signature, fresh, branch] = program
         guarded = self._settings.guarded
         if variant.fresh and (
-            guarded or all(guard.is_free(p) for (_, fresh), p in traced.items() if fresh)
+            guarded or all(guard.is_free(p) for (_, fresh, _), p in traced.items() if fresh)
         ):
             traced = {key: guard.measured(p, key[1], guarded) for key, p in traced.items()}
         programs: dict[Signature, list[Program]] = {signature: [] for signature in self._signatures}
-        for (signature, _), program in traced.items():
+        for (signature, _, _), program in traced.items():
             programs[signature].append(program)
         timeline = Timeline(traced.values(), late_scale=not self._alone)
         return Traced(programs, Planner(timeline, self._settings.rounding == "stochastic"))

@@ -62,8 +62,10 @@ def decoded(node: Node, dtypes: Mapping[str, torch.dtype]) -> Node:
 def _decoded(node: Node, dtypes: Mapping[str, torch.dtype]) -> Node:
     if node is WEIGHT_EPSILON:
         return ir.const(torch.finfo(dtypes[WEIGHT]).eps)
-    if node.op not in ("load", "call"):
+    if node.op not in ("load", "result"):
         return node
+    if node.op == "result" and node.attr.dtype in NARROW and dtypes[WEIGHT] is torch.float64:
+        return ir.make("result", node.args, node.attr._replace(dtype=None), "real", node.extent)
     dtype = dtypes[node.attr] if node.op == "load" else node.attr.dtype
     raw = ir.make(node.op, node.args, node.attr, "bits", node.extent)
     if dtype is torch.int8:

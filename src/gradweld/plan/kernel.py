@@ -68,7 +68,7 @@ class Pass:
     """A kernel, and what its numbered operands stand for."""
 
     kernel: Kernel
-    # A stream's name, or the `call` node whose result it is.
+    # A stream's name, or the `result` node that it is.
     streams: tuple[str | Node, ...]
     scalars: tuple[Node, ...]
     units: tuple[Node, ...]
@@ -77,7 +77,7 @@ class Pass:
 
 def inside(node: Node) -> bool:
     """Whether a kernel computes `node` from its arguments, and does not get it from outside."""
-    return node.extent is ELEMENT and node.op != "call"
+    return node.extent is ELEMENT and node.op != "result"
 
 
 def build(
@@ -102,7 +102,7 @@ def build(
     for node in ir.walk(roots, inside):
         op, attr = node.op, node.attr
         args: tuple[Node, ...] = ()
-        if op in ("load", "call"):
+        if op in ("load", "result"):
             op, attr = "load", number(streams, attr if op == "load" else node)
         elif node.extent == SCALAR and op != "const":
             op, attr = "scalar", number(scalars, node)
@@ -116,7 +116,7 @@ def build(
     stored = tuple((number(streams, name), places[node]) for name, node in stores)
     kernel = Kernel(
         real=real,
-        streams=tuple(dtypes[s] if isinstance(s, str) else s.attr.dtype for s in streams),
+        streams=tuple(dtypes[s] if isinstance(s, str) else s.attr.dtype or real for s in streams),
         blocked=frozenset(n for name, n in streams.items() if is_blocked(name)),
         scalars=len(scalars),
         gated=gate is not None,

@@ -54,6 +54,23 @@ class Plan:
         """The outputs that transforms asked for, as against the guard's."""
         return [(name, node) for name, node in self.program.outputs if isinstance(name, tuple)]
 
+    @cached_property
+    def results(self) -> list[Node]:
+        """The results of its calls."""
+        return [node for node in ir.walk(self.program.roots) if node.op == "result"]
+
+    @cached_property
+    def read_by_kernels(self) -> set[Node]:
+        """The results that must be given their parameter's shape."""
+        passes = [*self.passes, *(p for r in self.rounds for p in r.calls.values()), self.exports]
+        return {s for each in passes if each for s in each.streams if isinstance(s, Node)}
+
+    @cached_property
+    def passed_on(self) -> set[Node]:
+        """The results that a later call or a store takes as they are."""
+        arguments = {arg for r in self.rounds for call in r.calls for arg in call.args}
+        return arguments | {node for _, node in self.program.shaped_stores}
+
     def counts(self, total: Node) -> Node:
         """Whether a parameter adds its term to this total.
 
@@ -101,6 +118,11 @@ class Planner:
         return found
 
 
+def in_kernel(argument: Node) -> bool:
+    """Whether a kernel must compute this argument of a call."""
+    return argument.extent is ELEMENT and argument.op not in ("stored", "result")
+
+
 def real_type(weight: torch.dtype) -> torch.dtype:
     """The type of the arithmetic on a weight."""
     return torch.float64 if weight is torch.float64 else torch.float32
@@ -131,7 +153,7 @@ def _plan(
         rounds.append(
             Round(
                 gate=gate,
-                calls={node: tensors(list(node.args)) for node in calls},
+                calls={node: tensors(list(filter(in_kernel, node.args))) for node in calls},
                 sweep=sweep if stores or reductions else None,
                 totals=tuple(n for n in times if n.op == "total" and times[n] == 2 * r + 2),
             )
@@ -183,4 +205,4 @@ def _place_reductions(
 
 
 def _streams(roots: list[Node]) -> set[Node]:
-    return {node for node in ir.walk(roots, kernel.inside) if node.op in ("load", "call")}
+    return {node for node in ir.walk(roots, kernel.inside) if node.op in ("load", "result")}

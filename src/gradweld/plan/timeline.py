@@ -66,7 +66,8 @@ class Timeline:
             elif node.op == "total":
                 time = 2 * self._total_rounds.get(node.attr.key, 0) + 2
             elif node.op == "call":
-                time = 2 * round_at(time)
+                # After the guard's verdict, so that no decomposition sees a NaN.
+                time = 2 * round_at(max(time, times[program.finite]))
             elif ir.sweeps(node):
                 time = 2 * round_at(time) + 1
             times[node] = time

@@ -20,9 +20,9 @@ from gradweld.params.param import TrainedParam
 from gradweld.params.traces import Traced
 from gradweld.plan import guard
 from gradweld.plan.kernel import Pass
+from gradweld.program import calls
 from gradweld.program.batches import Batch
 from gradweld.program.commands import (
-    Call,
     Copy,
     Export,
     Outputs,
@@ -80,13 +80,16 @@ class _Builder:
         staged = {batch: self.places.stage(batch) for batch in self.batches}
         self.emit(*(copy for copies in staged.values() for copy in copies.values()))
         for r in range(timeline.rounds):
-            self.calls(r)
+            if commands := calls.calls(self.batches, r, self.values, self.places):
+                self.emit(*commands)
             if r == timeline.write:
                 self.exports()
                 first_write = len(self.values.commands)
             self.sweeps(r, staged)
             self.combine(r)
         self.store_units()
+        if stores := calls.stores(self.batches, self.places):
+            self.emit(*stores)
         routes = {route for batch in self.batches for route in batch.routes}
         devices = {route.format.device if route.asynchronous else None for route in routes}
         # Other ranks and other devices are reached through the host, whatever the wait.
@@ -114,17 +117,6 @@ class _Builder:
 
     def bound(self, batch: Batch, sweep: Pass) -> BoundPass:
         return BoundPass(batch, sweep, self.values, self.places)
-
-    def calls(self, r: int) -> None:
-        for batch in self.batches:
-            this, tensor = batch.plan.rounds[r], np.full(len(batch.params), -1)
-            for node, sweep in this.calls.items():
-                members, gates = self.bound(batch, sweep).members(), batch.each(this.gate).tolist()
-                columns = [tensor if a.extent is ELEMENT else batch.each(a) for a in node.args]
-                arguments, targets = np.array(columns).T.tolist(), self.places.of(batch, node)
-                self.emit(
-                    Call(node.attr, sweep.kernel, members, gates, arguments, targets.tolist())
-                )
 
     def exports(self) -> None:
         for batch in self.batches:
@@ -220,6 +212,10 @@ class _Builder:
             for key, node in plan.program.small_stores:
                 if key in counters:
                     counters[key].assign(numbers, gate, batch.value(node))
+            for key, node in plan.program.shared_stores:
+                applied = ir.apply("and", plan.program.finite, plan.program.gate)
+                stored = ir.apply("and", applied, node.args[0])
+                counters[key].assign(numbers, batch.value(stored), batch.value(node))
             if given.WEIGHT in dict(plan.program.stores):
                 writes = gate if on_host else batch.active
                 moving.assign(numbers, writes, writes)

@@ -20,7 +20,8 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from gradweld.ir import program as ir_program
+from gradweld.ir import call as ir_call
+from gradweld.ir.program import State
 from gradweld.lower.chunks import Walk
 from gradweld.params.param import ParamFormat
 from gradweld.plan.kernel import Kernel
@@ -103,18 +104,57 @@ class Sweep(NamedTuple):
     joins: bool = False
 
 
-class Call(NamedTuple):
-    """Runs a torch function on whole tensors, for each of some parameters."""
+class Source(NamedTuple):
+    """Where a call finds one argument.
 
-    call: ir_program.Call
-    # Gives the function's tensor arguments.
+    - `number`: at this position among the values.
+    - `tensor`: this result of the member's kernel.
+    - `state`: at this place, with the `Shaped` in `detail`.
+    - `result`: at the place of an earlier call, whose result number `detail` it is.
+    """
+
+    kind: Literal["number", "tensor", "state", "result"]
+    at: int
+    detail: Any = None
+
+
+class ShapedStore(NamedTuple):
+    """The place of state with a shape of its own, and the call's place and result that it takes."""
+
+    state: State
+    target: int
+    source: int
+    result: int
+
+
+class CallMember(NamedTuple):
+    operands: Operands
+    # Computes the arguments that have the parameter's shape.
     kernel: Kernel
-    members: Sequence[Operands]
-    # For each member: the position of its gate, the position of each argument that is a number
-    # (-1 for a tensor), and the place for the result.
-    gates: Sequence[int]
-    arguments: Sequence[Sequence[int]]
-    targets: Sequence[int]
+    gate: int
+    sources: Sequence[Source]
+    # The results with the numbers in `kept` stay at this place, for later calls and for stores.
+    place: int
+    kept: frozenset[int]
+    # The results that kernels read, each with the place for this rank's part of it.
+    tensors: Sequence[tuple[ir_call.Result, int]]
+    stores: Sequence[ShapedStore]
+
+
+class Call(NamedTuple):
+    """Runs a torch function on the whole matrices of some parameters."""
+
+    call: ir_call.Call
+    members: Sequence[CallMember]
+
+
+class Store(NamedTuple):
+    """Writes the results of calls to state that has a shape of its own."""
+
+    # Each with the position of its gate, and its parameter's whole shape.
+    members: Sequence[tuple[int, tuple[int, ...], ShapedStore]]
+    # For each, the position of the condition that it takes part in this step.
+    active: Sequence[int]
 
 
 class Export(NamedTuple):
@@ -147,7 +187,7 @@ class Copy(NamedTuple):
     strides: Sequence[Strides] = ()
 
 
-Command = Scalars | Sweep | Call | Export | Collective | Copy
+Command = Scalars | Sweep | Call | Store | Export | Collective | Copy
 
 
 class Inputs(NamedTuple):

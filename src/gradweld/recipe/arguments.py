@@ -7,7 +7,7 @@ import inspect
 import math
 import numbers
 import typing
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
@@ -45,6 +45,11 @@ class Mark(Enum):
     ZERO_IS_OFF = "zero is off"
     # In an annotation: any object. The traced function learns only whether it was given.
     OBJECT = "object"
+    # In an annotation: any constant. Floats and schedules are traced, also in a flat tuple.
+    AS_GIVEN = "as given"
+    # In an annotation: a group holds it only if it is not the default. A distributed checkpoint
+    # must have every key of the group that it is loaded into, and earlier ones lack this one.
+    ADDED = "added"
 
 
 Finite = Annotated[Number, Range()]
@@ -89,6 +94,8 @@ class Argument:
         if (type(value) is float and self._takes_float and value in self.range) or self.is_object:  # type: ignore[operator]
             return value
         try:
+            if Mark.AS_GIVEN in self.marks:
+                return _constant(value)
             if self.choices is not None:
                 return self._choice(value)
             if isinstance(self.default, tuple | list):
@@ -105,6 +112,8 @@ class Argument:
         """What tracing may know of a checked value: everything but its numbers."""
         if self.is_object:
             return None if value is None else Mark.OBJECT
+        if Mark.AS_GIVEN in self.marks:
+            return tuple(map(_as_given, value)) if isinstance(value, tuple) else _as_given(value)
         if isinstance(value, tuple):
             return tuple(map(self.form, value))
         if self.whole or value is None or isinstance(value, bool | str):
@@ -116,6 +125,10 @@ class Argument:
     def _takes_float(self) -> bool:
         return self.range is not None and not (self.whole or isinstance(self.default, tuple))
 
+    def belongs_in_group(self, value: Any) -> bool:
+        at_default = Mark.ADDED in self.marks and not callable(value) and value == self.default
+        return not (self.is_object or at_default)
+
     @cached_property
     def is_object(self) -> bool:
         return Mark.OBJECT in self.marks
@@ -123,18 +136,19 @@ class Argument:
     def numbers(self, value: Any, scheduled: bool) -> Iterator[tuple[int, float]]:
         """The traced numbers in a checked value that holds no schedule, each with its index."""
         for index, item in enumerate(value if isinstance(value, tuple) else (value,)):
-            if (scheduled and _is_number(item)) or self.form(item) is Mark.TRACED:
+            traced = not isinstance(item, tuple) and self.form(item) is Mark.TRACED
+            if traced or (scheduled and _is_number(item)):
                 yield index, float(item)
 
     def scheduled(self, value: Any) -> bool:
         items = value if isinstance(value, tuple) else (value,)
-        return not self.is_object and any(map(callable, items))
+        return not self.is_object and any(map(_is_schedule, items))
 
     def at(self, value: Any, updates: int, owner: str) -> Any:
         """`value` with each schedule replaced by its number after `updates` updates."""
 
         def number(item: Any) -> Any:
-            if not callable(item):
+            if not _is_schedule(item):
                 return item
             result = item(updates)
             if not _is_number(result):
@@ -146,6 +160,7 @@ class Argument:
 
     def _choice(self, value: Any) -> Any:
         assert self.choices is not None
+        value = str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else value
         if value not in self.choices:
             raise ValueError(f"one of {', '.join(map(repr, self.choices))}")
         return value
@@ -184,6 +199,25 @@ def is_sequence(value: Any) -> bool:
     if isinstance(value, torch.Tensor | np.ndarray):
         return value.ndim == 1
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
+def _is_schedule(value: Any) -> bool:
+    return callable(value) and not isinstance(value, type)
+
+
+def _constant(value: Any) -> Any:
+    if is_sequence(value) and not isinstance(value, torch.Tensor):
+        return tuple(map(_constant, value))
+    if isinstance(value, np.generic):
+        return value.item()
+    if not isinstance(value, Hashable):
+        raise ValueError("a constant, such as a number, a string or a tuple of these")
+    return value
+
+
+def _as_given(value: Any) -> Any:
+    traced = isinstance(value, float | torch.Tensor) or _is_schedule(value)
+    return Mark.TRACED if traced else value
 
 
 def _is_number(value: Any) -> bool:

@@ -8,18 +8,21 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from torch.nn.modules.conv import _ConvNd
-
 from gradweld.errors import RecipeError
 from gradweld.ir import node as ir
+from gradweld.ir.call import View
 from gradweld.ir.program import TRUE, Program, State
 from gradweld.recipe.arguments import Mark
+from gradweld.recipe.parameters import is_convolution
 from gradweld.recipe.resolve import Recipe
+from gradweld.recipe.state import bound
 from gradweld.recipe.transform import Arguments, Definition, blamed, returned
 from gradweld.trace.frame import STEP, Frame, StateView, Trait, Variant
 from gradweld.trace.value import Value
 
 Form = tuple[tuple[str, Any], ...]
+
+_MOST_BRANCHES = 16
 
 
 class Signature(NamedTuple):
@@ -35,6 +38,8 @@ class Link(NamedTuple):
     definition: Definition
     states: dict[str, State]
     arguments: Arguments
+    # The matrices that its calls work on.
+    view: View
 
 
 def form_of(definition: Definition, values: Arguments) -> Form:
@@ -42,13 +47,15 @@ def form_of(definition: Definition, values: Arguments) -> Form:
 
 
 def traits_of(owners: Iterable[type], partnered: bool) -> frozenset[Trait]:
-    convolution = any(issubclass(owner, _ConvNd) for owner in owners)
+    convolution = any(map(is_convolution, owners))
     found = {Trait.PARTNERED: partnered, Trait.CONVOLUTION: convolution}
     return frozenset(trait for trait, holds in found.items() if holds)
 
 
 def links_of(recipe: Recipe, signature: Signature) -> list[Link]:
     links, repeats = [], Counter[str]()
+    views = [form for i, form in signature.links if recipe.transforms[i].definition.gives_view]
+    given = dict(views[-1]) if views and signature.ndim > 1 else {}
     for position, form in signature.links:
         definition = recipe.transforms[position].definition
         name = definition.__name__
@@ -57,23 +64,65 @@ def links_of(recipe: Recipe, signature: Signature) -> list[Link]:
         prefix = (
             "" if definition.exclusive else f"{name}{f'#{repeats[name]}' * (repeats[name] > 1)}/"
         )
-        states = {s.key: s._replace(key=prefix + s.key) for s in definition.states(signature.ndim)}
         arguments = {key: _traced(position, key, part) for key, part in form}
-        links.append(Link(position, definition, states, arguments))
+        view = _view(signature, definition, arguments, given)
+        with blamed(name):
+            states = {
+                s.key: bound(s, view, arguments)._replace(key=prefix + s.key)
+                for s in definition.states(signature.ndim)
+            }
+        links.append(Link(position, definition, states, arguments, view))
     keys = Counter(state.key for link in links for state in link.states.values())
     for key in (key for key, count in keys.items() if count > 1):
         raise RecipeError(f"two transforms both keep a state named {key!r}. Rename the rule's")
     return links
 
 
-def trace(recipe: Recipe, signature: Signature, variant: Variant, name: str) -> Program:
-    """The program for one kind of call. `name` is a parameter to cite in errors."""
-    frame = Frame(signature.ndim, variant, signature.traits)
+def trace(recipe: Recipe, signature: Signature, variant: Variant, name: str) -> list[Program]:
+    """The programs for one kind of call: one for each way through `s.when` and `s.due`.
+
+    The first is the one in which no condition holds. `name` is a parameter to cite in errors.
+    """
     links = links_of(recipe, signature)
+    frames = _branches(links, signature, variant, name, per_matrix=set())
+    # Only now is it known which transforms work on matrices, and so must reduce over each.
+    on_matrices = {position for frame in frames for position in frame.on_matrices}
+    regrouped = {link.position for link in links if link.view.regroups(signature.ndim)}
+    if on_matrices & regrouped:
+        frames = _branches(links, signature, variant, name, on_matrices & regrouped)
+    if any(frame.totals != frames[0].totals for frame in frames):
+        raise RecipeError(
+            f'on {name}, a reduction with over="global" is inside a branch of s.when or s.due, '
+            "which parameters may take at different times. Move it before the branch"
+        )
+    accumulates = any(link.definition.holds for link in links)
+    return [replace(frame.program(), accumulates=accumulates) for frame in frames]
+
+
+def _branches(
+    links: list[Link], signature: Signature, variant: Variant, name: str, per_matrix: set[int]
+) -> list[Frame]:
+    frames: list[Frame] = []
+    choices: list[list[bool]] = [[]]
+    for made in choices:
+        frames.append(frame := Frame(signature.ndim, variant, signature.traits, made))
+        _run(frame, links, name, per_matrix)
+        answers = list(frame.branches.values())
+        choices += [[*answers[:i], True] for i in range(len(made), len(answers))]
+        if len(choices) > _MOST_BRANCHES:
+            raise RecipeError(
+                f"on {name}, s.when and s.due give more than {_MOST_BRANCHES} different updates. "
+                "Write gw.ops.where for some of the conditions"
+            )
+    return frames
+
+
+def _run(frame: Frame, links: list[Link], name: str, per_matrix: set[int]) -> None:
+    variant = frame.variant
 
     def run(hook: str, part: list[Link]) -> None:
         for link in part:
-            with _tracing(frame, link, name) as s:
+            with _tracing(frame, link, name, link.position in per_matrix) as s:
                 getattr(link.definition, hook)(frame, s, link.arguments)
 
     cut = next((i + 1 for i, link in enumerate(links) if link.definition.holds), 0)
@@ -88,7 +137,6 @@ def trace(recipe: Recipe, signature: Signature, variant: Variant, name: str) -> 
         run("apply", links[cut:])
         run("finish", links)
         frame.write(STEP, frame.step)
-    return replace(frame.program(), accumulates=cut > 0)
 
 
 def trace_view(recipe: Recipe, signature: Signature, name: str) -> Program | None:
@@ -100,17 +148,29 @@ def trace_view(recipe: Recipe, signature: Signature, name: str) -> Program | Non
                 weight = returned(link.definition.view(frame.p, s, **link.arguments), "a weight")
             outputs = (("view", weight.node),)
             # Looking at the weights must change no state, whatever the function does in place.
-            program = replace(frame.program(), stores=(), small_stores=())
+            program = replace(frame.program(), stores=(), small_stores=(), shaped_stores=())
+            program = replace(program, shared_stores=())
             return replace(program, outputs=outputs, active=TRUE, gate=TRUE)
     return None
 
 
 @contextmanager
-def _tracing(frame: Frame, link: Link, name: str) -> Iterator[StateView]:
+def _tracing(frame: Frame, link: Link, name: str, per_matrix: bool = False) -> Iterator[StateView]:
     culprit = f"{link.definition.__name__}, on {name}"
     s = StateView(frame, link.states)
-    with blamed(culprit, AttributeError, TypeError), frame.tracing(link.position), s:
+    tracing = frame.tracing(link.position, link.view, per_matrix)
+    with blamed(culprit, AttributeError, TypeError), tracing, s:
         yield s
+
+
+def _view(
+    signature: Signature, definition: Definition, arguments: Arguments, given: dict[str, Any]
+) -> View:
+    """`given` has the arguments of the `gw.view` that selects the parameter, if one does."""
+    by_shape = signature.ndim == 3 and Trait.CONVOLUTION not in signature.traits
+    choices = given.get("stacked"), arguments.get("stacked"), by_shape
+    stacked = next(choice for choice in choices if isinstance(choice, bool))
+    return View(**{**given, "stacked": stacked, "flatten": definition.flatten})
 
 
 def _traced(position: int, key: str, form: Any, index: int = 0) -> Any:

@@ -41,6 +41,11 @@ class Parameter:
         """Whether it is taken never to be trained, as a quantised weight or a table of phases."""
         return not (self.tensor.requires_grad or self.tensor.dtype.is_floating_point)
 
+    @property
+    def is_stack(self) -> bool:
+        """Whether it is taken for several matrices, such as experts, unless the recipe says."""
+        return self.tensor.ndim == 3 and not any(map(is_convolution, self.owners))
+
     def identity(self, seed: int) -> int:
         """Seeds its noise, alike on every copy of a tied weight."""
         return noise.identity(seed, min(self.all_names, default=self.name))
@@ -87,6 +92,10 @@ def collect(model: Any, first_number: int = 0) -> list[Source]:
             parameter.names += [name] if name and name not in parameter.names else []
             parameter.owners += [owner] if owner else []
     return [source for _, source in groups]
+
+
+def is_convolution(owner: type) -> bool:
+    return issubclass(owner, nn.modules.conv._ConvNd)
 
 
 def check_names(parameters: Sequence[Parameter]) -> None:

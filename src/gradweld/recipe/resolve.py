@@ -131,7 +131,7 @@ class Recipe:
         return {i: t for i, t in pairs if getattr(type(t.definition), hook) is not default}
 
     def _check_order(self) -> None:
-        given = list(self.transforms.values())
+        given = [t for t in self.transforms.values() if not t.definition.gives_view]
         right = sorted(given, key=lambda transform: transform.definition.stage)
         for early, late in pairwise(given):
             if late.definition.stage < early.definition.stage:

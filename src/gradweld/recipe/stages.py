@@ -1,14 +1,17 @@
 """The decorators that turn a formula into a transform of each stage."""
 
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, overload
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, overload
 
+from gradweld import ops
 from gradweld.ir.program import State
-from gradweld.recipe.arguments import REQUIRED, NonNegative
+from gradweld.recipe.arguments import REQUIRED, Mark, NonNegative
 from gradweld.recipe.selectors import On, everything, select
+from gradweld.recipe.state import Declared
 from gradweld.recipe.transform import Arguments, Definition, Function, Stage, returned
 from gradweld.trace.frame import Frame, StateView
+from gradweld.trace.value import Value
 
 Decorator = Callable[[Function], Definition]
 _Parameter = inspect.Parameter
@@ -38,11 +41,21 @@ class Rule(Definition):
     def apply(self, frame: Frame, s: StateView, arguments: Arguments) -> None:
         lr = arguments["lr"] * arguments["lr_scale"]
         own = {name: lr if name == "lr" else arguments[name] for name in self._own}
-        step = returned(self.function(*frame.operands(), s, **own), "a direction")
+        cautious = "cautious_decay" not in own and arguments.get("cautious_decay")
+        if cautious and not self.decays(arguments) and own["weight_decay"] is not None:
+            # The function decays in a way of its own, so its direction without decay comes first.
+            with frame.rehearsing(), s._fresh() as scratch:
+                plain = self._direction(frame, scratch, own | {"weight_decay": 0.0})
+            own["weight_decay"] = own["weight_decay"] * (plain * frame.p >= 0)
+        step = self._direction(frame, s, own)
         if self.decays(arguments):
             # A product, as in torch: p - lr * weight_decay * p rounds differently in fp32.
-            frame.p = frame.p * (1 - lr * arguments["weight_decay"])
+            decayed = frame.p * (1 - lr * arguments["weight_decay"])
+            frame.p = ops.where(step * frame.p >= 0, decayed, frame.p) if cautious else decayed
         frame.p = frame.p - (step if "lr" in own else lr * step)
+
+    def _direction(self, frame: Frame, s: StateView, own: Arguments) -> Value:
+        return returned(self.function(*frame.operands(), s, **own), "a direction")
 
     def decays(self, arguments: Arguments) -> bool:
         """Whether the weight is decayed outside the function."""
@@ -58,6 +71,9 @@ class Rule(Definition):
             if not hasattr(parameter.annotation, "__metadata__"):
                 parameter = parameter.replace(annotation=NonNegative)
             own[name] = parameter
+        if "weight_decay" in own:
+            cautious = _Parameter("cautious_decay", _Parameter.KEYWORD_ONLY, default=False)
+            own.setdefault(cautious.name, cautious.replace(annotation=Annotated[bool, Mark.ADDED]))
         lr = own.pop("lr").replace(kind=_POSITIONAL)
         if any(p.default is REQUIRED for p in own.values()):
             own = {name: p.replace(kind=_Parameter.KEYWORD_ONLY) for name, p in own.items()}
@@ -90,12 +106,13 @@ class Average(Definition):
 def _decorate(
     kind: type[Definition],
     function: Function | None,
-    state: Sequence[str | State],
+    state: Declared,
     on: On | None,
+    flatten: bool = True,
     **defaults: Any,
 ) -> Any:
     def decorator(function: Function) -> Definition:
-        return kind(function, state, everything if on is None else select(on), **defaults)
+        return kind(function, state, everything if on is None else select(on), flatten, **defaults)
 
     return decorator if function is None else decorator(function)
 
@@ -105,19 +122,21 @@ def rule(function: Function, /) -> Definition: ...
 @overload
 def rule(
     *,
-    state: Sequence[str | State] = (),
+    state: Declared = (),
     on: On | None = None,
     lr: float | None = None,
     weight_decay: float = 0,
+    flatten: bool = True,
 ) -> Decorator: ...
 def rule(
     function: Function | None = None,
     /,
     *,
-    state: Sequence[str | State] = (),
+    state: Declared = (),
     on: On | None = None,
     lr: float | None = None,
     weight_decay: float = 0,
+    flatten: bool = True,
 ) -> Any:
     """Makes an update rule of a function `(g, p, s, ...)` that returns a direction d.
 
@@ -125,19 +144,20 @@ def rule(
     its arguments receives it, and returns the whole step. One that names `weight_decay` gets no
     decay from the engine.
 
-    `state` names tensors that start at zero, which the function reads and assigns on `s`.
-    `on`, `lr` and `weight_decay` set the defaults of those arguments.
+    `state` is what the function reads and assigns on `s`: a list of names for tensors that start
+    at zero, or a dict of names to `gw.State`. `on`, `lr` and `weight_decay` set the defaults of
+    those arguments. With `flatten=False`, `gw.ops.call` sees all of a convolution's axes.
     """
     rate = REQUIRED if lr is None else lr
-    return _decorate(Rule, function, state, on, lr=rate, weight_decay=weight_decay)
+    return _decorate(Rule, function, state, on, flatten, lr=rate, weight_decay=weight_decay)
 
 
 @overload
 def gradient(function: Function, /) -> Definition: ...
 @overload
-def gradient(*, state: Sequence[str | State] = (), on: On | None = None) -> Decorator: ...
+def gradient(*, state: Declared = (), on: On | None = None) -> Decorator: ...
 def gradient(
-    function: Function | None = None, /, *, state: Sequence[str | State] = (), on: On | None = None
+    function: Function | None = None, /, *, state: Declared = (), on: On | None = None
 ) -> Any:
     """Makes a gradient transform of a function `(g, p, s, ...)` that returns the new gradient."""
     return _decorate(Gradient, function, state, on)
@@ -146,9 +166,9 @@ def gradient(
 @overload
 def constraint(function: Function, /) -> Definition: ...
 @overload
-def constraint(*, state: Sequence[str | State] = (), on: On | None = None) -> Decorator: ...
+def constraint(*, state: Declared = (), on: On | None = None) -> Decorator: ...
 def constraint(
-    function: Function | None = None, /, *, state: Sequence[str | State] = (), on: On | None = None
+    function: Function | None = None, /, *, state: Declared = (), on: On | None = None
 ) -> Any:
     """Makes a constraint of a function `(p, s, ...)` that returns the new weight."""
     return _decorate(Constraint, function, state, on)

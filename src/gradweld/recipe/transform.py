@@ -19,6 +19,7 @@ from gradweld.ir.program import State
 from gradweld.recipe.arguments import REQUIRED, Argument, nearest
 from gradweld.recipe.parameters import Parameter
 from gradweld.recipe.selectors import On, Selector, everything, select
+from gradweld.recipe.state import Declared, declared
 from gradweld.trace.frame import Frame, StateView
 from gradweld.trace.value import Value
 
@@ -66,16 +67,24 @@ class Definition:
     records: ClassVar[bool] = False
     # It reads which elements a sparse gradient lists, so a dense gradient is refused.
     needs_sparse: ClassVar[bool] = False
+    # Its arguments say which matrices its parameters hold, and it may stand anywhere.
+    gives_view: ClassVar[bool] = False
     __name__: str
     __qualname__: str
 
     def __init__(
-        self, function: Function, state: Sequence[str | State] = (), on: Selector = everything
+        self,
+        function: Function,
+        state: Declared = (),
+        on: Selector = everything,
+        flatten: bool = True,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self.function = function
         self.state = self._checked_state(state)
         self.on = on
+        # Its calls see a tensor of more than two dimensions as a matrix, and not with all its axes.
+        self.flatten = flatten
         # Gives the weights to evaluate with, as `view(p, s, **arguments)`.
         self.view: Function | None = None
         parameters = self._parameters()
@@ -183,9 +192,8 @@ class Definition:
             )
         return own
 
-    def _checked_state(self, state: Sequence[str | State]) -> tuple[State, ...]:
-        storage: Any = "moment" if self.stage is Stage.RULE else "full"
-        states = tuple(s if isinstance(s, State) else State(s, storage=storage) for s in state)
+    def _checked_state(self, state: Declared) -> tuple[State, ...]:
+        states = tuple(declared(state, self.stage is Stage.RULE))
         keys = [s.key for s in states]
         if (
             isinstance(state, str)
@@ -226,6 +234,8 @@ def show(value: Any) -> str:
         return f"({', '.join(map(show, value))})"
     if isinstance(value, float):
         return f"{value:.10g}"
+    if isinstance(value, type):
+        return value.__name__
     if isinstance(value, Mapping):
         return f"<{len(value)} entries>"
     if isinstance(value, torch.Tensor):

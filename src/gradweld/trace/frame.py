@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import Enum
-from typing import NamedTuple, NoReturn
-
-import torch
+from typing import Any, NamedTuple, NoReturn
 
 from gradweld.errors import RecipeError
 from gradweld.ir import node as ir
-from gradweld.ir.node import ELEMENT, SCALAR, Kind, Node
+from gradweld.ir import noise
+from gradweld.ir.call import View
+from gradweld.ir.node import ELEMENT, SCALAR, Node
 from gradweld.ir.program import (
     CALL_WEIGHT,
     GRADIENT,
     HAS_GRADIENT,
     PARTNER,
     SCALE,
+    UPDATES,
     WEIGHT,
-    Call,
     Program,
     State,
+    total,
 )
+from gradweld.trace import calls
 from gradweld.trace.value import Number, Storage, Value, lies_in, real, truth
 
 STEP = State("step", SCALAR)
@@ -50,7 +52,10 @@ class Trait(Enum):
 class Frame:
     """`g` and `p` are the gradient and the weight as the transforms so far have left them."""
 
-    def __init__(self, ndim: int, variant: Variant, traits: frozenset[Trait]) -> None:
+    def __init__(
+        self, ndim: int, variant: Variant, traits: frozenset[Trait], choices: Sequence[bool] = ()
+    ) -> None:
+        """`choices` has the answers to the first conditions of `branch`. Any others are False."""
         self.traits = traits
         self.ndim = ndim
         self.variant = variant
@@ -65,8 +70,18 @@ class Frame:
         # Lets a transform pass a value from its `prepare` to its later hooks.
         self.notes: dict[Hashable, Value] = {}
         self.step = self.read(STEP) + 1
+        # The matrices of the transform that is being traced, and whether its reductions and
+        # sizes must follow them.
+        self.view, self.per_matrix = View(), False
+        # The positions of the transforms that have worked on matrices.
+        self.on_matrices: set[int] = set()
+        self.branches: dict[Node, bool] = {}
+        # How many global reductions each transform has made, by its position and their op.
+        self.totals: dict[tuple[int, str], int] = {}
+        self._choices = choices
         self._position = 0
-        self._totals: dict[tuple[int, str], int] = {}
+        self._lanes = 0
+        self._any_active: dict[State, Value] = {}
 
     # A transform may return one number, or one for each unit. The next still sees a whole tensor.
 
@@ -91,11 +106,47 @@ class Frame:
         return Value(self.g.node), Value(self.p.node, Storage(_refuse_changed_weight))
 
     def read(self, state: State) -> Value:
-        value = self.states.setdefault(state, Value(state.node))
+        value = self.states.setdefault(state, _unchanged(state))
         return Value(ir.spread(value.node)) if state.extent is ELEMENT else value
 
     def write(self, state: State, value: Number) -> None:
-        self.states[state] = Value(truth(value) if state.storage == "mask" else real(value))
+        node = truth(value) if state.storage == "mask" else real(value)
+        if state.extent == SCALAR and node.extent != SCALAR:
+            raise RecipeError(f"{state.key} is one number. Reduce the value, as by gw.ops.mean")
+        if state.shared:
+            self._check_shared(state, node)
+            count = total((self._position, state.key), "sum", ir.const(1.0))
+            self._any_active[state] = Value(count) > 0
+        self.states[state] = Value(node)
+
+    def branch(self, condition: Node) -> bool:
+        """The answer in this trace. Each answer gives a program, of which a step runs one."""
+        if condition not in self.branches:
+            if not all(map(_is_known_early, ir.walk([condition]))):
+                raise RecipeError(
+                    "s.when and s.due take a condition on s.step and the transform's arguments. "
+                    "For one on values, write gw.ops.where(condition, a, b)"
+                )
+            asked = len(self.branches)
+            self.branches[condition] = asked < len(self._choices) and self._choices[asked]
+        return self.branches[condition]
+
+    def matrices(self) -> View:
+        """The view for a call. From here on, the transform counts as one on matrices."""
+        self.on_matrices.add(self._position)
+        return self.view
+
+    def new_lane(self) -> int:
+        """A lane of noise that nothing else in this program draws from."""
+        self._lanes += 1
+        return noise.DRAWN + self._lanes
+
+    @contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        """What is traced inside changes no state, and leaves its noise to be drawn again."""
+        states, lanes = dict(self.states), self._lanes
+        yield
+        self.states, self._lanes = states, lanes
 
     def size(self, *dims: int) -> Value:
         """The product of the whole tensor's sizes along `dims`."""
@@ -109,18 +160,6 @@ class Frame:
     def sum_along(self, x: Value, dim: int) -> Value:
         return Value(ir.reduce("sum", real(x), tuple(d for d in range(self.ndim) if d != dim)))
 
-    def call(
-        self,
-        function: Callable[..., torch.Tensor],
-        arguments: Sequence[Number],
-        options: tuple[Hashable, ...],
-        dtype: torch.dtype,
-    ) -> Value:
-        """`function(*arguments, *options)`, run in torch on whole tensors and plain floats."""
-        nodes = tuple(a.node if isinstance(a, Value) else real(a) for a in arguments)
-        kind: Kind = "bool" if dtype is torch.bool else "real"
-        return Value(ir.make("call", nodes, Call(function, options, dtype), kind, ELEMENT))
-
     def output(self, name: str, value: Value) -> None:
         """Makes `value` available to the current transform's `deliver`."""
         self.outputs[self._position, name] = value.node
@@ -128,12 +167,12 @@ class Frame:
     def total_key(self, op: str) -> Hashable:
         """Numbers a transform's global reductions alike in every program that it is part of."""
         key = (self._position, op)
-        self._totals[key] = self._totals.get(key, 0) + 1
-        return (*key, self._totals[key])
+        self.totals[key] = self.totals.get(key, 0) + 1
+        return (*key, self.totals[key])
 
     @contextmanager
-    def tracing(self, position: int) -> Iterator[None]:
-        self._position = position
+    def tracing(self, position: int, view: View, per_matrix: bool) -> Iterator[None]:
+        self._position, self.view, self.per_matrix = position, view, per_matrix
         token = _current.set(self)
         try:
             yield
@@ -141,18 +180,52 @@ class Frame:
             _current.reset(token)
 
     def program(self) -> Program:
-        changed = [(s, value.node) for s, value in self.states.items() if value.node is not s.node]
-        stores = [(s.key, node) for s, node in changed if s.extent is ELEMENT]
+        changed = {s: v for s, v in self.states.items() if v.node is not _unchanged(s).node}
+        stores = [(s.key, value.node) for s, value in changed.items() if s.extent is ELEMENT]
         if self.p.node is not self.before.node:
             stores.insert(0, (WEIGHT, self.p.node))
+        small, shaped, shared, active = [], [], [], self.active
+        for state, value in changed.items():
+            if state.shaped is not None:
+                shaped.append((state, calls.stored(value, state)))
+            elif state.shared:
+                node = ir.apply("where", self._any_active[state].node, value.node, state.node)
+                shared.append((state.key, node))
+            elif state.extent is not ELEMENT:
+                small.append((state.key, value.node))
+        for condition, holds in self.branches.items():
+            active = active & (Value(condition) if holds else ~Value(condition))
         return Program(
             states=tuple(self.states),
             stores=tuple(stores),
-            small_stores=tuple((s.key, node) for s, node in changed if s.extent is not ELEMENT),
+            small_stores=tuple(small),
             outputs=tuple(self.outputs.items()),
-            active=self.active.node,
+            active=active.node,
             gate=self.gate.node,
+            shaped_stores=tuple(shaped),
+            shared_stores=tuple(shared),
         )
+
+    def _check_shared(self, state: State, node: Node) -> None:
+        alike = {UPDATES, *(each.node for each in self.states if each.shared)}
+        for leaf in ir.walk([node], lambda n: n.op != "total"):
+            is_own = leaf.op == "input" and leaf not in alike and leaf.attr[0] != "argument"
+            if is_own or leaf.extent != SCALAR:
+                raise RecipeError(
+                    f"{state.key} is shared, but its new value differs between parameters. Compute "
+                    'it from arguments, shared state and reductions with over="global"'
+                )
+
+
+def _unchanged(state: State) -> Value:
+    return Value(state.node) if state.shaped is None else calls.read(state)
+
+
+def _is_known_early(node: Node) -> bool:
+    """Whether the host has it before a step reads any tensor."""
+    if node.op == "input":
+        return node is STEP.node or node.attr[0] in ("argument", "size")
+    return node.extent == SCALAR and node.op != "total"
 
 
 def _refuse_changed_weight(_: Value) -> NoReturn:
@@ -169,7 +242,7 @@ def current() -> Frame:
     try:
         return _current.get()
     except LookupError:
-        raise RecipeError("gw.ops reductions work only inside a transform") from None
+        raise RecipeError("gw.ops reductions work only inside a transform, and so do its calls") from None
 
 
 class _StateAccess:
@@ -180,7 +253,7 @@ class _StateAccess:
     """
 
     def __init__(self, frame: Frame, name: str, state: State) -> None:
-        self._frame, self._name, self._state = frame, name, state
+        self._frame, self._name, self.state = frame, name, state
         self._storage = Storage(self._change)
         self._assigned = False
         # It was changed in place after the last assignment, and then also read from `s`.
@@ -188,7 +261,7 @@ class _StateAccess:
 
     def read(self) -> Value:
         self._read_changed = self._changed
-        return Value(self._frame.read(self._state).node, self._storage)
+        return Value(self._frame.read(self.state).node, self._storage)
 
     def assign(self, value: Number) -> None:
         if not lies_in(value, self._storage):
@@ -197,7 +270,7 @@ class _StateAccess:
             # What was read before is no longer the state.
             self._storage.on_change = None
             self._storage = Storage(self._change)
-        self._frame.write(self._state, value)
+        self._frame.write(self.state, value)
         self._assigned, self._changed, self._read_changed = True, False, False
 
     def close(self) -> None:
@@ -206,7 +279,7 @@ class _StateAccess:
             self._refuse()
 
     def _change(self, value: Value) -> None:
-        self._frame.write(self._state, value)
+        self._frame.write(self.state, value)
         self._changed = True
 
     def _refuse(self) -> NoReturn:
@@ -226,14 +299,18 @@ class StateView:
         accesses = {name: _StateAccess(frame, name, state) for name, state in states.items()}
         vars(self).update(_frame=frame, _states=accesses)
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> StateView:
         """Surrounds one traced function, whose use of the state is checked at its end."""
+        return self
 
     def __exit__(self, error: object, *_: object) -> None:
         for access in self._states.values() if error is None else ():
             access.close()
 
-    def __getattr__(self, name: str) -> Value:
+    def __getattr__(self, name: str) -> Any:
+        # Not as methods, since a transform may have state with these names.
+        if name in ("due", "when") and name not in self._states:
+            return getattr(self, f"_{name}")
         if name.startswith("__"):
             raise AttributeError(name)
         return self._frame.step if name == "step" else self._declared(name).read()
@@ -245,6 +322,19 @@ class StateView:
 
     def __delattr__(self, name: str) -> None:
         raise RecipeError(f"s.{name} cannot be deleted. Write s.{name} = 0 to clear it")
+
+    def _when(self, condition: Number) -> bool:
+        """Lets an `if` depend on `s.step` and the arguments. Only one branch runs in a step."""
+        return self._frame.branch(truth(condition)) if isinstance(condition, Value) else bool(condition)
+
+    def _due(self, every: Number, start: Number = 1) -> bool:
+        """True on the parameter's update number `start`, and on every `every`-th after it."""
+        since = self._frame.step - start
+        return self._when((since >= 0) & (since % every == 0))
+
+    def _fresh(self) -> StateView:
+        """Another view, for a second trace of the same function."""
+        return StateView(self._frame, {name: each.state for name, each in self._states.items()})
 
     def _declared(self, name: str) -> _StateAccess:
         if name not in self._states:

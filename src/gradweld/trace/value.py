@@ -181,14 +181,15 @@ class Value:
     def __bool__(self) -> NoReturn:
         raise RecipeError(
             "a traced value has no truth value, so it cannot decide an `if`, `and`, `or`, `min` "
-            "or `max`. Write gw.ops.where(condition, a, b), `&`, `|` or gw.ops.minimum"
+            "or `max`. Write gw.ops.where(condition, a, b), `&`, `|` or gw.ops.minimum. To "
+            "branch on the count of updates, write `if s.when(condition)`"
         )
 
     def __float__(self) -> NoReturn:
         raise RecipeError("a traced value is not a Python number. Use the functions in gw.ops")
 
     def __copy__(self, *_: object) -> Value:
-        return Value(_node(self))
+        return Value(node_of(self))
 
     __deepcopy__ = __copy__
 
@@ -196,6 +197,12 @@ class Value:
 
         def __getattr__(self, name: str) -> NoReturn:
             raise AttributeError(f"a traced value is no tensor, and has no .{name}. {_ASSIGN}")
+
+        def __iter__(self) -> NoReturn:
+            raise RecipeError(
+                "a traced value cannot be unpacked. If a call's function returns several, say how "
+                "many, as in gw.ops.call(function, x, results=2)"
+            )
 
         def __setitem__(self, index: object, value: object) -> NoReturn:
             raise RecipeError(f"a traced value cannot be indexed. {_ASSIGN}")
@@ -211,7 +218,7 @@ class Value:
 Number = Value | float
 
 
-def _node(x: Value) -> Node:
+def node_of(x: Value) -> Node:
     # In torch it would hold the new value, but code that was written for numbers means the old.
     if x._storage is not None and x._version != x._storage.version:
         raise RecipeError(
@@ -224,7 +231,7 @@ def _node(x: Value) -> Node:
 def real(x: Number) -> Node:
     """The node of `x` as a number; a condition counts as 0 or 1."""
     if isinstance(x, Value):
-        return _node(x) if x.node.kind == "real" else ir.apply("to_real", _node(x))
+        return node_of(x) if x.node.kind == "real" else ir.apply("to_real", node_of(x))
     if isinstance(x, numbers.Real | np.bool_):
         return ir.const(float(x))
     raise RecipeError(f"expected a traced value or a number, got {type(x).__name__}")
@@ -233,7 +240,7 @@ def real(x: Number) -> Node:
 def truth(x: Number) -> Node:
     """The node of `x` as a condition; a number is true unless it is 0."""
     if isinstance(x, Value) and x.node.kind == "bool":
-        return _node(x)
+        return node_of(x)
     return ir.apply("ne", real(x), ir.const(0.0))
 
 

@@ -10,6 +10,7 @@ import torch
 from gradweld import ops
 from gradweld.errors import RecipeError
 from gradweld.ir import noise
+from gradweld.ir.call import View
 from gradweld.ir.node import ELEMENT
 from gradweld.ir.program import UPDATES, State
 from gradweld.recipe.arguments import Count, Fraction, Mark
@@ -18,6 +19,7 @@ from gradweld.recipe.selectors import Selector, everything, matrices, named
 from gradweld.recipe.stages import Constraint, defines
 from gradweld.recipe.transform import Arguments
 from gradweld.tensors import dtensor
+from gradweld.trace import calls
 from gradweld.trace.frame import Frame, StateView, current
 from gradweld.trace.value import Value
 
@@ -137,7 +139,7 @@ def sparse(
         gradient = frame.notes["dense gradient"]
         score = gradient if method == "rigl" else Value(noise.bits(noise.REGROWTH))
         arguments = (old, p, score, drop, Value(UPDATES))
-        s.mask = frame.call(_regrown, arguments, (block, until), torch.bool)
+        (s.mask,) = calls.call(_regrown, (*arguments, block, until), View(), dtype=torch.bool)
         if callback is not None:
             frame.output("gradient", gradient)
             frame.output("dropped", old & ~s.mask)

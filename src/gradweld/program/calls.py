@@ -1,0 +1,85 @@
+"""Turning the calls of a round into commands: where their arguments are, and their results go."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from gradweld.ir import node as ir
+from gradweld.ir.node import SCALAR, Node
+from gradweld.plan.passes import in_kernel
+from gradweld.program.batches import Batch
+from gradweld.program.commands import Call, CallMember, ShapedStore, Source, Store
+from gradweld.program.sweeps import BoundPass, Places
+from gradweld.program.values import Values
+
+
+def calls(batches: Sequence[Batch], r: int, values: Values, places: Places) -> list[Call]:
+    """One command for each function, whatever batches share it, after those that it depends on."""
+    found: dict[tuple[int, Any], list[CallMember]] = {}
+    for batch in batches:
+        nodes = batch.plan.rounds[r].calls
+        depths: dict[Node, int] = {}
+        for node in nodes:
+            depths[node] = 1 + max((depths.get(n, 0) for n in ir.walk(node.args)), default=0)
+            members = _members(batch, node, r, values, places)
+            found.setdefault((depths[node], node.attr), []).extend(members)
+    return [Call(key[1], found[key]) for key in sorted(found, key=lambda key: key[0])]
+
+
+def stores(batches: Sequence[Batch], places: Places) -> list[Store]:
+    members = [
+        (gate, format.placement.shape, _store(batch, state, node, row, places))
+        for batch in batches
+        for state, node in batch.plan.program.shaped_stores
+        for row, (gate, format) in enumerate(
+            zip(batch.each(batch.plan.gate).tolist(), batch.formats, strict=True)
+        )
+    ]
+    active = [
+        position
+        for batch in batches
+        for _ in batch.plan.program.shaped_stores
+        for position in batch.each(batch.plan.program.active).tolist()
+    ]
+    return [Store(members, active)] if members else []
+
+
+def _members(batch: Batch, node: Node, r: int, values: Values, places: Places) -> list[CallMember]:
+    plan = batch.plan
+    this, results = plan.rounds[r], [n for n in plan.results if n.args[0] is node]
+    sweep, gates = this.calls[node], batch.each(this.gate).tolist()
+    read = [(n, places.of(batch, n).tolist()) for n in results if n in plan.read_by_kernels]
+    kept = frozenset(n.attr.number for n in results if n in plan.passed_on)
+    stored = [(state, n) for state, n in plan.program.shaped_stores if n.args[0] is node]
+    sources = [_sources(batch, arg, node, places) for arg in node.args]
+    return [
+        CallMember(
+            operands,
+            sweep.kernel,
+            gates[row],
+            [each[row] for each in sources],
+            int(places.of(batch, node)[row]),
+            kept,
+            [(n.attr, own[row]) for n, own in read],
+            [_store(batch, state, n, row, places) for state, n in stored],
+        )
+        for row, operands in enumerate(BoundPass(batch, sweep, values, places).members())
+    ]
+
+
+def _sources(batch: Batch, arg: Node, call: Node, places: Places) -> list[Source]:
+    if arg.extent == SCALAR:
+        return [Source("number", position) for position in batch.each(arg).tolist()]
+    if arg.op == "stored":
+        own = places.of(batch, arg.attr.key).tolist()
+        return [Source("state", place, arg.attr.shaped) for place in own]
+    if not in_kernel(arg):
+        own = places.of(batch, arg.args[0]).tolist()
+        return [Source("result", place, arg.attr.number) for place in own]
+    return [Source("tensor", [a for a in call.args if in_kernel(a)].index(arg))] * len(batch.params)
+
+
+def _store(batch: Batch, state: Any, result: Node, row: int, places: Places) -> ShapedStore:
+    source, target = (int(places.of(batch, each)[row]) for each in (result.args[0], state.key))
+    return ShapedStore(state, target, source, result.attr.number)

@@ -1,0 +1,84 @@
+"""`gw.State`, and turning what a transform declares into the IR's state."""
+
+from __future__ import annotations
+
+import inspect
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import torch
+
+from gradweld.errors import RecipeError
+from gradweld.ir import program
+from gradweld.ir.call import Shaped, View
+from gradweld.ir.node import ELEMENT, SCALAR
+from gradweld.ir.program import OWN_SHAPE
+from gradweld.trace.value import Value
+
+
+@dataclass(frozen=True)
+class State:
+    """One entry of a transform's `state={...}`. The default is a tensor like the parameter."""
+
+    shape: Callable[..., Any] | tuple[int, ...] | None = None
+    """`()` for one number. Or a function of a matrix's sizes, such as `lambda m, n: (m, m)`, which
+    may give a list of shapes, and whose keyword-only arguments are those of the transform."""
+    _: KW_ONLY
+    start: float | Callable[..., torch.Tensor] = 0.0
+    """Its first value. With a shape of its own, also a function of that, such as `torch.eye`."""
+    shared: bool = False
+    """One number for all the transform's parameters. It needs `shape=()`."""
+    narrow: bool = True
+    """Whether a rule's tensor of the parameter's shape may have the optimizer's `state_dtype`."""
+
+    def __post_init__(self) -> None:
+        if not (self.shape is None or callable(self.shape) or isinstance(self.shape, tuple)):
+            raise RecipeError(f"a state's shape is a tuple or a function; got {self.shape!r}")
+        if not (isinstance(self.start, numbers.Real) or (callable(self.start) and self.shape)):
+            raise RecipeError(
+                "a state starts at a number, or at a function's result if it has a shape of its "
+                f"own; got {self.start!r}. For the weight, write where(s.step == 1, p, s.name)"
+            )
+        if self.shared and self.shape != ():
+            raise RecipeError("shared state is one number. Write gw.State((), shared=True)")
+
+
+Declared = Sequence[str | program.State] | Mapping[str, State | None]
+
+
+def declared(state: Declared, is_rule: bool) -> list[program.State]:
+    if not isinstance(state, Mapping):
+        storage: Any = "moment" if is_rule else "full"
+        return [s if isinstance(s, program.State) else program.State(s, storage=storage) for s in state]
+    return [_lowered(key, State() if each is None else each, is_rule) for key, each in state.items()]
+
+
+def bound(state: program.State, view: View, arguments: Mapping[str, Any]) -> program.State:
+    """Gives a state's shape function the view, and the transform's arguments that it names."""
+    if state.shaped is None:
+        return state
+    function, options = state.shaped.function, {}
+    for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.kind is parameter.KEYWORD_ONLY:
+            if name not in arguments or isinstance(arguments[name], Value):
+                raise RecipeError(
+                    f"the shape of {state.key} needs {name}, which must be an argument of the "
+                    "transform that is annotated as int, or a flag"
+                )
+            options[name] = arguments[name]
+    return state._replace(shaped=Shaped(function, tuple(options.items()), view))
+
+
+def _lowered(key: str, state: State, is_rule: bool) -> program.State:
+    if not isinstance(state, State):
+        raise RecipeError(f"the state {key!r} must be a gw.State; got {state!r}")
+    if not state.shape:
+        moment = is_rule and state.narrow and state.shape is None
+        extent = ELEMENT if state.shape is None else SCALAR
+        storage: Any = "moment" if moment else "full"
+        return program.State(key, extent, storage, state.start, state.shared)
+    shape = state.shape
+    function = shape if callable(shape) else lambda *_: shape
+    return program.State(key, OWN_SHAPE, start=state.start, shaped=Shaped(function, (), View()))
