@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from threading import get_ident
 from typing import Any
 
 import numpy as np
@@ -78,10 +79,13 @@ class Engine:
     def step(self, fresh: bool = True) -> None:
         """Without `fresh`, it leaves `.grad` alone and applies only what was accumulated."""
         table, status = self.table, None
-        sharing.hold()
+        # `sharing.held()`, without its calls. A small step takes only a few microseconds.
+        sharing.holders.append(thread := get_ident())
         try:
             try:
-                if not table.topology.alone:
+                if sharing.movers:
+                    sharing.wait_for_movers()
+                if fresh and not table.topology.alone:
                     self.peers.begin_step()
                 if self.swapped:
                     self.refuse_if_swapped("step()")
@@ -107,7 +111,7 @@ class Engine:
             self.peers.withdraw(error, status)
             raise
         finally:
-            sharing.release()
+            sharing.holders.remove(thread)
         self.outcomes.announce()
 
     def run(
@@ -195,7 +199,12 @@ class Engine:
         if self.outcomes.pending is not None:
             self.outcomes.settle()
         self.follow_groups()
-        self.table.refresh(advance)
+        if advance:
+            self.table.refresh(advance)
+        else:
+            # Checking new state touches its memory. A step has the other threads waiting already.
+            with sharing.held():
+                self.table.refresh(advance)
         if advance and self.outcomes.monitor is not None:
             self.outcomes.monitor.note_rates()
 
@@ -214,6 +223,9 @@ class Engine:
         before = list(self.table.tensors)
         yield
         self.window.reorder(before)
+        if self.peers.size.agreed is None:
+            # This is the constructor, in which the ranks have compared their parameters.
+            self.peers.size.agreed = len(self.table.params)
         others.take_over(set(self.table.tensors).difference(before))
         if self.hooks is not None:
             self.hooks.renumber()
@@ -225,8 +237,6 @@ class Engine:
         for parameter in table.idle:
             if parameter.tensor.grad is not None:
                 raise uncovered(parameter)
-        if others.freezers:
-            others.check_discarded(self.borrowed)
         if self.scaler_waiting and self.window.is_open and not self.window.is_true:
             raise RecipeError(
                 "an outside GradScaler has changed the gradients of a weighted window. Drop it, "
@@ -234,18 +244,15 @@ class Engine:
             )
         weight, loss_scale = self.window.check(gradients)
         self.scaler_waiting = False
-        lender, is_true = None, self.window.is_true
-        if not self.borrowed.is_idle:
-            lender = self.borrowed.source
-            if weight is None and not is_true and self.borrowed.check():
-                lender, is_true = self.borrowed.source, self.borrowed.is_true
-                assert lender is not None
-                weight, loss_scale = self.borrowed.weight, lender.loss_scale
-                if not self.borrowed.is_plain:
-                    self.peers.require("another optimizer's weight")
-            elif not is_true:
-                lender = None
-        if weight is not None or not table.settings.average:
+        scale = self._scale(weight, loss_scale)
+        if self.borrowed.source is not None:
+            self.peers.find()
+        others.borrow(self.borrowed, self.window, scale, table.topology)
+        if scale.weight is None and scale.lender is not None and table.topology.pipelined:
+            # This optimizer may have no parameter on the stage that knows the weight.
+            if self.borrowed.source is not None and self.borrowed.factor() is not None:
+                scale.weight = scale.lender.mean_weight
+        if scale.weight is not None or not table.settings.average:
             self.peers.find()
             if table.topology.wrappers.sums():
                 raise RecipeError(
@@ -254,8 +261,6 @@ class Engine:
                 )
         if self.hooks is not None and self.hooks.partial is not None:
             return self.hooks.partial.scale
-        scale = self._scale(weight, loss_scale)
-        scale.is_true, scale.lender = is_true, lender
         return scale
 
     def _scale(self, weight: Any, loss_scale: float | None) -> GradientScale:
@@ -300,8 +305,9 @@ class Engine:
     ) -> None:
         """Gives the other ranks what they need to tell whether they are making the same step."""
         table, progress, program = self.table, self.table.progress, executor.program
-        position = np.array([progress.updates, progress.held_calls, scale.loss_scale]).tobytes()
-        own = np.array([progress.held_weight, variant.hold]), table.arguments, executor.has_gradient
+        position = np.array([progress.updates, progress.held_calls, progress.loss_scale]).tobytes()
+        numbers = np.array([progress.held_weight, variant.hold, scale.loss_scale, scale.is_true])
+        own = numbers, table.arguments, executor.has_gradient
         status.must_match(b"".join([position, *map(bytes, own), program.messages]), position)
         status.scale, status.sends_more = scale, executor.sends_more
         if program.measures_norm:
@@ -331,10 +337,9 @@ class Engine:
             if self.window.passes is not None:
                 self.window.passes.mean_weight = call.scale.weight
             self.window.end()
-            if not self.borrowed.is_idle:
-                self.borrowed.end()
-            if self.freezer is not None:
-                self.freezer.has_stepped = True
+            self.borrowed.end_step()
+            if self.hooks is not None:
+                self.hooks.take_back()
 
     def loss_scale(self) -> float:
         if self.table.settings.dynamic is not None:
@@ -372,7 +377,9 @@ class Engine:
         if self.table.frozen and self.freezer is None:
             self.freezer = others.Freezer(self.borrowed)
         if self.table.settings.update_in_backward:
-            self.hooks = self.hooks or Hooks(self.table, self._begin_in_backward, self._run_one)
+            self.hooks = self.hooks or Hooks(
+                self.table, self._begin_in_backward, self._run_one, self.borrowed
+            )
             self.hooks.attach()
 
     def _begin_in_backward(self) -> tuple[Variant, GradientScale]:
@@ -382,12 +389,9 @@ class Engine:
         return self._variant(fresh=True), self._scale(*self.running)
 
     def _run_one(self, *arguments: Any, first: int) -> None:
-        sharing.hold()
-        try:
+        with sharing.held():
             self.table.check_tensors(first, first + 1)
             self.run(*arguments, first=first)  # type: ignore[misc]
-        finally:
-            sharing.release()
 
     def refuse_late_weight(self) -> None:
         if self.hooks is not None:

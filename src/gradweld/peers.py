@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from gradweld.distributed import failures
-from gradweld.distributed.consensus import RankStatus
+from gradweld.distributed.consensus import MessageSize, RankStatus
 from gradweld.errors import RecipeError
 from gradweld.gradients import collect
 from gradweld.params.table import ParamTable
@@ -22,6 +22,7 @@ T = TypeVar("T")
 class Peers:
     def __init__(self, table: ParamTable) -> None:
         self._table = table
+        self.size = MessageSize(len(table.params) if table.parameters else None)
         # `step()` has been called, and its hooks or its closure are still running.
         self._before_step = False
         self._has_closure = False
@@ -38,7 +39,7 @@ class Peers:
                     "update_in_backward=True cannot wait for all the gradients, but DDP has "
                     "wrapped the model, and finishes a gradient only later. Turn it off"
                 )
-            table.topology = found
+            table.topology, self.size.agreed = found, len(table.params)
             table.rebuild()
         elif table.topology.known and table.topology.alone and not self._warned:
             self._warned = True
@@ -57,7 +58,7 @@ class Peers:
 
     def new_status(self) -> RankStatus:
         table = self._table
-        return RankStatus(table.topology, len(table.params), table.pipeline.names)
+        return RankStatus(table.topology, self.size, table.pipeline.names)
 
     def around_step(self, step: Callable[..., T], optimizer: Any, args: Any, kwargs: Any) -> T:
         """Runs `step()` with its hooks and its closure, whose errors the engine does not see."""

@@ -17,6 +17,7 @@ from tests.distributed.language import (
     assert_same_change,
     batch,
     make_model,
+    mean_loss,
     recipe,
     train_with_torch,
     weights,
@@ -196,9 +197,9 @@ def test_what_fails_after_the_last_collective_sends_nothing():
     # Both `step` methods are wrapped, but only one may tell the others.
     with raises(IndexError):
         opt.step(lambda: fail(IndexError))
-    with opt.register_step_post_hook(lambda *_: fail(IndexError)):
-        with nullcontext() if dist.get_rank() else pytest.raises(IndexError):
-            opt.step()
+    only_here = nullcontext() if dist.get_rank() else pytest.raises(IndexError)
+    with opt.register_step_post_hook(lambda *_: fail(IndexError)), only_here:
+        opt.step()
     opt.zero_grad()
     split.train(opt, [batch(1)])
 
@@ -302,8 +303,28 @@ def test_add_param_group_fails_on_one_rank():
     for bad in ([new], {"params": ["new"]}, {"params": [new], "lr": -1}):
         with raises(gw.RecipeError, "rank 0 refused it"):
             opt.add_param_group(bad if odd else {"params": [new]})
-    with pytest.raises(gw.RecipeError, match="different recipes or models"):
-        opt.add_param_group({"params": [new] + [("more", nn.Parameter(torch.ones(2)))] * odd})
 
     assert len(opt.param_groups) == 1
+    opt.add_param_group({"params": [new]})
     assert_goes_on(split, opt)
+
+
+@on_ranks(2)
+def test_ranks_that_come_to_hold_different_numbers_of_parameters():
+    split = spread("ddp")
+    opt = gw.optim.SGD(split.model, lr=0.1)
+    split.backward(opt, batch(0))
+    more = [nn.Parameter(torch.ones(2)) for _ in range(2)]
+
+    opt.param_groups[0]["params"] += more[: dist.get_rank()]
+    with unchanged(split.model), pytest.raises(gw.RecipeError, match="out of step"):
+        opt.step()
+    opt.param_groups[0]["params"] += more[dist.get_rank() :]
+    with unchanged(split.model), raises(IndexError):
+        opt.step(lambda: fail(IndexError))
+    opt.step()
+
+    reference = make_model()
+    mean_loss(reference, batch(0)).backward()
+    torch.optim.SGD(reference.parameters(), lr=0.1).step()
+    assert_same_change(weights(split.model), reference.state_dict(), make_model().state_dict())

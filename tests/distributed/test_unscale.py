@@ -14,6 +14,7 @@ from tests.distributed.language import (
     gathered,
     make_model,
     mean_loss,
+    parts,
     recipe,
     summed_loss,
     tokens,
@@ -177,13 +178,13 @@ def test_an_all_reduce_by_hand():
     assert_trained(split.model)
 
 
-def two_optimizers(split, second, **keywords):
-    """The second has the second block, and the first all the rest."""
+def two_optimizers(split, second, block="second.", average=True, **keywords):
+    """The second has one block, and the first all the rest."""
     named = dict(split.model.named_parameters())
-    theirs = {name: p for name, p in named.items() if "second." in name}
-    first = split.optimizer([gw.freeze("second.*"), SGD], **keywords)
+    theirs = {name: p for name, p in named.items() if block in name}
+    first = split.optimizer([gw.freeze(f"{block}*"), SGD], average=average, **keywords)
     if second == "gradweld":
-        return first, gw.Optimizer(theirs, SGD, **split.keywords)
+        return first, gw.Optimizer(theirs, SGD, average=average, **split.keywords)
     return first, torch.optim.SGD([{"params": list(theirs.values())}], **VALUES)
 
 
@@ -199,7 +200,7 @@ def test_a_second_optimizer(layout, second, order):
         # It has no way to ask for the other ranks' weights.
         split.backward(first, batch(0))
         if other.param_groups[0]["params"]:
-            with pytest.raises(gw.RecipeError, match=r"step\(\) or unscale\(\) on the gw"):
+            with pytest.raises(gw.RecipeError, match=r"step\(\) or unscale\(\) on the opt"):
                 other.step()
         torch.testing.assert_close(weights(split.model), make_model().state_dict(), rtol=0, atol=0)
         return
@@ -211,6 +212,28 @@ def test_a_second_optimizer(layout, second, order):
         other.zero_grad()
 
     assert_trained(split.model)
+
+
+@pytest.mark.parametrize("average", [True, False])
+@pytest.mark.parametrize("second", ["gradweld", "torch"])
+@on_ranks(2)
+def test_a_second_optimizer_on_a_stage_that_never_sees_the_weight(second, average):
+    split, reference = spread("1f1b"), make_model()
+    first, other = two_optimizers(split, second, block="first.", average=average)
+
+    for data in BATCHES:
+        split.backward(first, data)
+        if average and (split.first or second == "gradweld"):
+            with pytest.raises(gw.RecipeError, match="weight"):
+                other.step()
+        # A sum needs no weight, so torch's may come first.
+        for opt in (other, first) if second == "torch" and not average else (first, other):
+            opt.step()
+        first.zero_grad()
+        other.zero_grad()
+
+    train_with_torch(reference, BATCHES, "sgd", clip=False, summed=not average)
+    assert_same_change(weights(split.model), reference.state_dict(), make_model().state_dict())
 
 
 @pytest.mark.parametrize("sizes", [(1, 3), (0, 4)])
@@ -227,3 +250,20 @@ def test_a_second_optimizer_where_one_ranks_weight_is_0_or_1(sizes):
     sum(losses).backward()
     torch.optim.SGD(reference.parameters(), **VALUES).step()
     assert_same_change(weights(split.model), reference.state_dict(), make_model().state_dict())
+
+
+@in_layouts("ddp", "fsdp")
+def test_verify_sees_through_unscale(layout):
+    split = spread(layout)
+    opt = split.optimizer(SGD, loss_scale=8.0)
+
+    def update(micro_batches, weighted=True):
+        for part in micro_batches:
+            opt.backward(mean_loss(split.model, part), weight=tokens(part) if weighted else 1)
+        opt.unscale()
+        opt.step()
+        opt.zero_grad()
+
+    window = parts(split.share(batch(0)), 2)
+    assert gw.verify(opt, update, window)
+    assert not gw.verify(opt, lambda each: update(each, weighted=False), window)

@@ -82,6 +82,8 @@ def test_optimizers_that_are_older_than_the_process_group(tmp_path):
 
     wrapped = DistributedDataParallel(models[5])
     with unchanged(wrapped), pytest.raises(gw.RecipeError, match="DDP has wrapped the model"):
+        eager.backward(mean_loss(wrapped, batch(0)))
+    with unchanged(wrapped), pytest.raises(gw.RecipeError, match="DDP has wrapped the model"):
         mean_loss(wrapped, batch(0)).backward()
 
 
@@ -141,7 +143,7 @@ def test_join_with_equally_many_steps(given):
     with Join([split.model]):
         split.train(opt, BATCHES[:1])
         # Passes without a step may be uneven.
-        with torch.no_grad(), split.model.no_sync():
+        with split.model.no_sync():
             for _ in range(dist.get_rank()):
                 split.model(batch(0)[0])
     split.train(opt, BATCHES[1:])

@@ -1,7 +1,9 @@
 """Forked children, state in shared memory, and queues that move it there."""
 
 import os
+import pickle
 import threading
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -105,6 +107,36 @@ def test_hogwild_gives_torchs_weights_state_and_counters():
 
     # torch's `share_memory()` shares the sums alone.
     assert run_script(script).splitlines() == ["6 6", "6 3", "6 6", "3 3"]
+
+
+def test_an_optimizer_that_is_sent_to_a_spawned_process_shares_its_state():
+    start, found = make_parameters([(3, 4)]), []
+    for kind in gw.optim.NAdam, torch.optim.NAdam:
+        params = list(make_parameters([(3, 4)]).values())
+        opt = kind(params)
+        set_gradients(params, 0)
+        opt.step()
+        twins = [(params, opt), pickle.loads(ForkingPickler.dumps((params, opt)))]
+        for seed, (model, each) in enumerate(twins * 2, 1):
+            set_gradients(model, seed)
+            each.step()
+        assert opt.state[params[0]]["step"] == 5
+        found.append(params)
+
+    # torch keeps NAdam's product of momenta in fp32.
+    assert_same_change(*found, flat(start), 1e-6)
+
+
+def test_a_state_dict_does_not_move_unused_state_out_of_shared_memory():
+    p = torch.nn.Parameter(torch.zeros(3))
+    opt, p.grad = gw.optim.Adagrad([p]), torch.full((3,), 2.0)
+    opt.share_memory()
+    saved = opt.state_dict()
+
+    opt.step()
+
+    assert opt.state[p]["sum"].is_shared()
+    assert saved["state"][0]["sum"].tolist() == [4, 4, 4]
 
 
 def test_a_shared_counter_keeps_a_step_that_another_process_makes_meanwhile():

@@ -11,6 +11,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
@@ -36,9 +37,9 @@ class Fault(IntEnum):
 
 
 _MESSAGES = {
-    Fault.OUT_OF_STEP: "the ranks are out of step: they differ in which parameters have a "
-    "gradient, in a hyperparameter, or in their count of updates. Every rank must load the same "
-    "checkpoint, and run a synchronised backward pass, if need be on a filler of weight 0",
+    Fault.OUT_OF_STEP: "the ranks are out of step: they differ in their parameters, in which "
+    "have a gradient, in a hyperparameter, or in their count of updates. Every rank must load the "
+    "same checkpoint, and run a synchronised backward pass, if need be on a filler of weight 0",
     Fault.PARTLY_WEIGHTED: "some ranks declared a weight for this window and others did not. "
     "A rank with nothing to count declares 0",
     Fault.UNSYNCHRONISED: "the gradients are not synchronised across the ranks. The last "
@@ -49,10 +50,19 @@ _MESSAGES = {
 }
 
 
+@dataclass
+class MessageSize:
+    """The number of parameters in the group's last message, which all its ranks expect again."""
+
+    agreed: int | None
+
+
 class RankStatus:
     """One rank's side of one step. `scale` starts as this rank's, and ends as that of all."""
 
-    def __init__(self, topology: Topology, parameters: int, names: Sequence[Sequence[str]]) -> None:
+    def __init__(
+        self, topology: Topology, size: MessageSize, names: Sequence[Sequence[str]]
+    ) -> None:
         """`names` has, for each stage, the names of its parameters by number."""
         self.topology = topology
         self.scale = GradientScale(None, 1.0, scaled=True, needs_weight=False)
@@ -62,7 +72,8 @@ class RankStatus:
         # From the gradients' sums of squares, a number that synchronised replicas share.
         self.checksum: Callable[[Vector], float] = lambda squares: 0.0
         self._names = names
-        self._squares = np.zeros(parameters)
+        self._size = size
+        self._squares = np.zeros(size.agreed or 0)
         self._in_group = self._in_stages = 0
         self._told_group = self._told_stages = self._heard_all = False
         # Collectives are still to come after the first message.
@@ -91,6 +102,8 @@ class RankStatus:
             self._told_group = True
             if joins.entered:
                 joins.announce_step(self.topology.group)
+            if len(squares) != (self._size.agreed or 0):
+                self._agree_on_size(len(squares))
             self._squares, columns = _exchange(self.topology.group, squares, row)
             self._hear_group(*columns)
         self._told_group, self._heard_all = True, self.topology.stages.size == 1
@@ -102,7 +115,8 @@ class RankStatus:
         self._told_stages = True
         if self.topology.stages.size > 1:
             culprit = -1 if math.isfinite(self._squares.sum()) else worst(self._squares)
-            row = [*self._row(), self._in_stages, culprit]
+            units = self.scale.loss_scale, self.scale.is_true
+            row = [*self._row(), self._in_stages, culprit, *units]
             sums, columns = _exchange(self.topology.stages, sums, row)
             self._heard_all = True
             self._hear_stages(*columns)
@@ -114,7 +128,7 @@ class RankStatus:
         self.fault = self.fault or Fault.ELSEWHERE
         self.checksum = lambda squares: 0.0
         owed: list[tuple[Callable[[Vector], Vector], int]] = []
-        owed += [(self.tell_group, len(self._squares))] * (not self._told_group)
+        owed += [(self.tell_group, self._size.agreed or 0)] * (not self._told_group)
         owed += [(self.tell_stages, STAGE_SUMS)] * (not self._told_stages)
         for tell, size in owed:
             try:
@@ -122,6 +136,14 @@ class RankStatus:
             except RecipeError:
                 # The caller is about to raise its own error, which says more.
                 continue
+
+    def _agree_on_size(self, size: int) -> None:
+        """The parameters may have changed on this rank only, so it asks at the old size."""
+        row = [*self._row(), -size, 0.0, False]
+        _, columns = _exchange(self.topology.group, np.zeros(self._size.agreed or 0), row)
+        self._hear_group(*columns)
+        self._raise_fault()
+        self._size.agreed = size
 
     def _row(self) -> list[float]:
         scale = self.scale
@@ -146,15 +168,18 @@ class RankStatus:
             self.fault = Fault.UNSYNCHRONISED
 
     def _hear_stages(self, *columns: Vector) -> None:
-        weights, declared, arrived, scaled, _, faults, matches, culprits = columns
+        weights, declared, arrived, scaled, _, faults, matches, culprits, *units = columns
         scale = self.scale
         scale.weight = float(weights.max()) if declared.any() else None
         scale.arrived = bool(arrived.any())
         # Only the stage with the loss applies the scale.
         scale.scaled = bool(scaled[declared > 0].any() if declared.any() else scaled.any())
         self.fault = Fault(int(faults.max()))
-        if np.ptp(matches) and not self.fault:
+        # A stage without gradients cannot tell if the others' are in another optimizer's units.
+        known = {(float(s), bool(t)) for s, t, has in zip(*units, arrived, strict=True) if has}
+        if (np.ptp(matches) or len(known) > 1) and not self.fault:
             self.fault = Fault.OUT_OF_STEP
+        scale.loss_scale, scale.is_true = next(iter(known), (scale.loss_scale, scale.is_true))
         found = (self._names[stage][int(n)] for stage, n in enumerate(culprits) if n >= 0)
         self.culprit = next(found, None)
         if not all(math.isclose(weight, weights.max()) for weight in weights[weights > 0]):

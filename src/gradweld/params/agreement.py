@@ -65,7 +65,10 @@ def agree(
         params = [param for group in groups for param in group.params]
         values = [_text(group.initial()) for group in groups]
         declared = [_text(thing) for thing in (*recipe.entries, settings, ties)]
-        held = _held(groups)
+        held = [
+            f"{p.name}, {tuple(p.tensor.shape)} in {p.tensor.dtype}, with {values[p.group]}"
+            for p in params
+        ]
         copies = [[p for p in params if set(tie) & set(p.source.names)] for tie in ties]
         kinds = [
             [repr((p.placement, p.tensor.dtype, p.chain, values[p.group])) for p in each]
@@ -98,23 +101,6 @@ def agree(
         if copies[i]:
             result.ties.append(Tie(tie, holders, [param.number for param in copies[i]]))
     return result
-
-
-def agree_on_more(topology: Topology, groups: Sequence[Group]) -> None:
-    """For groups that are added later. The size of a step's message depends on them."""
-    if not topology.alone:
-        with topology.all_or_none():
-            held = _held(groups)
-        if problem := _difference(topology.group, held):
-            raise RecipeError(problem)
-
-
-def _held(groups: Sequence[Group]) -> list[str]:
-    return [
-        f"{p.name}, {tuple(p.tensor.shape)} in {p.tensor.dtype}, with {values}"
-        for group, values in ((group, _text(group.initial())) for group in groups)
-        for p in group.params
-    ]
 
 
 def _difference(ranks: Ranks, lines: list[str]) -> str | None:

@@ -20,30 +20,51 @@ _POLL = 1e-4
 
 # The threads that are using addresses, and those that are moving a storage or waiting to. Each
 # side lists itself before it looks at the other, so a usual step needs no lock.
-_holders: list[int] = []
-_movers: list[int] = []
+holders: list[int] = []
+movers: list[int] = []
 # Counts the moves, for those who keep views of memory that is not torch's.
 moves = 0
 
 
 def hold() -> None:
     """No other thread moves a storage until `release`. Calls may be nested."""
+    holders.append(threading.get_ident())
+    try:
+        wait_for_movers()
+    except BaseException:
+        release()
+        raise
+
+
+def wait_for_movers() -> None:
+    """For a thread that has just listed itself in `holders`."""
     thread = threading.get_ident()
-    _holders.append(thread)
-    while _movers and thread not in _movers and _holders.count(thread) == 1:
-        _holders.remove(thread)
-        time.sleep(_POLL)
-        _holders.append(thread)
+    while movers and thread not in movers and holders.count(thread) == 1:
+        holders.remove(thread)
+        try:
+            time.sleep(_POLL)
+        finally:
+            holders.append(thread)
 
 
 def release() -> None:
-    _holders.remove(threading.get_ident())
+    holders.remove(threading.get_ident())
+
+
+class held:
+    """`hold` and `release`, as a context."""
+
+    def __enter__(self) -> None:
+        hold()
+
+    def __exit__(self, *_: object) -> None:
+        release()
 
 
 @contextmanager
 def released() -> Iterator[None]:
     """For the user's code after a write, which may wait for a queue to send the tensors."""
-    depth = _holders.count(threading.get_ident())
+    depth = holders.count(threading.get_ident())
     for _ in range(depth):
         release()
     try:
@@ -67,19 +88,19 @@ def _in_turn(share: Callable[..., Any]) -> Callable[..., Any]:
     def move(storage: torch.UntypedStorage, *args: Any, **kwargs: Any) -> Any:
         global moves
         thread, address = threading.get_ident(), storage.data_ptr()
-        _movers.append(thread)
+        movers.append(thread)
         try:
             # A thread must not wait for itself.
-            while _holders and thread not in _holders:
+            while holders and thread not in holders:
                 time.sleep(_POLL)
             return share(storage, *args, **kwargs)
         finally:
             moves += storage.data_ptr() != address
-            _movers.remove(thread)
+            movers.remove(thread)
 
     return move
 
 
 def _forget_other_threads() -> None:
-    for threads in (_holders, _movers):
+    for threads in (holders, movers):
         threads[:] = [thread for thread in threads if thread == threading.get_ident()]

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from gradweld import backward
+from gradweld.checkpoint.format import Saved
 from gradweld.checkpoint.load import load
 from gradweld.checkpoint.save import save
 from gradweld.engine import Engine
@@ -58,7 +59,12 @@ def _optimizer_kept(engine: Engine) -> Iterator[None]:
     finally:
         engine.outcomes.pending = None
         with warnings.catch_warnings(action="ignore"), engine.loading():
-            load(engine.table, state, strict=True, hyperparameters=True)
+            load(
+                engine.table,
+                Saved(state, engine.table.like_torch),
+                strict=True,
+                hyperparameters=True,
+            )
         for group, old in zip(engine.table.param_groups, groups, strict=True):
             group.update(old)
         vars(engine).update(own)
