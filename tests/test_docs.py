@@ -8,8 +8,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
 
+import gradweld as gw
+from tests.gradients.parts import RATE, layers, rows, sgd
 from tests.integrations.task import reset_accelerate
+from tests.models import assert_identical, assert_same_change, flat
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -76,6 +82,105 @@ def test_relative_links_and_anchors_resolve(page):
     links = re.findall(r"\]\(([^)\s]+)\)", re.sub(r"`[^`]*`", "", prose(page)))
     relative = [link for link in links if not re.match(r"[a-z]+:", link)]
     assert [link for link in relative if not leads_somewhere(page, link)] == []
+
+
+@pytest.fixture
+def examples(namespace):
+    """What docs/gradients.md defines."""
+    for _, code in python_blocks(ROOT / "docs" / "gradients.md"):
+        exec(code, namespace)
+    return types.SimpleNamespace(**namespace)
+
+
+def whole_batch(seed):
+    return rows(seed, 20), rows(100 + seed, 20)
+
+
+def ragged(seed):
+    return list(zip(*(tensor.split([3, 12, 5]) for tensor in whole_batch(seed)), strict=True))
+
+
+def descend(model, loss):
+    tensors = list(model.parameters())
+    with torch.no_grad():
+        for tensor, gradient in zip(tensors, torch.autograd.grad(loss, tensors), strict=True):
+            tensor -= RATE * gradient
+
+
+def squared_slope(model, x):
+    slope = torch.func.grad(lambda inputs: model(inputs).sum())(x)
+    return slope.square().sum() / len(x)
+
+
+def test_the_sam_example_gives_plain_torchs_result(examples):
+    model, twin = layers(0), layers(0)
+    opt = sgd("gradweld", model, loss_scale=1024)
+    for seed in range(3):
+        examples.sam_step(model, opt, ragged(seed), rho=0.5)
+
+        x, y = whole_batch(seed)
+        named = dict(twin.named_parameters())
+        slopes = torch.autograd.grad(F.mse_loss(twin(x), y), list(named.values()))
+        length = flat(slopes).norm()
+        uphill = {k: p + 0.5 * g / length for (k, p), g in zip(named.items(), slopes, strict=True)}
+        descend(twin, F.mse_loss(torch.func.functional_call(twin, uphill, x), y))
+
+    assert_same_change(model, twin, flat(layers(0)))
+
+
+def test_the_sam_example_skips_an_overflow(examples):
+    model = layers(0)
+    opt = sgd("gradweld", model, loss_scale="dynamic")
+    examples.sam_step(model, opt, [(rows(0), rows(1) * torch.inf)])
+
+    assert opt.report.skipped
+    assert_identical(flat(model), flat(layers(0)))
+
+
+def test_the_penalty_example_gives_plain_torchs_result(examples):
+    model, twin = layers(0), layers(0)
+    opt = sgd("gradweld", model, loss_scale=1024)
+    for seed in range(3):
+        examples.penalised_step(model, opt, ragged(seed))
+        x, y = whole_batch(seed)
+        descend(twin, F.mse_loss(twin(x), y) + 5 * squared_slope(twin, x))
+
+    assert_same_change(model, twin, flat(layers(0)))
+
+
+def test_the_gan_example_gives_plain_torchs_result(examples):
+    nets, (generator, critic) = (layers(0), layers(1)), (layers(0), layers(1))
+    opts = sgd("gradweld", nets[0], loss_scale=64), sgd("gradweld", nets[1], loss_scale=1024)
+    for seed in range(3):
+        examples.gan_step(*nets, *opts, ragged(seed))
+
+        noise, real = whole_batch(seed)
+        loss = F.softplus(critic(generator(noise))).mean() + F.softplus(-critic(real)).mean()
+        descend(critic, loss + 5 * squared_slope(critic, real))
+        descend(generator, F.softplus(-critic(generator(noise))).mean())
+
+    assert_same_change(nets[0], generator, flat(layers(0)))
+    assert_same_change(nets[1], critic, flat(layers(1)))
+
+
+def test_a_seed_for_each_stage_lets_rounding_errors_cancel():
+    """The advice of docs/precision.md. Each update is an eighth of the weights' spacing."""
+
+    def error_after(seeds, steps):
+        weights = nn.Parameter(torch.full((4096,), 1.75, dtype=torch.bfloat16))
+        weights.grad = torch.ones_like(weights)
+        for seed in seeds:
+            opt = gw.Optimizer([weights], [gw.sgd(lr=2**-10)], seed=seed)
+            for _ in range(steps):
+                opt.step()
+        return (
+            (weights.double() - (1.75 - len(seeds) * steps * 2**-10)).square().mean().sqrt().item()
+        )
+
+    unbroken = error_after([0], steps=100)
+    assert error_after(range(25), steps=4) == pytest.approx(unbroken, rel=0.1)
+    # 25 equal errors are 5 times as large as 25 independent ones.
+    assert error_after([0] * 25, steps=4) == pytest.approx(5 * unbroken, rel=0.1)
 
 
 def test_the_script_behind_the_plot_draws_a_run(tmp_path, monkeypatch, capsys):

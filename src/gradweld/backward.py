@@ -14,7 +14,7 @@ from gradweld.engine import Engine
 from gradweld.errors import RecipeError
 from gradweld.gradients import collect, others, reach
 from gradweld.gradients.hooks import around_backward
-from gradweld.gradients.tamper import is_clear
+from gradweld.gradients.tamper import all_clear
 from gradweld.gradients.window import scaled
 from gradweld.program.commands import STAGE_SUMS
 from gradweld.scaling import GradientScale
@@ -34,12 +34,14 @@ def run(engine: Engine, loss: torch.Tensor, weight: Any, summed: bool, **options
     if engine.hooks is not None:
         engine.hooks.refuse_second_pass()
     _expect(engine, scale, weighted=True)
-    engine.running = weight, scale
+    end = _begin(engine, scale, weight, seeded.grad_fn, threading.get_ident())
+    engine.running, failed = (weight, scale), True
     try:
-        with watched(engine, scale, weight, seeded.grad_fn):
-            seeded.backward(**options)  # type: ignore[no-untyped-call]
+        seeded.backward(**options)  # type: ignore[no-untyped-call]
+        failed = False
     finally:
         engine.running = None, None
+        end(failed)
     _declare(engine, weight)
 
 
@@ -72,9 +74,9 @@ def add_weight(engine: Engine, weight: Any) -> None:
 
 
 @contextmanager
-def watched(engine: Engine, scale: float, weight: Any = None, root: Any = None) -> Iterator[None]:
-    """Surrounds backward passes, to learn whether they fail and which optimizers they reach."""
-    end = _begin(engine, scale, weight, root, threading.get_ident())
+def watched(engine: Engine, scale: float) -> Iterator[None]:
+    """Surrounds a host's passes, to learn whether they fail and which optimizers they reach."""
+    end = _begin(engine, scale, None, None, threading.get_ident())
     try:
         yield
     except BaseException:
@@ -124,7 +126,7 @@ def zero_grad(engine: Engine, set_to_none: bool) -> None:
     engine.notice_outside_skip()
     engine.scaler_waiting = False
     table = engine.table
-    frozen = {p.tensor: p.name for p in table.frozen if p.tensor.grad is not None}
+    frozen = table.frozen and [p for p in table.frozen if p.tensor.grad is not None]
     tensors = [tensor for group in table.param_groups for tensor in group["params"]]
     for tensor in tensors + [parameter.tensor for parameter in table.frozen + table.idle]:
         if set_to_none or (tensor.grad is not None and is_freed(tensor.grad)):
@@ -143,7 +145,7 @@ def _loss_scale(engine: Engine) -> float:
     passes = engine.window.passes
     if passes is not None and passes.has_overflowed and passes.waiting:
         # Another optimizer has lowered the scale, but a window must end with the one it began with.
-        if not all(map(is_clear, engine.window.gradients())):
+        if not all_clear(engine.window.gradients()):
             return passes.loss_scale
     return engine.loss_scale()
 

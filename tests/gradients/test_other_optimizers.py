@@ -447,6 +447,22 @@ def test_an_overflow_is_treated_as_under_a_grad_scaler(kind, overflowing, unscal
     parts.assert_like_twin()
 
 
+def test_one_outside_grad_scaler_for_both(kind):
+    parts = Parts(kind)
+    twins = [sgd("torch", part) for part in parts.twin]
+    for model, opts in (parts.model, [parts.first, parts.second]), (parts.twin, twins):
+        scaler = torch.amp.GradScaler("cpu")
+        for seed in range(3):
+            spike = model[1][0].bias[0] * torch.inf if seed == 1 else 0
+            scaler.scale(error(model, rows(seed)) + spike).backward()
+            for opt in opts:
+                scaler.step(opt)
+                opt.zero_grad()
+            scaler.update()
+
+    parts.assert_like_twin()
+
+
 @pytest.mark.filterwarnings("ignore:step skipped")
 def test_an_overflow_under_the_seconds_own_weight_lowers_the_lenders_scale():
     parts = Parts("gradweld", loss_scale="dynamic")
@@ -645,7 +661,10 @@ def test_sparse_adam_trains_a_frozen_embedding(order, weighted):
     for frozen in True, False:
         model, dense, sparse = with_sparse_adam(frozen)
         before, after = {
-            "step step zero zero": ([], [dense.step, sparse.step, dense.zero_grad, sparse.zero_grad]),
+            "step step zero zero": (
+                [],
+                [dense.step, sparse.step, dense.zero_grad, sparse.zero_grad],
+            ),
             "sparse first": ([], [sparse.step, sparse.zero_grad, dense.step, dense.zero_grad]),
             "zero first": ([dense.zero_grad, sparse.zero_grad], [dense.step, sparse.step]),
         }[order]
@@ -690,6 +709,20 @@ def test_two_that_freeze_each_others_half_may_take_turns(set_to_none):
     parts.assert_like_twin()
 
 
+def test_a_later_stage_need_not_use_what_the_earlier_one_froze():
+    model, dense, _ = with_sparse_adam(frozen=True)
+    later = sgd("torch", model)
+    model.loss(0).backward()
+    dense.step()
+    dense.zero_grad()
+    start = flat(model.head)
+    error(model.head, rows(0)).backward()
+    later.step()
+
+    expected = start - RATE * flat(p.grad for p in model.head.parameters())
+    torch.testing.assert_close(flat(model.head), expected, rtol=1e-12, atol=0)
+
+
 def test_a_batch_that_is_discarded_before_any_step_is_no_error():
     model, dense, sparse = with_sparse_adam(frozen=True)
     model.loss(0).backward()
@@ -714,6 +747,21 @@ def test_only_the_newer_optimizer_updates_in_the_backward_pass(new):
 
     parts.assert_stepped_on(rows(0), rows(1))
     assert scheduler.optimizer.report.updates == 0
+
+
+def test_the_older_optimizer_leaves_alone_what_the_newer_one_freezes():
+    parts = Parts(None)
+    old = sgd("gradweld", parts.model, update_in_backward=True)
+    opt = gw.Optimizer(parts.model, [gw.freeze("0.*"), gw.sgd(RATE)])
+    for seed in range(2):
+        opt.backward(error(parts.model, rows(seed)), weight=8)
+        opt.step()
+        opt.zero_grad()
+        parts.step_twin(error(parts.twin, rows(seed)), only=parts.twin[1])
+
+    parts.assert_like_twin(1)
+    assert_identical(flat(parts.encoder), parts.starts[0])
+    assert old.report.updates == 0
 
 
 def test_the_older_optimizer_takes_its_parameters_back_if_it_is_still_in_use(kind):

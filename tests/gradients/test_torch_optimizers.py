@@ -162,7 +162,9 @@ def test_an_unrelated_one_with_odd_gradients_does_no_harm():
 def test_a_compiled_step_gets_the_true_gradient(whole_step):
     torch.compiler.reset()
     parts = Parts("torch", loss_scale=1024)
-    step = torch.compile((lambda: parts.second.step()) if whole_step else parts.second.step, backend="eager")
+    step = torch.compile(
+        (lambda: parts.second.step()) if whole_step else parts.second.step, backend="eager"
+    )
     model = torch.compile(parts.model, backend="aot_eager", dynamic=True)
     # It is first compiled while no weighted pass has reached it.
     error(parts.model, rows(0)).backward()

@@ -383,6 +383,16 @@ def test_a_refused_window_can_be_cleared_and_done_again(pair, feed, clear):
     pair.assert_stepped_on(batch(0))
 
 
+def test_a_plain_window_may_follow_one_that_a_stray_pass_has_spoilt(pair, clear):
+    pair.feed(by_mean, batch(9))
+    loss_on(pair.model, batch(8)).backward()
+    clear(pair.opt, pair.model)
+    loss_on(pair.model, batch(0)).backward()
+    pair.opt.step()
+
+    pair.assert_stepped_on(batch(0))
+
+
 def test_reading_the_gradients_is_no_slip(pair, feed):
     for part in split(batch(0), [3, 5]):
         pair.feed(feed, part)

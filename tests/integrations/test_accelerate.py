@@ -5,6 +5,7 @@ import accelerate
 import pytest
 import torch
 from accelerate.tracking import GeneralTracker
+from torch.nn.utils import clip_grad_norm_
 from torch.optim.lr_scheduler import LambdaLR
 
 import gradweld as gw
@@ -100,6 +101,26 @@ def test_a_full_recipe_is_averaged_and_logged():
 def test_the_hosts_clip_acts_on_the_true_gradient(ours, torchs):
     loop = Loop([RULES["sgd"].ours()], loss_scale=1024).run(clip=ours)
     assert_trained(loop.model, plain_torch("sgd", clip=torchs))
+
+
+@pytest.mark.parametrize("clip", [clip_norm, lambda _, tensors: clip_grad_norm_(tensors, CLIP)])
+def test_any_clip_may_follow_unscale(clip):
+    loop = Loop([RULES["sgd"].ours()], loss_scale=1024)
+
+    def unscale_and_clip(accelerator, parameters):
+        if accelerator.sync_gradients:
+            loop.opt.unscale()
+            clip(accelerator, parameters)
+
+    assert_trained(loop.run(clip=unscale_and_clip).model, plain_torch("sgd", clip=task.by_norm))
+
+
+def test_backward_takes_the_keywords_of_torchs():
+    loop = Loop([RULES["sgd"].ours()])
+    loss = loss_on(loop.model, task.micro_batches()[0])
+    loop.accelerator.backward(loss, weight=3, create_graph=False, retain_graph=True)
+
+    assert torch.autograd.grad(loss, next(loop.model.parameters()))[0].any()
 
 
 def test_the_norm_can_be_read_beside_a_recipe_that_clips():

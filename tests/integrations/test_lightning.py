@@ -98,6 +98,20 @@ def test_ragged_batches_and_a_short_last_window_give_the_big_batch(rule, reducti
     assert_trained(fit(Module([RULES[rule].ours()], reduction=reduction)), plain_torch(rule))
 
 
+def test_backward_may_retain_the_graph_and_a_hook_may_unscale():
+    class Editing(Module):
+        def backward(self, loss):
+            super().backward(loss, retain_graph=True)
+            assert torch.autograd.grad(loss, self.net.head.bias)[0].any()
+
+        def on_before_optimizer_step(self, optimizer):
+            self.opt.unscale()
+            torch.nn.utils.clip_grad_norm_(self.parameters(), CLIP)
+
+    module = fit(Editing([RULES["sgd"].ours()], loss_scale=1024))
+    assert_trained(module, plain_torch("sgd", clip=task.by_norm))
+
+
 def test_without_a_weight_a_short_window_divides_by_what_arrived():
     class Unweighted(Module):
         def training_step(self, data, number):

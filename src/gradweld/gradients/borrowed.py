@@ -63,12 +63,14 @@ class Borrowed:
         self.lender: object = None
         # That optimizer's passes that are running, and may be changing the gradients.
         self.receiving = 0
+        # A pass has read all its gradients, to see whether they are 0.
+        self.was_read = False
         # The last of autograd's passes that went through this optimizer's own `scale()`.
         self.own_pass: int | None = None
         # When it last stepped, and when it last stepped or lost its gradients, by `clock`.
         self.stepped = self.restarted = 0
-        # The name and version of each gradient that the optimizer that froze it has discarded.
-        self.discarded: dict[torch.Tensor, tuple[str, int | None]] = {}
+        # A parameter whose gradient an optimizer that froze it has discarded, and what was left.
+        self.discarded: tuple[str, GradSnapshot] | None = None
         # What its own first pass reached that had no optimizer, and whether it has made that pass.
         self.unclaimed: Any = None
         self.has_looked = False
@@ -101,11 +103,11 @@ class Borrowed:
             self._forget()
 
     def end_step(self) -> None:
+        self.stepped = self.restarted = next(clock)
         if self.weighted and not self.is_plain:
             self.is_used = True
-        else:
-            self.restart()
-        self.stepped = next(clock)
+        elif self.source is not None:
+            self._forget()
 
     def expect(self, passes: Passes) -> None:
         """A pass of this window is about to run, and may or may not reach the gradients."""

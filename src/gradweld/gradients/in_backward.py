@@ -83,7 +83,8 @@ class Hooks:
         # Weak, since the engine owns this object, and its end must take the hooks away.
         self._begin: Any = weakref.WeakMethod(begin)
         self._run: Any = weakref.WeakMethod(run)
-        self._handles: dict[int, Any] = {}
+        self._handles: dict[torch.Tensor, Any] = {}
+        self._is_paused = False
         # Autograd has a thread for each device.
         self._lock = threading.Lock()
         weakref.finalize(self, _remove, self._handles)
@@ -92,29 +93,32 @@ class Hooks:
         """Hooks the parameters that are not hooked yet. `step()` updates any that are missed."""
         _refuse_unfit(self._table)
         others.listen_to_torch()
-        for param in self._table.params:
-            if param.tensor.requires_grad and param.number not in self._handles:
+        pause = weakref.WeakMethod(self._pause)
+        for param in () if self._is_paused else self._table.params:
+            if param.tensor.requires_grad and param.tensor not in self._handles:
                 tensor: Any = param.tensor
                 others.take_over([tensor])
                 hook = _Hook(weakref.ref(self), param.number)
-                handle = tensor.register_post_accumulate_grad_hook(hook)
-                self._handles[param.number] = others.updating_hooks[tensor] = handle
+                self._handles[tensor] = tensor.register_post_accumulate_grad_hook(hook)
+                others.updating[tensor] = pause
 
     def renumber(self) -> None:
         """Hooks the parameters anew, after the table has listed them in another way."""
         _remove(self._handles)
-        self._handles.clear()
         self.attach()
 
-    def take_back(self) -> None:
-        """After a step. Another optimizer has taken parameters over, but this one is in use."""
-        handles = self._handles.items() if others.taken_over else ()
-        if lost := [number for number, handle in handles if handle in others.taken_over]:
-            for number in lost:
-                del self._handles[number]
-                # As the hook would have, since the loop may have no `zero_grad()`.
-                self._table.params[number].tensor.grad = None
+    def resume(self) -> None:
+        """Called after a step, which shows that no newer optimizer has replaced this one."""
+        if self._is_paused:
+            self._is_paused = False
+            # As the hooks would have done, since the loop may have no `zero_grad()`.
+            for tensor in self._table.tensors:
+                tensor.grad = None
             self.attach()
+
+    def _pause(self) -> None:
+        self._is_paused = True
+        _remove(self._handles)
 
     def refuse_second_pass(self) -> None:
         if self.partial is not None:
@@ -179,6 +183,8 @@ class _Hook:
             hooks.update(self.number)
 
 
-def _remove(handles: dict[int, Any]) -> None:
-    for handle in handles.values():
+def _remove(handles: dict[torch.Tensor, Any]) -> None:
+    for tensor, handle in handles.items():
         handle.remove()
+        others.updating.pop(tensor, None)
+    handles.clear()

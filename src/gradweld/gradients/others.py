@@ -20,8 +20,9 @@ from gradweld.errors import RecipeError
 from gradweld.gradients import reach, torch_optimizers
 from gradweld.gradients.borrowed import MIXED, RUNNING, Borrowed
 from gradweld.gradients.passes import Passes, clock, multiply
-from gradweld.gradients.tamper import is_clear
+from gradweld.gradients.tamper import GradSnapshot, is_clear
 from gradweld.gradients.window import Window
+from gradweld.recipe.parameters import Parameter
 from gradweld.scaling import GradientScale
 from gradweld.tensors import dtensor
 
@@ -30,10 +31,8 @@ _everyone: dict[int, weakref.ref[Borrowed]] = {}
 _of_torch: dict[int, Borrowed] = {}
 # Those that stand for parameters that had no optimizer yet when a pass reached them.
 _unclaimed: dict[int, weakref.ref[Unclaimed]] = {}
-# For each parameter that is updated in the backward pass, the handle of that hook.
-updating_hooks: Any = WeakIdKeyDictionary()
-# Those handles whose parameter a later optimizer has taken.
-taken_over: weakref.WeakSet[Any] = weakref.WeakSet()
+# For each parameter that is updated in the backward pass, a weak method that ends those updates.
+updating: Any = WeakIdKeyDictionary()
 # The handle of our hook on the step of every torch optimizer, once there is one.
 step_hooks: list[Any] = []
 
@@ -49,14 +48,13 @@ def besides(own: Borrowed | None) -> list[Borrowed]:
 
 
 def take_over(tensors: Iterable[torch.Tensor]) -> None:
-    """Stops an earlier optimizer from updating these in the backward pass.
+    """Stops any earlier optimizer of these parameters from updating in the backward pass.
 
-    It may live on in a scheduler. If it is still in use, its next `step()` takes them back.
+    It may live on in a scheduler. If it is still in use, its next `step()` resumes that.
     """
-    for tensor in tensors if updating_hooks else ():
-        if (handle := updating_hooks.pop(tensor, None)) is not None:
-            handle.remove()
-            taken_over.add(handle)
+    for tensor in tensors if updating else ():
+        if (reference := updating.get(tensor)) is not None and (pause := reference()) is not None:
+            pause()
 
 
 class Unclaimed(Borrowed):
@@ -69,8 +67,10 @@ class Unclaimed(Borrowed):
 
 
 def unclaimed(own: Borrowed, first: reach.Pass) -> Unclaimed | None:
-    """Called for a window's first pass. It takes a walk of the graph, so only the first window
-    looks for such parameters, unless an optimizer did come for them."""
+    """Finds such parameters, before the first pass of a window.
+
+    That takes a walk of the graph, so later windows look only if an optimizer did come for them.
+    """
     before, looked, own.has_looked = own.unclaimed, own.has_looked, True
     if looked and not (before and before.was_claimed):
         return None
@@ -102,7 +102,7 @@ def borrow(own: Borrowed, window: Window, scale: GradientScale, topology: Topolo
 
 def borrow_in_backward(own: Borrowed, scale: GradientScale) -> None:
     """Puts `scale` in the units of the running pass, if that is another optimizer's."""
-    for each in list(reach.running):
+    for each in reach.running[:]:
         if each.leads_to(own):
             each.passes.was_used_unweighted |= each.weight is None
             scale.weight, scale.loss_scale = each.weight, each.passes.loss_scale
@@ -120,11 +120,11 @@ def make_true(tensors: Collection[torch.Tensor], factor: Any) -> None:
         other.leave_out(done)
 
 
-def claim(tensors: Iterable[torch.Tensor]) -> None:
+def claim(tensors: Collection[torch.Tensor]) -> None:
     """A gw.Optimizer has declared a weight of its own for these gradients."""
-    claimed = set(tensors)
     for other in _alive(_everyone):
-        other.leave_out(claimed)
+        if other.weighted:
+            other.leave_out(set(tensors))
 
 
 def still_weighted(tensors: list[torch.Tensor], own: Borrowed) -> list[torch.Tensor]:
@@ -158,32 +158,34 @@ class Freezer:
         self._last_discard = 0
         listen_to_torch()
 
-    def discarded(self, names: dict[torch.Tensor, str]) -> None:
+    def discarded(self, frozen: list[Parameter]) -> None:
         """These frozen parameters have just lost their gradients."""
         since, self._last_discard = self._last_discard, next(clock)
         # Without a step, the loop means to discard the batch.
-        if not names or self._own.stepped <= since:
+        if not frozen or self._own.stepped <= since:
             return
         for other in besides(self._own):
             if other.stepped <= since:
-                lost = {t: (names[t], _version(t)) for t in other.tensors() if t in names}
-                if lost:
-                    other.discarded = lost
+                tensors = other.tensors()
+                held = set(tensors)
+                if name := next((p.name for p in frozen if p.tensor in held), None):
+                    other.discarded = name, GradSnapshot([tensor.grad for tensor in tensors])
                     other.on_involved()
 
 
 def _check_step(own: Borrowed) -> None:
     """What comes before the step of any optimizer."""
     own.thread = threading.get_ident()
-    if discarded := own.discarded:
-        own.discarded = {}
-        if all(_version(tensor) == version for tensor, (_, version) in discarded.items()):
+    if own.discarded is not None:
+        (name, snapshot), own.discarded = own.discarded, None
+        # If a backward pass has reached it since, it steps on that one, as in a GAN.
+        if snapshot.all_same([tensor.grad for tensor in own.tensors()]):
             raise RecipeError(
-                f"{next(iter(discarded.values()))[0]} is frozen in a gw.Optimizer, whose "
-                "zero_grad() has discarded its gradient before this optimizer could use it. Call "
-                "step() on both before zero_grad() on either, or give the first only what it trains"
+                f"{name} is frozen in a gw.Optimizer, whose zero_grad() has discarded its gradient "
+                "before this optimizer could use it. Call step() on both before zero_grad() on "
+                "either, or give the first only what it trains"
             )
-    for each in list(reach.running):
+    for each in reach.running[:]:
         if each.changed(own):
             if not each.is_plain:
                 raise RecipeError(RUNNING)
@@ -226,6 +228,7 @@ def _before_torch_step(optimizer: Any) -> None:
                     "window is open. Call unscale() on the gw.Optimizer before either steps"
                 )
             _hand_over(own, tensors)
+    # Its gradients are final now, and those of a gw.Optimizer inside are that one's to follow.
     own.restart()
     own.end_step()
 
@@ -259,10 +262,6 @@ def _is_finite(gradient: torch.Tensor) -> bool:
     values = gradient._values() if gradient.is_sparse else gradient.detach()
     total = values.sum(dtype=torch.promote_types(values.dtype, torch.float32))
     return bool(dtensor.whole(total).isfinite())
-
-
-def _version(tensor: torch.Tensor) -> int | None:
-    return None if tensor.grad is None else tensor.grad._version
 
 
 def _note(known: dict[int, Any], thing: Any) -> None:

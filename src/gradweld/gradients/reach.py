@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import operator
 import threading
-import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -24,8 +23,6 @@ _grad = operator.attrgetter("grad")
 
 # The passes that are running, in any thread.
 running: list[Pass] = []
-# The optimizers whose gradients a pass has read in full.
-_known: weakref.WeakSet[Borrowed] = weakref.WeakSet()
 
 
 class _Before(NamedTuple):
@@ -81,17 +78,17 @@ class Pass:
         if (before := self._before.get(other)) is None:
             return []
         now = list(map(_grad, before.tensors))
-        if all(map(operator.is_, now, before.gradients)) and _versions(now) == before.versions:
-            return []
+        if all(map(operator.is_, now, before.gradients)):
+            if not before.versions or _versions(now) == before.versions:
+                return []
         if not self.leads_to(other):
             return []
-        versions = iter(before.versions)
-        old = [(g, None if g is None else next(versions)) for g in before.gradients]
-        return [
-            i
-            for i, (new, (gradient, version)) in enumerate(zip(now, old, strict=True))
-            if new is not None and (new is not gradient or _versions([new]) != [version])
-        ]
+        old = [i for i, gradient in enumerate(before.gradients) if gradient is not None]
+        versions = zip(old, before.versions, _versions(before.gradients), strict=True)
+        same = {
+            i for i, was, version in versions if was == version and now[i] is before.gradients[i]
+        }
+        return [i for i, gradient in enumerate(now) if gradient is not None and i not in same]
 
     def leads_to(self, other: Borrowed) -> bool:
         """Whether this pass, and no other, is what changes the optimizer's gradients now.
@@ -129,8 +126,8 @@ class Pass:
             weighted = set(other.weighted)
             own = [t.grad for t in tensors if t not in weighted] if weighted else gradients
             # Of an optimizer that no pass has reached, a sample must do after the first time.
-            leftover = nonzero_later(own, in_full=other.lender is not None or other not in _known)
-            _known.add(other)
+            leftover = nonzero_later(own, in_full=other.lender is not None or not other.was_read)
+            other.was_read = True
         other.receiving += is_receiving
         return _Before(tensors, gradients, versions, leftover, is_receiving)
 

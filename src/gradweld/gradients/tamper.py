@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from gradweld.tensors import dtensor
@@ -75,9 +75,12 @@ class GradSnapshot:
         marks = zip(self._references, self._versions, gradients, strict=True)
         if len({bool(ref and ref() is g and g._version == v) for ref, v, g in marks}) > 1:  # type: ignore[union-attr]
             return False
-        old, new = np.frombuffer(self._sample), np.frombuffer(_sample(sampled))
-        slack = 2 * torch.finfo(sampled.dtype).eps
-        return len(old) == len(new) and np.allclose(new, old * factor, rtol=slack, atol=0)
+        if len(sample := _sample(sampled)) != len(self._sample):
+            return False
+        old, new = (
+            torch.frombuffer(bytearray(b), dtype=sampled.dtype) for b in (self._sample, sample)
+        )
+        return torch.allclose(new, old * factor, rtol=2 * torch.finfo(new.dtype).eps, atol=0)
 
     def still_there(self, gradients: Gradients) -> list[int]:
         """The parameters whose gradient is still the same tensor, changed or not."""
@@ -101,14 +104,19 @@ def is_clear(gradient: torch.Tensor | None) -> bool:
     return not (local.coalesce().values() if local.is_sparse else local).any()
 
 
+def all_clear(gradients: Gradients) -> bool:
+    return all(map(is_clear, [gradient for gradient in gradients if gradient is not None]))
+
+
 def nonzero_later(gradients: Gradients, in_full: bool) -> list[Any]:
     """Values of which one is true if a gradient is not all 0. They wait for no device until read.
 
     Without `in_full`, it looks only at the start of the last gradient.
     """
-    present = [gradient for gradient in gradients if gradient is not None]
     parts = []
-    for gradient in reversed(present):
+    for gradient in (gradient for gradient in reversed(gradients) if gradient is not None):
+        if not in_full and (sample := _sample(gradient)):
+            return [any(sample)]
         local = dtensor.local(gradient).detach()
         if is_freed(local) or not (local.is_sparse or local.layout is torch.strided):
             return [True]
@@ -122,12 +130,16 @@ def nonzero_later(gradients: Gradients, in_full: bool) -> list[Any]:
 
 
 def _sample(gradient: torch.Tensor | None) -> bytes:
+    """The bytes of its first values, if they can be had without waiting for a device."""
     local = None if gradient is None else dtensor.local(gradient)
-    # Reading from another device would wait for it.
-    if local is None or not local.is_cpu or local.is_sparse or not local.is_contiguous():
+    if local is None or not local.is_cpu or local.layout is not torch.strided:
         return b""
-    if is_freed(local):
+    if not local.is_contiguous() or is_freed(local):
         return b""
-    # A copy, since numpy would pin the gradient's own storage for good.
-    wide = torch.complex128 if local.is_complex() else torch.float64
-    return local.detach().view(-1)[:_SAMPLE].to(wide, copy=True).numpy().tobytes()
+    if type(local) is not torch.Tensor:
+        # A subclass need not keep its values in its own storage.
+        local = torch.tensor(local.detach().view(-1)[:_SAMPLE].tolist(), dtype=local.dtype)
+    # From memory, since torch's own calls would take a tenth of a small model's backward pass.
+    address = local.data_ptr()
+    size = min(local.numel(), _SAMPLE) * local.itemsize
+    return ctypes.string_at(address, size) if address else b""

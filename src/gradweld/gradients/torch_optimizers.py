@@ -47,7 +47,7 @@ def listen(on_parameters: Callable[[Any, Any], None], on_step: Callable[[Any], N
 
 def involve(optimizer: Any) -> None:
     """Has the optimizer's steps reported under torch.compile too, at the cost of a graph break."""
-    hooks = vars(optimizer).get("_optimizer_step_pre_hooks")
+    hooks = getattr(optimizer, "_optimizer_step_pre_hooks", None)
     if hooks is not None and _before_step not in hooks.values():
         optimizer.register_step_pre_hook(_before_step)
 
@@ -112,9 +112,11 @@ def has_own_groups(optimizer: Any) -> bool:
 
 
 def tensors(optimizer: Any) -> list[torch.Tensor]:
-    return [
-        tensor for group in getattr(optimizer, "param_groups", ()) for tensor in group["params"]
-    ]
+    """None, and an optimizer that is only half built, have none."""
+    found: list[torch.Tensor] = []
+    for group in getattr(optimizer, "param_groups", ()):
+        found += group.get("params", ())
+    return found
 
 
 def left_to_inner(optimizer: Any) -> set[torch.Tensor]:

@@ -18,7 +18,7 @@ import torch
 from gradweld.errors import RecipeError
 from gradweld.gradients.hooks import TensorHooks
 from gradweld.gradients.passes import Passes, is_one
-from gradweld.gradients.tamper import Gradients, GradSnapshot, is_clear
+from gradweld.gradients.tamper import Gradients, GradSnapshot, all_clear, is_clear
 from gradweld.params.table import ParamTable
 
 _grad = operator.attrgetter("grad")
@@ -103,20 +103,20 @@ class Window:
         """Whether weighted gradients are waiting for a step."""
         gradients, snapshot = self.gradients(), self._snapshot
         if self.is_true:
-            return self.weight is not None and not all(map(is_clear, gradients))
+            return self.weight is not None and not all_clear(gradients)
         if (
             self._contents is not Contents.WEIGHTED
             or snapshot is None
             or all(g is None for g in gradients)
         ):
             return False
-        return snapshot.all_same(gradients) or not all(map(is_clear, gradients))
+        return snapshot.all_same(gradients) or not all_clear(gradients)
 
     def expect_backward(self, scale: float, weighted: bool) -> None:
         """Called before a backward pass that carries `scale`."""
         self._refuse_unseen_failure()
         if self.is_true:
-            if not all(map(is_clear, self.gradients())):
+            if not all_clear(self.gradients()):
                 raise RecipeError(_AFTER_UNSCALE)
             self._reset()
         gradients, snapshot = self.gradients(), self._snapshot
@@ -194,7 +194,8 @@ class Window:
 
         It gives their weight, and the loss scale if every backward pass went through it.
         """
-        self._refuse_unseen_failure()
+        if self._failed_unseen:
+            self._refuse_unseen_failure()
         if self._contents is None:
             return self.weight, None if self._missed_scale else self._scale
         if self._contents is Contents.WEIGHTED and self._snapshot is not None:
@@ -259,7 +260,7 @@ class Window:
             and snapshot.all_same(gradients)
         ):
             return
-        if all(map(is_clear, gradients)):
+        if all_clear(gradients):
             self._reset()
         elif snapshot is not None and self._contents is Contents.WEIGHTED:
             self._set_fault(_CHANGED, snapshot.first_changed(gradients))
@@ -291,11 +292,18 @@ class Window:
     def _on_backward(self, _: torch.Tensor) -> None:
         """The sampled gradient is about to be added to, so this is the last chance to check it."""
         snapshot = self._snapshot
-        if self._announced or self._seen or snapshot is None or self._contents is Contents.ZEROS:
+        if self._announced or snapshot is None or self._contents is Contents.ZEROS:
             return
         if snapshot.sampled is None or self.is_true:
             return
         gradients = self.gradients()
+        if self._seen:
+            # An earlier pass has changed them, and they may have been cleared since.
+            if all(
+                is_clear(gradients[i]) for i in (snapshot.sampled, *snapshot.still_there(gradients))
+            ):
+                self._reset()
+            return
         same = snapshot.same(gradients, snapshot.sampled)
         if not same and is_clear(gradients[snapshot.sampled]):
             # This backward pass may have reached others already, but what it has not must be clear.
@@ -319,7 +327,7 @@ class Window:
         """A gradient is being computed, which may or may not go into `.grad`."""
         if self.is_true and self._late_pass != (number := torch._C._current_graph_task_id()):
             self._late_pass = number
-            if all(map(is_clear, self.gradients())):
+            if all_clear(self.gradients()):
                 self._reset()
 
     def _after_late_pass(self, _: torch.Tensor) -> None:
@@ -338,7 +346,7 @@ class Window:
         self._fault = message.format(self._table.params[number].name)
 
     def _raise_fault(self) -> None:
-        if self._fault is not None and all(map(is_clear, self.gradients())):
+        if self._fault is not None and all_clear(self.gradients()):
             self._reset()
         if self._fault is not None:
             raise RecipeError(self._fault)
@@ -358,6 +366,7 @@ def scaled(loss: Any, factor: Any) -> torch.Tensor:
     """`loss * factor`, formed in at least fp32."""
     if not isinstance(loss, torch.Tensor):
         raise RecipeError(f"the loss must be a tensor; got {type(loss).__name__}")
-    wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
+    is_wide = loss.dtype is torch.float32 or loss.dtype is torch.float64
+    wide = loss if is_wide else loss.to(torch.promote_types(loss.dtype, torch.float32))
     product: torch.Tensor = wide * (factor.to(wide) if isinstance(factor, torch.Tensor) else factor)
     return product

@@ -51,11 +51,13 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             optimizer = _Prepared(Adapter(optimizer, "the optimizer given to prepare()"), self)
         return super().prepare_optimizer(optimizer, device_placement)
 
-    def backward(self, loss: Tensor, weight: float | Tensor = 1, summed: bool = False) -> None:
+    def backward(
+        self, loss: Tensor, weight: float | Tensor = 1, summed: bool = False, **options: Any
+    ) -> None:
         """As `gw.Optimizer.backward`: `loss` is the mean over `weight` items, or their sum."""
         adapter = self._adapter()
         adapter.join(self._wrapped)
-        adapter.optimizer.backward(loss, weight, summed)
+        adapter.optimizer.backward(loss, weight, summed, **options)
 
     def clip_grad_norm_(
         self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2
@@ -73,10 +75,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             self._adapter().clip_value(_listed(parameters), clip_value)
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
-        """Refused: the optimizer removes the loss scale inside its step."""
+        """Refused, since it may be called in the middle of a window. Use `optimizer.unscale()`."""
         raise RecipeError(
             "the optimizer unscales inside its step, and .grad is in its own units until then. "
-            "Read optimizer.report.grad_norm, or put the change of the gradient in the recipe"
+            "Call optimizer.unscale() once the window is complete, under `if sync_gradients`"
         )
 
     def log(self, values: dict[str, Any], *args: Any, **kwargs: Any) -> None:

@@ -51,11 +51,15 @@ class LightningModule(pl.LightningModule):
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         """Runs the optimizer's backward pass, with the weight given to `weighted`."""
-        if args or kwargs:
-            raise RecipeError("gradweld's backward pass takes the loss and no other argument")
+        if args or kwargs.keys() - {"retain_graph", "create_graph", "inputs"}:
+            raise RecipeError(
+                "gradweld's backward pass takes the loss, the keywords retain_graph, create_graph "
+                "and inputs, and no other argument"
+            )
         declared, self._declared = self._declared or (1, False), None
         # Lightning has divided by the size of a full window, whatever arrives in this one.
-        self._adapter().optimizer.backward(loss * self.trainer.accumulate_grad_batches, *declared)
+        loss = loss * self.trainer.accumulate_grad_batches
+        self._adapter().optimizer.backward(loss, *declared, **kwargs)
 
     def clip_gradients(
         self,
