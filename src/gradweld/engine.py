@@ -339,7 +339,7 @@ class Engine:
             self.window.end()
             self.borrowed.end_step()
             if self.hooks is not None:
-                self.hooks.take_back()
+                self.hooks.resume()
 
     def loss_scale(self) -> float:
         if self.table.settings.dynamic is not None:
