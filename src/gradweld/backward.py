@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 
 from gradweld.engine import Engine
@@ -16,7 +15,6 @@ from gradweld.gradients import collect, others, reach
 from gradweld.gradients.hooks import around_backward
 from gradweld.gradients.tamper import all_clear
 from gradweld.gradients.window import scaled
-from gradweld.program.commands import STAGE_SUMS
 from gradweld.scaling import GradientScale
 from gradweld.tensors.checks import is_freed
 
@@ -73,6 +71,11 @@ def add_weight(engine: Engine, weight: Any) -> None:
     engine.window.expects_weight = True
 
 
+def before_schedule(engine: Engine) -> None:
+    """Starts the window of a pipeline's last stage. Inside `watched`, that would lose the pass."""
+    _expect(engine, _loss_scale(engine), weighted=False)
+
+
 @contextmanager
 def watched(engine: Engine, scale: float) -> Iterator[None]:
     """Surrounds a host's passes, to learn whether they fail and which optimizers they reach."""
@@ -86,7 +89,7 @@ def watched(engine: Engine, scale: float) -> Iterator[None]:
 
 
 def unscale(engine: Engine) -> None:
-    table, window, topology = engine.table, engine.window, engine.table.topology
+    table, window = engine.table, engine.window
     if engine.hooks is not None:
         raise RecipeError(
             "update_in_backward=True leaves no gradient for unscale(). Turn that off, or put the "
@@ -94,19 +97,8 @@ def unscale(engine: Engine) -> None:
         )
     if window.is_true:
         return
-    status = None if topology.alone else engine.new_status()
-    try:
-        found = _checked_scale(engine)
-    except BaseException:
-        if status is not None:
-            status.withdraw()
-        raise
-    own_weight = found.weight
-    if status is not None:
-        status.must_match(b"unscale", b"unscale")
-        status.scale = found
-        status.tell_group(np.zeros(len(table.params)))
-        status.tell_stages(np.zeros(STAGE_SUMS))
+    found, own_weight = engine.true_scale(lambda: _checked_scale(engine))
+    topology = table.topology
     factor = found.factors(table.settings.average, topology.replicas or topology.group.size)[0]
     factor = factor if found.arrived else 1.0
     others.make_true(table.tensors, factor)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from gradweld.distributed.construction import before_ranks
 from gradweld.errors import RecipeError
 from gradweld.optimizer import Optimizer
 from gradweld.params.like_torch import FLAGS
@@ -19,8 +20,11 @@ class DropIn(Optimizer):
         rule = self._rule
         values = {key: value for key, value in given.items() if key in rule.arguments}
         flags = {key: given[key] for key in FLAGS if key in given}
-        _refuse_unsupported(flags)
-        Optimizer.__init__(self, given["params"], [rule(**values)], **given["options"])
+        options = given["options"]
+        with before_ranks(given["params"], options.get("group"), options.get("stages")):
+            _refuse_unsupported(flags)
+            recipe = [rule(**values)]
+        Optimizer.__init__(self, given["params"], recipe, **options)
         self.defaults |= flags
         for group in self.param_groups:
             group |= {key: value for key, value in flags.items() if key not in group}
@@ -29,7 +33,7 @@ class DropIn(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """As in torch, the dict becomes the group, and takes what it lacks from `defaults`."""
         if isinstance(param_group, dict) and param_group:
-            _refuse_unsupported(param_group)
+            self._engine.table.topology.together(lambda: _refuse_unsupported(param_group))
             (rule,) = self._engine.table.recipe.rules.values()
             for key, value in self.defaults.items():
                 spec = rule.definition.arguments.get(key)

@@ -162,6 +162,10 @@ class Adagrad(DropIn):
     ) -> None:
         self._start(locals())
 
+    def share_memory(self) -> None:
+        """Moves the sums to shared memory, for training in several processes at once."""
+        self._engine.share_memory()
+
 
 class Adadelta(DropIn):
     """`torch.optim.Adadelta`, as the recipe `[gw.adadelta(...)]`."""

@@ -18,9 +18,7 @@ from gradweld.checkpoint import legacy, pickling
 from gradweld.checkpoint.format import Saved
 from gradweld.checkpoint.load import Loaded, load
 from gradweld.checkpoint.save import save
-from gradweld.distributed import pipeline
-from gradweld.distributed.topology import Topology
-from gradweld.distributed.wrappers import Wrappers
+from gradweld.distributed import construction, pipeline
 from gradweld.engine import Engine
 from gradweld.errors import RecipeError
 from gradweld.gradients import others
@@ -98,12 +96,8 @@ class Optimizer(torch.optim.Optimizer):
         backend: Literal["auto", "llvm", "triton", "torch"] = "auto",
     ) -> None:
         module = model if isinstance(model, torch.nn.Module) else None
-        Wrappers.find(module).reshard()
-        sources = parameters.collect(model)
-        tensors = [parameter.tensor for source in sources for parameter in source.parameters]
-        topology = Topology.find(module, tensors, group, stages)
-
-        def declared() -> tuple[ParamTable, list[tuple[str, ...]]]:
+        sources, topology = construction.begin(model, group, stages)
+        with topology.all_or_none():
             settings = Settings(
                 average,
                 loss_scale,
@@ -118,18 +112,16 @@ class Optimizer(torch.optim.Optimizer):
             if not average:
                 topology.check_replicas()
             table = ParamTable(Recipe(recipe), settings, module, topology, self._rule is not None)
-            return table, checked_ties(tied, topology)
-
-        table, ties = topology.together(declared)
-        self._engine = Engine(table)
-        state = table.state
-        super().__init__([_NO_GROUP], {})
-        # torch's constructor has set a plain `state`, and kept no reference to it.
-        table.state, table.state_is_shared = state, False
-        with self._engine.relisting():
-            adding.add(table, sources, ties)
-        for position, rule in reversed(table.recipe.rules.items()):
-            self.defaults |= Group(position, rule.definition, rule.arguments).initial()
+            ties = checked_ties(tied, topology)
+            self._engine = Engine(table)
+            state = table.state
+            super().__init__([_NO_GROUP], {})
+            # torch's constructor has set a plain `state`, and kept no reference to it.
+            table.state, table.state_is_shared = state, False
+            with self._engine.relisting():
+                adding.add(table, sources, ties)
+            for position, rule in reversed(table.recipe.rules.items()):
+                self.defaults |= Group(position, rule.definition, rule.arguments).initial()
 
     # Both live in the engine, so that a trainer's wrapper of this object cannot fork them.
 
@@ -193,7 +185,7 @@ class Optimizer(torch.optim.Optimizer):
         mean over all the items of the window, however they were split. The last three arguments
         are those of `Tensor.backward`.
         """
-        self._engine.table.topology.check_known("a weight")
+        self._engine.peers.require("a weight")
         if inputs is not None and not isinstance(inputs, torch.Tensor | Mapping):
             inputs = tuple(inputs)
         options = {"retain_graph": retain_graph, "create_graph": create_graph, "inputs": inputs}
@@ -205,7 +197,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def add_weight(self, weight: float | torch.Tensor) -> None:
         """Declares that the backward pass just made was of a loss summed over `weight` items."""
-        self._engine.table.topology.check_known("a weight")
+        self._engine.peers.require("a weight")
         backward.add_weight(self._engine, checked_weight(weight))
 
     def unscale(self) -> None:
@@ -221,8 +213,10 @@ class Optimizer(torch.optim.Optimizer):
 
         DDP and FSDP2 then keep its gradients local. In a single process it does nothing.
         """
+        self._engine.peers.find()
         table = self._engine.table
-        if table.model is None and not (table.topology.known and table.topology.group.size == 1):
+        is_single = table.topology.known and table.topology.group.size == 1
+        if table.model is None and not (is_single or table.topology.wrappers.ddp):
             raise RecipeError(
                 "no_sync() needs the wrapped model. Give the optimizer the model itself"
             )
@@ -243,6 +237,8 @@ class Optimizer(torch.optim.Optimizer):
         topology.check_known("a weight")
         items = checked_weight(weight) if last else None
         scale = functools.partial(backward.scale, self._engine, watch=False)
+        if last:
+            backward.before_schedule(self._engine)
         watched = backward.watched(self._engine, self._engine.loss_scale())
         with watched, pipeline.summing(schedule, scale):
             output = schedule.step(*args, **kwargs)
@@ -286,7 +282,10 @@ class Optimizer(torch.optim.Optimizer):
                 or _global_optimizer_post_hooks
                 or torch._C._autograd._profiler_enabled()
             )
-            return (wrapped if watched else func)(self, *args, **kwargs)
+            call = wrapped if watched else func
+            if self._engine.table.topology.alone:
+                return call(self, *args, **kwargs)
+            return _eagerly(self._engine.peers.around_step)(call, self, args, kwargs)
 
         return step
 
@@ -303,10 +302,11 @@ class Optimizer(torch.optim.Optimizer):
 
         A group of parameters that the recipe has frozen unfreezes them.
         """
-        if not isinstance(param_group, Mapping):
-            raise RecipeError(f"a parameter group is a dict; got {type(param_group).__name__}")
         if param_group is not _NO_GROUP:
             with self._adding("add_param_group()") as table:
+                if not isinstance(param_group, Mapping):
+                    kind = type(param_group).__name__
+                    raise RecipeError(f"a parameter group is a dict; got {kind}")
                 (source,) = parameters.collect([param_group], len(table.parameters))
                 adding.add_group(table, source)
 
@@ -321,12 +321,13 @@ class Optimizer(torch.optim.Optimizer):
 
     @contextmanager
     def _adding(self, action: str) -> Iterator[ParamTable]:
-        self._engine.refuse_if_swapped(action)
-        self._engine.refresh(advance=False)
-        if self._engine.table.topology.pipelined:
+        if (topology := self._engine.table.topology).pipelined:
             raise RecipeError("a pipeline's stages agree on their parameters once, at the start")
-        with self._engine.relisting():
-            yield self._engine.table
+        with topology.all_or_none():
+            self._engine.refuse_if_swapped(action)
+            self._engine.refresh(advance=False)
+            with self._engine.relisting():
+                yield self._engine.table
 
     def explain(self, *, program: bool = False) -> str:
         """Which parameters get which transforms, and what a step costs in passes and bytes.

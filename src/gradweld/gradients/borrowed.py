@@ -94,7 +94,9 @@ class Borrowed:
     @property
     def is_plain(self) -> bool:
         """Whether the gradients are those that `loss.backward()` would have left."""
-        return self.loss_scale == 1 and self._are_ones()
+        # Most stages of a pipeline never see the weight.
+        summed = self.source is not None and self.source.topology.pipelined
+        return self.loss_scale == 1 and self._are_ones() and not summed
 
     def restart(self) -> None:
         """The gradients were cleared or made final, so earlier passes no longer count."""
@@ -204,11 +206,13 @@ class Borrowed:
         """What makes the gradients true, or None if that would take a message to other ranks."""
         source, weight = self.source, self.weight
         assert source is not None
+        average = source.settings.average if self.average is None else self.average
         if not source.topology.alone and (weight is not None or source.topology.pipelined):
+            if not average:
+                return source.factor(None, self.loss_scale, average)
             weight = source.mean_weight
             if weight is None or self._earlier is not None or source in self._left_out:
                 return None
-        average = source.settings.average if self.average is None else self.average
         return source.factor(weight, self.loss_scale, average)
 
     def known_factor(self) -> Any:

@@ -138,7 +138,6 @@ class Hooks:
             if number in step.written or number in step.dropped:
                 raise RecipeError(f"{param.name} got a second gradient. {_SECOND_PASS}")
             if (gradient := param.tensor.grad) is not None:
-                self._table.check_tensors(number, number + 1)
                 conclude = partial(self._conclude, step)
                 self._run()(step.variant, [gradient], step.scale, conclude, first=number)
 

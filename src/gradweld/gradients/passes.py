@@ -67,6 +67,8 @@ def multiply(tensors: Iterable[torch.Tensor], factor: Any) -> None:
                 tensor.grad = gradient * _beside(factor, gradient)
         else:
             part = dtensor.local(gradient)
+            # Views of one of DDP's buckets share a version counter, so the rest would look edited.
+            part = part.data if part._is_view() else part
             parts[part.device, part.data_ptr() or id(part), part.numel()] = part
     if isinstance(factor, torch.Tensor):
         for part in parts.values():

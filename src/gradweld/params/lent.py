@@ -27,6 +27,9 @@ class Lent(list[tuple[TrainedParam, str, "weakref.ref[torch.Tensor]"]]):
         """Moves the optimizer off the memory that a state dict still holds."""
         for param, key, reference in self:
             own = param.state.get(key)
+            if type(own) is torch.Tensor and own.is_cpu and own.untyped_storage().is_shared():
+                # Other processes train on this very memory.
+                continue
             if own is not None and is_alias(reference(), own) and is_unused(param.state):
                 with torch.inference_mode(False):
                     param.state[key] = own.clone()
