@@ -13,7 +13,7 @@ from gradweld.errors import RecipeError
 from gradweld.execute import prepare
 from gradweld.execute.signals import uninterrupted
 from gradweld.scaling import GradientScale
-from gradweld.tensors import dtensor
+from gradweld.tensors import dtensor, pairs
 from gradweld.tensors.checks import is_freed
 
 
@@ -26,7 +26,7 @@ def averages(engine: Engine) -> dict[torch.Tensor, torch.Tensor]:
     views = table.traces.views()
     params = [param for param in table.params if views.programs[param.signature] and param.state]
     if engine.swapped:
-        return {param.tensor: param.local.detach().clone() for param in params}
+        return {param.tensor: dtensor.local(param.tensor).detach().clone() for param in params}
     table.require(params)
     program = prepare.program(table, table.params, views, "torch", alone=True)
     executor = prepare.executor(table, table.params, program)
@@ -34,7 +34,7 @@ def averages(engine: Engine) -> dict[torch.Tensor, torch.Tensor]:
     # The program only exports, so there is nothing to write.
     executor.measure(GradientScale(None, 1.0, scaled=True, needs_weight=False), 1, None)
     found = ((table.tensors[number], part) for number, _, part in executor.buffers.exports)
-    return {tensor: part.to(tensor.dtype) for tensor, part in found}
+    return {tensor: pairs.like(tensor, part) for tensor, part in found}
 
 
 @contextmanager

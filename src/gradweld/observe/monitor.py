@@ -16,6 +16,7 @@ from gradweld.params.param import TrainedParam
 from gradweld.params.table import ParamTable
 from gradweld.recipe.transform import Arguments
 from gradweld.tensors import dtensor
+from gradweld.tensors.pairs import read_as_pairs
 from gradweld.trace.frame import Variant
 
 # A run of any length keeps between half this many steps and all of them, evenly spaced.
@@ -118,7 +119,7 @@ class Monitor:
 
 @np.errstate(all="ignore")
 def _histogram(tensor: torch.Tensor, scale: float) -> tuple[np.ndarray, np.ndarray]:
-    values = tensor.detach().flatten().cpu().double().numpy() * scale
+    values = read_as_pairs(tensor).detach().flatten().cpu().double().numpy() * scale
     values = values[np.isfinite(values)]
     low, high = (values.min(), values.max()) if values.size else (0.0, 0.0)
     # numpy refuses a range that is too narrow for its bins to differ.

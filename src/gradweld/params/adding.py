@@ -188,10 +188,10 @@ def check(table: ParamTable, groups: Sequence[Group]) -> None:
     params = [param for group in groups for param in group.params if param.tensor.requires_grad]
     if table.like_torch:
         params = [param for param in params if not torch.nn.parameter.is_lazy(param.tensor)]
-    weights = dtensor.locals_of([param.tensor for param in params])
+    weights = [param.local for param in params]
     for param, weight in zip(params, weights, strict=True):
         checks.check_trainable(weight, param.name)
-        if weight is not param.tensor:
+        if weight is not param.tensor and dtensor.is_distributed(param.tensor):
             dtensor.shard_of(param.tensor, param.name)
         if not (param.tensor.is_leaf or param.tensor.retains_grad):
             raise RecipeError(f"{param.name} is not a leaf tensor, so it gets no gradient")

@@ -13,6 +13,7 @@ from gradweld.errors import RecipeError
 from gradweld.ir.program import WEIGHT
 from gradweld.params.param import GradientFormat, TrainedParam
 from gradweld.tensors import checks, dtensor, layout, overlap
+from gradweld.tensors.pairs import as_pairs
 from gradweld.tensors.sparse import dense
 from gradweld.tensors.watch import watch
 
@@ -39,6 +40,11 @@ class TensorTable:
         self.tensors = dtensor.locals_of(tensors)
         weights = (self.starts[param.number] for param in params if param.format is not None)
         self._sharded = {i: tensors[i] for i in weights if tensors[i] is not self.tensors[i]}
+        self._complex: dict[int, torch.Tensor] = {}
+        for param in (param for param in params if param.format and param.format.is_complex):
+            places = range(self.starts[param.number], self.starts[param.number + 1])
+            self._complex |= {place: tensors[place] for place in places}
+        self._view_pairs()
         # Asking for a pointer also gives a copy-on-write tensor memory of its own.
         self.pointers = np.array(list(map(torch.Tensor.data_ptr, self.tensors)), np.int64)
         ndim = max(map(torch.Tensor.dim, self.tensors), default=0)
@@ -54,7 +60,14 @@ class TensorTable:
             parts = dtensor.locals_of(list(self._sharded.values()))
             for place, part in zip(self._sharded, parts, strict=True):
                 self.tensors[place] = part
+        if self._complex:
+            self._view_pairs()
         return not self._watch.compare(self.tensors, 0, self.starts[first], self.starts[stop])
+
+    def _view_pairs(self) -> None:
+        for place, tensor in self._complex.items():
+            # A view of memory that was freed cannot be made. The tensor itself shows as changed.
+            self.tensors[place] = tensor if checks.is_freed(tensor) else as_pairs(tensor)
 
     def refuse_overlap(self) -> overlap.Written:
         """Raises if any two tensors share memory. It gives their address ranges."""

@@ -17,6 +17,7 @@ from gradweld.recipe.chain import Signature
 from gradweld.recipe.parameters import Parameter
 from gradweld.tensors import dtensor, layout
 from gradweld.tensors.layout import Strides
+from gradweld.tensors.pairs import as_pairs
 
 
 class StateSpec(NamedTuple):
@@ -45,6 +46,8 @@ class ParamFormat:
     strides: Strides
     is_dense: bool
     is_distributed: bool
+    # Kernels see it, and its state, as pairs of real numbers.
+    is_complex: bool
     specs: dict[str, StateSpec]
 
     @cached_property
@@ -100,7 +103,15 @@ class TrainedParam:
 
     @property
     def local(self) -> torch.Tensor:
-        return dtensor.local(self.source.tensor)
+        """This rank's part of the weight, as kernels see it."""
+        tensor = self.source.tensor
+        return as_pairs(tensor) if tensor.dtype.is_complex else dtensor.local(tensor)
+
+    @property
+    def ndim(self) -> int:
+        """That of `local`."""
+        tensor = self.source.tensor
+        return tensor.ndim + tensor.dtype.is_complex
 
     @property
     def placement(self) -> Placement:

@@ -24,7 +24,7 @@ class Placement(NamedTuple):
 
     @classmethod
     def of(cls, tensor: torch.Tensor, name: str, counted: bool = True) -> Placement:
-        shape = tuple(tensor.shape)
+        shape = tuple(tensor.shape) + (2,) * tensor.is_complex()
         if dtensor.is_distributed(tensor):
             return cls(shape, *dtensor.shard_of(tensor, name), counted)
         return cls(shape, (0,) * len(shape), shape, 1, counted)

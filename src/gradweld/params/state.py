@@ -21,6 +21,7 @@ from gradweld.recipe.chain import Signature
 from gradweld.settings import Settings
 from gradweld.tensors import checks, dtensor, layout, sharing
 from gradweld.tensors.arena import Arena
+from gradweld.tensors.pairs import read_as_pairs
 
 # Copies that are left for later: (target, tensor or number).
 Writes = list[tuple[torch.Tensor, Any]]
@@ -80,7 +81,8 @@ class StateStore:
                 placement,
                 strides,
                 dense,
-                local is not weight,
+                dtensor.is_distributed(weight),
+                weight.is_complex(),
                 specs,
             )
             self._formats[key] = found
@@ -102,7 +104,7 @@ class StateStore:
                     self.shared[key, param.number] = held[key]
                 elif key not in held or not self._is_counter(key, param.number, held[key]):
                     new[key] = self._counter(key, param.number, count_in(held, key, param))
-            elif not held:
+            elif not (held or format.is_complex):
                 new[key] = self._zeros(param, format, spec)
             elif key not in new:
                 new |= self.fitted(param, format, key, held)
@@ -131,6 +133,14 @@ class StateStore:
         """
         spec, weight, scale_key = format.specs[key], param.tensor, codecs.scale_key(key)
         value, scales = source.get(key, 0.0), source.get(scale_key, 0.0)
+        if format.is_complex:
+            if isinstance(value, torch.Tensor) and not value.is_complex():
+                raise RecipeError(f"{param.name} is complex, but its {key} is not")
+            pairs = read_as_pairs(value)
+            _check(pairs, spec.placement.shape, key, param)
+            part = self._placed(param, format, spec, pairs, copy)
+            is_kept = part is pairs and not value.is_conj()
+            return {key: value if is_kept else torch.view_as_complex(part)}
         _check(value, spec.placement.shape, key, param)
         coded = getattr(value, "dtype", None) is torch.int8 and spec.extent is ELEMENT
         if coded:
@@ -231,8 +241,10 @@ def count_in(source: Mapping[str, Any], key: str, param: TrainedParam) -> float:
     if key not in source:
         return 0.0
     _check(value := source[key], (), key, param)
-    if not 0 <= float(value) < math.inf:
-        raise RecipeError(f"{key} of {param.name} is {float(value)}, and not 0 or more")
+    counts = key.endswith(("step", "calls"))
+    if not math.isfinite(value) or (counts and value < 0):
+        wanted = "0 or more" if counts else "a finite number"
+        raise RecipeError(f"{key} of {param.name} is {float(value)}, and not {wanted}")
     return float(value)
 
 

@@ -34,9 +34,9 @@ def specs(
     settings: Settings,
 ) -> dict[str, StateSpec]:
     """The transforms' states, the scales of int8 ones, and the state that exact rounding adds."""
-    full = real_type(weight.dtype)
+    full = real_type(weight.dtype.to_real())
     moments = settings.state_dtype or full
-    if any(state.storage == "cancels" for state in states):
+    if weight.is_complex() or any(state.storage == "cancels" for state in states):
         moments = full
     elif moments is torch.int8 and not _fits_blocks(weight, placement):
         moments = torch.bfloat16

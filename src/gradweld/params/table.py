@@ -34,6 +34,7 @@ from gradweld.recipe.resolve import Recipe
 from gradweld.recipe.transform import Arguments
 from gradweld.settings import Settings
 from gradweld.tensors import dtensor, sparse
+from gradweld.tensors.pairs import as_pairs, read_as_pairs
 
 # The keys of a group that belong to gradweld.
 PROGRESS, RULE = "gradweld", "gradweld_rule"
@@ -74,7 +75,7 @@ class ParamTable:
         self.groups: list[Group] = []
         self.params: list[TrainedParam] = []
         self.tensors: list[torch.Tensor] = []
-        self.sharded = False
+        self.sharded = self._has_complex = False
         # All that were given, in that order, and those of them that are not trained.
         self.parameters: list[Parameter] = []
         self.frozen: list[Parameter] = []
@@ -142,6 +143,8 @@ class ParamTable:
 
         It gives them as kernels read them, and leaves their pointers in `cache.tensors`.
         """
+        if self._has_complex:
+            gradients = list(map(read_as_pairs, gradients))
         stop, tensors = first + len(gradients), self.cache.tensors or self._conform(needed=())
         if not tensors.gradients.compare(gradients, first, first, stop):
             return gradients
@@ -207,7 +210,7 @@ class ParamTable:
             }
             for param in group.params:
                 ndim, owners, partnered = (
-                    param.tensor.ndim,
+                    param.ndim,
                     param.source.owners,
                     bool(param.partner),
                 )
@@ -217,7 +220,12 @@ class ParamTable:
                     known[key] = examples.setdefault(signature, (signature, param.name))[0]
                 signatures.append(known[key])
         names = self.pipeline.signatures | dict(examples.values())
-        return Traces(self.recipe, self.settings, names, self.topology.alone), signatures
+        traces = Traces(self.recipe, self.settings, names, self.topology.alone)
+        params = (param for group in groups for param in group.params)
+        for param, signature in zip(params, signatures, strict=True):
+            if param.tensor.dtype.is_complex and param.tensor.requires_grad:
+                traces.check_complex(signature, param.name)
+        return traces, signatures
 
     def rebuild(self, traced: tuple[Traces, list[Signature]] | None = None) -> None:
         """Traces the programs, and gives each parameter the state that they need."""
@@ -226,6 +234,7 @@ class ParamTable:
         self.traces, signatures = traced or self.trace(self.groups, self._forms)
         self.store = StateStore(self.traces, self.settings, len(self.params))
         self.sharded = any(map(dtensor.is_distributed, self.tensors))
+        self._has_complex = any(tensor.dtype.is_complex for tensor in self.tensors)
         self.starts_late = self.like_torch and like_torch.starts_late(self.recipe, self._forms)
         keys = {state.key for states in self.traces.states.values() for state in states}
         keys |= {*map(codecs.scale_key, keys), *(key for key, _ in codecs.RESTS.values())}
@@ -258,7 +267,7 @@ class ParamTable:
         A parameter that fails is left out of steps. It raises only if it is `needed`, or if it has
         an accumulator, and so may be updated without a gradient.
         """
-        if self.like_torch and any(p.tensor.ndim != p.signature.ndim for p in self.params):
+        if self.like_torch and any(p.ndim != p.signature.ndim for p in self.params):
             self.rebuild()
         self.cache.clear()
         needed = set(needed)
@@ -318,7 +327,8 @@ class ParamTable:
         """torch makes state on the first step, and so in the shape that the weight has by then."""
         if like_torch.is_unused(param.state):
             for key, spec in self.store.format_of(param, param.signature).specs.items():
-                if getattr(param.state.get(key), "shape", None) not in (None, spec.placement.shape):
+                shape = getattr(as_pairs(param.state.get(key)), "shape", None)
+                if shape not in (None, spec.placement.shape):
                     for own in self.state_keys:
                         param.state.pop(own, None)
 

@@ -6,6 +6,8 @@ import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from gradweld.errors import RecipeError
+from gradweld.ir import node as ir
 from gradweld.ir.program import Program, State
 from gradweld.plan import guard
 from gradweld.plan.passes import Planner
@@ -49,6 +51,16 @@ class Traces:
         if variant not in self._variants:
             self._variants[variant] = self._trace(variant)
         return self._variants[variant]
+
+    def check_complex(self, signature: Signature, name: str) -> None:
+        """Refuses what would take the pairs of a complex tensor for one more dimension."""
+        nodes = ir.walk(root for p in self.of(Variant()).programs[signature] for root in p.roots)
+        masked = any(state.storage == "mask" for state in self.states[signature])
+        if masked or any(node.extent or node.op == "call" for node in nodes):
+            raise RecipeError(
+                f"{name} is complex, but one of its transforms works on units, masks or whole "
+                "matrices. Leave it out of that transform with on="
+            )
 
     def views(self) -> Traced:
         """The programs that give the weights to evaluate with."""

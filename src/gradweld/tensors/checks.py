@@ -95,5 +95,8 @@ def _untrainable_dtype(tensor: torch.Tensor) -> str | None:
     if tensor.dtype in _DTYPES:
         return None
     if tensor.is_complex():
-        return "is complex. Keep it real, and use torch.view_as_complex in the forward pass"
+        return (
+            "is complex, and is sharded or a lazy conjugate. Keep it real, and use "
+            "torch.view_as_complex in the forward pass"
+        )
     return f"has dtype {tensor.dtype}, not one of {', '.join(map(str, _DTYPES))}. Freeze it"
