@@ -52,6 +52,16 @@ class Borrowed:
     loss_scale: float
     # A step has used them, and left them in those units.
     is_used: bool
+    _fault: str | None
+    # One of these is true if a pass found an older gradient. They may be on a device.
+    _leftover: list[Any]
+    # The weight of the windows before `source`, and whether each of them had weight 1.
+    _earlier: Any
+    _were_ones: bool
+    # Parameters whose gradients were cleared while others' were not.
+    _dropped: set[torch.Tensor]
+    # The results of the last `autograd.grad`, which a loop may put in the gradients' place.
+    _computed: list[weakref.ref[torch.Tensor]]
 
     def __init__(self, tensors: Callable[[], Sequence[torch.Tensor]], average: bool | None) -> None:
         """`average` is the optimizer's own setting, or None if it is one of torch's."""
@@ -225,18 +235,9 @@ class Borrowed:
         return self.source.weight - self._left_out.get(self.source, 0.0)
 
     def _forget(self) -> None:
-        self.source = None
-        self._fault: str | None = None
-        # One of these is true if a pass found an older gradient. They may be on a device.
-        self._leftover: list[Any] = []
-        self.is_used = False
-        # The weight of the windows before `source`, and whether each of them had weight 1.
-        self._earlier: Any = None
-        self._were_ones = True
-        # Parameters whose gradients were cleared while others' were not.
-        self._dropped: set[torch.Tensor] = set()
-        # The results of the last `autograd.grad`, which a loop may put in their place.
-        self._computed: list[weakref.ref[torch.Tensor]] = []
+        self.source = self._fault = self._earlier = None
+        self.is_used, self._were_ones = False, True
+        self._leftover, self._dropped, self._computed = [], set(), []
         self.watch([], 1.0)
 
     def _before_gradient(self, gradient: torch.Tensor | None) -> None:
