@@ -94,10 +94,12 @@ def test_a_term_that_was_not_scaled_is_left_as_it_is(parts):
     parts.assert_like_twin()
 
 
-def test_each_may_scale_its_own_term():
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_each_may_scale_its_own_term(reentrant):
     parts = Parts(None, loss_scale=1024)
     parts.second = sgd("gradweld", parts.decoder, loss_scale=16)
-    losses = [error(part, rows(0)) for part in parts.model]
+    data = rows(0).requires_grad_()
+    losses = [checkpoint(error, part, data, use_reentrant=reentrant) for part in parts.model]
     (parts.first.scale(losses[0]) + parts.second.scale(losses[1])).backward()
     parts.step()
 
@@ -363,6 +365,14 @@ def test_dropping_some_gradients_is_no_edit(parts):
     parts.step()
 
     parts.assert_stepped_on(rows(0), edit=lambda twin: twin[1][2].zero_grad())
+
+
+def test_dropping_some_between_micro_batches_is_refused(parts):
+    parts.backward(rows(0))
+    parts.decoder[2].zero_grad()
+    parts.backward(rows(1))
+
+    parts.assert_refused(parts.second.step, "clear them all")
 
 
 @pytest.mark.parametrize("zeroed", [False, True])
