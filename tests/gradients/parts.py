@@ -5,11 +5,13 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import clip_grad_norm_
 
 import gradweld as gw
 from tests.models import assert_identical, assert_same_change, flat, randn
 
 RATE = 0.1
+SCALES = [None, 1024, gw.DynamicScale(growth_interval=1)]
 
 
 def layers(seed):
@@ -24,6 +26,10 @@ def rows(seed, count=8):
 
 def error(model, data):
     return (model(data) - data.sin()).square().mean()
+
+
+def clip(model):
+    assert clip_grad_norm_(model.parameters(), 0.01) > 0.01
 
 
 def sgd(kind, module, **options):
