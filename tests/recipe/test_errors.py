@@ -97,9 +97,9 @@ def test_a_bad_option_is_named(option, value):
         (lambda p: [{"params": [p]}, {"params": [p]}], "more than one"),
         (lambda p: {"a": p, "b": nn.Parameter(p.data[1:])}, "shares memory"),
         (lambda p: {"doubled": p * 2}, "doubled"),
-        (lambda p: {"phase": nn.Parameter(p.data.cfloat())}, r"phase.*complex"),
+        (lambda p: {"phase": nn.Parameter(p.data.cfloat().conj())}, r"phase.*complex"),
     ],
-    ids=["none", "bare tensor", "set", "in two groups", "overlapping", "not a leaf", "complex"],
+    ids=["none", "bare tensor", "set", "in two groups", "overlapping", "not a leaf", "conjugate"],
 )
 def test_parameters_that_cannot_be_trained_are_refused(given, message):
     parameters = given(nn.Parameter(torch.ones(4)))
