@@ -52,6 +52,16 @@ class Borrowed:
     loss_scale: float
     # A step has used them, and left them in those units.
     is_used: bool
+    _fault: str | None
+    # One of these is true if a pass found an older gradient. They may be on a device.
+    _leftover: list[Any]
+    # The weight of the windows before `source`, and whether each of them had weight 1.
+    _earlier: Any
+    _were_ones: bool
+    # Parameters whose gradients were cleared while others' were not.
+    _dropped: set[torch.Tensor]
+    # The results of the last `autograd.grad`, which a loop may put in the gradients' place.
+    _computed: list[weakref.ref[torch.Tensor]]
 
     def __init__(self, tensors: Callable[[], Sequence[torch.Tensor]], average: bool | None) -> None:
         """`average` is the optimizer's own setting, or None if it is one of torch's."""
@@ -63,12 +73,14 @@ class Borrowed:
         self.lender: object = None
         # That optimizer's passes that are running, and may be changing the gradients.
         self.receiving = 0
+        # A pass has read all its gradients, to see whether they are 0.
+        self.was_read = False
         # The last of autograd's passes that went through this optimizer's own `scale()`.
         self.own_pass: int | None = None
         # When it last stepped, and when it last stepped or lost its gradients, by `clock`.
         self.stepped = self.restarted = 0
-        # The name and version of each gradient that the optimizer that froze it has discarded.
-        self.discarded: dict[torch.Tensor, tuple[str, int | None]] = {}
+        # A parameter whose gradient an optimizer that froze it has discarded, and what was left.
+        self.discarded: tuple[str, GradSnapshot] | None = None
         # What its own first pass reached that had no optimizer, and whether it has made that pass.
         self.unclaimed: Any = None
         self.has_looked = False
@@ -92,7 +104,9 @@ class Borrowed:
     @property
     def is_plain(self) -> bool:
         """Whether the gradients are those that `loss.backward()` would have left."""
-        return self.loss_scale == 1 and self._are_ones()
+        # Most stages of a pipeline never see the weight.
+        summed = self.source is not None and self.source.topology.pipelined
+        return self.loss_scale == 1 and self._are_ones() and not summed
 
     def restart(self) -> None:
         """The gradients were cleared or made final, so earlier passes no longer count."""
@@ -101,11 +115,11 @@ class Borrowed:
             self._forget()
 
     def end_step(self) -> None:
+        self.stepped = self.restarted = next(clock)
         if self.weighted and not self.is_plain:
             self.is_used = True
-        else:
-            self.restart()
-        self.stepped = next(clock)
+        elif self.source is not None:
+            self._forget()
 
     def expect(self, passes: Passes) -> None:
         """A pass of this window is about to run, and may or may not reach the gradients."""
@@ -202,11 +216,13 @@ class Borrowed:
         """What makes the gradients true, or None if that would take a message to other ranks."""
         source, weight = self.source, self.weight
         assert source is not None
+        average = source.settings.average if self.average is None else self.average
         if not source.topology.alone and (weight is not None or source.topology.pipelined):
+            if not average:
+                return source.factor(None, self.loss_scale, average)
             weight = source.mean_weight
             if weight is None or self._earlier is not None or source in self._left_out:
                 return None
-        average = source.settings.average if self.average is None else self.average
         return source.factor(weight, self.loss_scale, average)
 
     def known_factor(self) -> Any:
@@ -223,18 +239,9 @@ class Borrowed:
         return self.source.weight - self._left_out.get(self.source, 0.0)
 
     def _forget(self) -> None:
-        self.source = None
-        self._fault: str | None = None
-        # One of these is true if a pass found an older gradient. They may be on a device.
-        self._leftover: list[Any] = []
-        self.is_used = False
-        # The weight of the windows before `source`, and whether each of them had weight 1.
-        self._earlier: Any = None
-        self._were_ones = True
-        # Parameters whose gradients were cleared while others' were not.
-        self._dropped: set[torch.Tensor] = set()
-        # The results of the last `autograd.grad`, which a loop may put in their place.
-        self._computed: list[weakref.ref[torch.Tensor]] = []
+        self.source = self._fault = self._earlier = None
+        self.is_used, self._were_ones = False, True
+        self._leftover, self._dropped, self._computed = [], set(), []
         self.watch([], 1.0)
 
     def _before_gradient(self, gradient: torch.Tensor | None) -> None:
