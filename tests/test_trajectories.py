@@ -31,7 +31,7 @@ def problem(tmp_path):
 
 
 def test_no_trajectory_is_missing():
-    assert len(PATHS) == 87
+    assert len(PATHS) == 103
 
 
 @pytest.mark.parametrize("path", PATHS, ids=lambda path: path.stem)

@@ -11,6 +11,7 @@ from gradweld.optimizer import Optimizer
 from gradweld.recipe.directives import freeze, override
 from gradweld.recipe.selectors import matrices, restored, select, vectors
 from gradweld.recipe.stages import constraint, gradient, rule
+from gradweld.recipe.state import State
 from gradweld.settings import DynamicScale
 from gradweld.trace.value import Value
 from gradweld.transforms.accumulate import accumulate
@@ -23,12 +24,17 @@ from gradweld.transforms.gradient import (
     centralize,
     clip_norm,
     clip_value,
+    gradient_ema,
     l2,
     scale_grad,
 )
-from gradweld.transforms.modern import lamb, lars, lion, schedule_free_adamw
+from gradweld.transforms.matrix.galore import galore
+from gradweld.transforms.matrix.muon import muon
+from gradweld.transforms.matrix.shampoo import shampoo
+from gradweld.transforms.matrix.soap import soap
+from gradweld.transforms.modern import ademamix, lamb, lars, lion, schedule_free_adamw
 from gradweld.transforms.monitor import monitor
-from gradweld.transforms.muon import muon
+from gradweld.transforms.prodigy import prodigy
 from gradweld.transforms.rules import (
     adadelta,
     adagrad,
@@ -44,6 +50,8 @@ from gradweld.transforms.rules import (
 )
 from gradweld.transforms.sparse import sparse
 from gradweld.transforms.sparse_adam import sparse_adam
+from gradweld.transforms.torch_optimizer import torch_optimizer
+from gradweld.transforms.view import view
 from gradweld.verification import Verification, verify
 
 __version__ = "0.1.0"
@@ -57,6 +65,7 @@ __all__ = [
     "Optimizer",
     "RecipeError",
     "Report",
+    "State",
     "Stats",
     "Value",
     "Verification",
@@ -68,6 +77,7 @@ __all__ = [
     "adamax",
     "adamw",
     "adaptive_clip",
+    "ademamix",
     "asgd",
     "centralize",
     "clamp",
@@ -79,7 +89,9 @@ __all__ = [
     "fast_weights",
     "freeze",
     "from_config",
+    "galore",
     "gradient",
+    "gradient_ema",
     "l2",
     "lamb",
     "lars",
@@ -93,6 +105,7 @@ __all__ = [
     "optim",
     "override",
     "plot",
+    "prodigy",
     "radam",
     "restored",
     "rmsprop",
@@ -103,9 +116,13 @@ __all__ = [
     "schedules",
     "select",
     "sgd",
+    "shampoo",
+    "soap",
     "sparse",
     "sparse_adam",
     "standardize",
+    "torch_optimizer",
     "vectors",
     "verify",
+    "view",
 ]

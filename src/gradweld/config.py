@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+import torch
+
 import gradweld
 from gradweld import compat, schedules
 from gradweld.errors import RecipeError
@@ -18,6 +20,7 @@ from gradweld.recipe.directives import freeze, override
 from gradweld.recipe.resolve import Entry
 from gradweld.recipe.selectors import ByClassName, Selector, matrices, select, vectors
 from gradweld.recipe.transform import Definition, Stage, Transform, blamed
+from gradweld.transforms.torch_optimizer import torch_optimizer
 
 _SCHEDULES = {name: getattr(schedules, name) for name in schedules.__all__ if name.islower()}
 _SCHEDULE_COUNTS = ("warmup", "total", "decay", "every", "at", "per_epoch")
@@ -32,7 +35,7 @@ _PREFIX = re.compile(r"^((gw|gradweld|compat|schedules)\.)+")
 
 
 def from_config(
-    config: Any, *, transforms: Mapping[str, Callable[..., Transform]] | None = None
+    config: Any, *, transforms: Mapping[str, Callable[..., Any]] | None = None
 ) -> list[Entry]:
     """Builds a recipe from what a YAML, JSON or TOML loader returns, or from OmegaConf's nodes.
 
@@ -40,17 +43,17 @@ def from_config(
 
     `transforms` adds your own by name. docs/config.md has the forms of schedules and selectors.
     """
-    known = {
+    known: dict[str, Any] = {
         name: found
         for module in (gradweld, compat)
         for name in module.__all__
         if isinstance(found := getattr(module, name), Definition)
     }
     for name, own in (transforms or {}).items():
-        if not isinstance(own, Definition):
+        if not (isinstance(own, Definition) or _is_class(own)):
             raise RecipeError(
                 f"transforms[{name!r}] must be a function under @gw.rule, @gw.gradient or "
-                f"@gw.constraint, not yet called; got {own!r}"
+                f"@gw.constraint, not yet called, or a torch optimizer class; got {own!r}"
             )
         known.pop(_find(name, known) or name, None)
         known[name] = own
@@ -73,7 +76,8 @@ def _entries(data: Any, known: Mapping[str, Definition], where: str) -> Iterator
     elif isinstance(data, str):
         yield from _entries({data: None}, known, where)
     elif isinstance(data, dict):
-        names, previous = [*known, "freeze", "override"], None
+        own = [name for name, each in known.items() if isinstance(each, Definition)]
+        names, previous = [*own, "freeze", "override", "torch_optimizer"], None
         for key, given in data.items():
             if previous and not _find(key, names) and _find(key, _arguments(previous, known)):
                 raise RecipeError(
@@ -100,13 +104,17 @@ def _arguments(name: str, known: Mapping[str, Definition]) -> dict[str, Argument
     on = {"on": Argument("on")}
     if name == "freeze":
         return on | {"stop_gradient": Argument("stop_gradient", False)}
+    if name == "torch_optimizer":
+        return on | {"optimizer": Argument("optimizer"), "lr": Argument("lr")}
     if name == "override":
-        rules = (definition for definition in known.values() if definition.stage is Stage.RULE)
+        rules = (each for each in known.values() if getattr(each, "stage", None) is Stage.RULE)
         return on | {key: spec for rule in rules for key, spec in rule.arguments.items()}
     return known[name].arguments | on
 
 
 def _entry(name: str, given: Any, known: Mapping[str, Definition], where: str) -> Entry:
+    if name == "torch_optimizer":
+        return _torch_optimizer(given, known, where)
     arguments = _arguments(name, known)
     first = next(iter(arguments))
     if not isinstance(given, dict):
@@ -128,6 +136,29 @@ def _entry(name: str, given: Any, known: Mapping[str, Definition], where: str) -
         if "on" not in values:
             raise RecipeError('it needs a selector, as in freeze: "embed.*"')
         return freeze(**values)
+
+
+def _torch_optimizer(given: Any, known: Mapping[str, Any], where: str) -> Entry:
+    """Its class is one of `torch.optim`, or one that `transforms=` names."""
+    classes = {name: kind for name, kind in (vars(torch.optim) | known).items() if _is_class(kind)}
+    given = dict(given) if isinstance(given, dict) else {"optimizer": given}
+    if (key := next((key for key in given if _find(key, ["optimizer"])), None)) is None:
+        raise RecipeError(f"{where}: it needs a class, as in optimizer: NAdam")
+    kind = classes[_pick(str(given.pop(key)).removeprefix("torch.optim."), classes, "class", where)]
+    own = [*inspect.signature(kind).parameters][1:]
+    values: dict[str, Any] = {}
+    for key, value in given.items():
+        name = _find(key, [*own, "on", "lr_scale", "gather"]) or str(key)
+        place = f"{where}.{name}"
+        values[name] = (
+            _selector(value, place) if name == "on" else _value(value, Argument(name), place)
+        )
+    with blamed(where):
+        return torch_optimizer(kind, **values)
+
+
+def _is_class(thing: Any) -> bool:
+    return isinstance(thing, type) and issubclass(thing, torch.optim.Optimizer)
 
 
 def _value(data: Any, argument: Argument, where: str) -> Any:

@@ -224,7 +224,9 @@ def call(
     if dtype not in (None, torch.bfloat16, torch.float16):
         raise RecipeError(f"call's dtype is None, torch.bfloat16 or torch.float16; got {dtype}")
     view = current().matrices()
-    found = calls.call(function, arguments, view, results, batched=batched, otherwise=kept, dtype=dtype)
+    found = calls.call(
+        function, arguments, view, results, batched=batched, otherwise=kept, dtype=dtype
+    )
     return found[0] if results == 1 else tuple(found)
 
 

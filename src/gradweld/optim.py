@@ -11,12 +11,14 @@ from typing import Any
 from torch import Tensor
 
 from gradweld.drop_in import DropIn
+from gradweld.errors import RecipeError
 from gradweld.optimizer import Model
+from gradweld.recipe.parameters import Parameter
 from gradweld.recipe.stages import Rule
-from gradweld.recipe.transform import Definition
+from gradweld.recipe.transform import Arguments, Definition, refuse_complex
 from gradweld.transforms import rules
 from gradweld.transforms.adafactor import AdafactorAsInTorch, adafactor
-from gradweld.transforms.muon import MuonAsInTorch, muon
+from gradweld.transforms.matrix.muon import muon
 from gradweld.transforms.sparse_adam import sparse_adam
 
 __all__ = [
@@ -43,6 +45,16 @@ def _variant(kind: type[Rule], rule: Definition) -> Rule:
     """`rule` as a definition of another class."""
     defaults = {key: rule.arguments[key].default for key in ("lr", "weight_decay")}
     return kind(rule.function, rule.state, **defaults)
+
+
+class _OnlyMatrices(Rule):
+    def accept(self, arguments: Arguments, parameter: Parameter) -> None:
+        refuse_complex(parameter)
+        if parameter.tensor.ndim != 2:
+            raise RecipeError(
+                f"Muon takes only 2D parameters, and this one is {tuple(parameter.tensor.shape)}. "
+                "To train a whole model, write gw.Optimizer(model, [gw.muon(), gw.adamw()])"
+            )
 
 
 class SGD(DropIn):
@@ -340,9 +352,9 @@ class Adafactor(DropIn):
 
 
 class Muon(DropIn):
-    """`torch.optim.Muon`: `[gw.muon(...)]`, for parameters of two dimensions only."""
+    """`torch.optim.Muon`: `[gw.muon(...)]` with torch's products, for 2D parameters only."""
 
-    _rule = _variant(MuonAsInTorch, muon)
+    _rule = _variant(_OnlyMatrices, muon)
 
     def __init__(
         self,
@@ -357,4 +369,4 @@ class Muon(DropIn):
         adjust_lr_fn: str | None = None,
         **options: Any,
     ) -> None:
-        self._start(locals())
+        self._start(locals() | {"gram": False, "precision": "bfloat16"})

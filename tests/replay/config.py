@@ -46,6 +46,8 @@ class Translation:
     rates: list | None = None
     # Tensors whose record shows a bug of the original.
     ignored: tuple = ()
+    # The run was recorded in float64, and not in float32.
+    float64: bool = False
 
 
 def only(names, make, *args, **kwargs):

@@ -2,16 +2,17 @@
 
 import json
 import warnings
+from functools import partial
 from pathlib import Path
 
 import torch
 
 import gradweld as gw
-from tests.replay import graphcore, neon, staged
+from tests.replay import graphcore, modern, neon, staged
 from tests.replay.config import Config, Unsupported
 
 BACKENDS = ("torch", "llvm")
-TOLERANCE = 1e-5
+TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-10}
 
 _SYSTEMS = {
     "graphcore": graphcore.translate,
@@ -19,6 +20,7 @@ _SYSTEMS = {
     "neonfork": neon.translate,
     "optax": staged.optax,
     "tensorpack": staged.tensorpack,
+    **dict.fromkeys(modern.SYSTEMS, modern.translate),
 }
 
 
@@ -50,13 +52,15 @@ def translate(record):
 
 def replay(record, translation, backend):
     """Raises `Mismatch` at the first value that differs from the record."""
-    weights = {name: torch.nn.Parameter(_tensor(x)) for name, x in record["params"].items()}
+    dtype = torch.float64 if translation.float64 else torch.float32
+    tensor, compare = partial(torch.tensor, dtype=dtype), partial(_compare, TOLERANCE[dtype])
+    weights = {name: torch.nn.Parameter(tensor(x)) for name, x in record["params"].items()}
     opt = gw.Optimizer(weights, translation.recipe, backend=backend, **translation.options)
     keys = _recorded(record)
     for call, grads in enumerate(record["grads"]):
         where = f"{backend} back end, call {call + 1}"
         for name, weight in weights.items():
-            weight.grad = None if grads[name] is None else _tensor(grads[name])
+            weight.grad = None if grads[name] is None else tensor(grads[name])
         if translation.rates is not None:
             for group in opt.param_groups:
                 group["lr"] = translation.rates[call]
@@ -65,13 +69,16 @@ def replay(record, translation, backend):
             opt.step()
         if "learning_rates" in record:
             for group in opt.param_groups:
-                _compare(group["lr"], record["learning_rates"][call], f"{where}, learning_rates")
+                compare(group["lr"], record["learning_rates"][call], f"{where}, learning_rates")
         for key in keys:
             actual, wanted = _READERS[key](opt, weights), record[key][call]
+            if not isinstance(wanted, dict):
+                # One number for the whole rule, which the state of each parameter shows.
+                wanted = dict.fromkeys(weights, wanted)
             if actual.keys() != wanted.keys():
                 raise Mismatch(f"{where}, {key}: it has {list(wanted)}, not {list(actual)}")
             for name in (name for name in wanted if name not in translation.ignored):
-                _compare(actual[name], wanted[name], f"{where}, {key} of {name}")
+                compare(actual[name], wanted[name], f"{where}, {key} of {name}")
 
 
 def _averaged(opt, weights):
@@ -85,6 +92,7 @@ def _state(key):
 
 _READERS = {
     "expected": lambda opt, weights: weights,
+    "expected_d": _state("d"),
     "expected_ema": _averaged,
     "expected_eval": _averaged,
     "expected_mask": _state("mask"),
@@ -104,14 +112,10 @@ def _recorded(record):
     return keys
 
 
-def _tensor(values):
-    return torch.tensor(values, dtype=torch.float32)
-
-
-def _compare(actual, wanted, what):
+def _compare(tolerance, actual, wanted, what):
     actual = torch.as_tensor(actual).detach().double()
     wanted = torch.tensor(wanted, dtype=torch.float64)
     if actual.shape != wanted.shape:
         raise Mismatch(f"{what}: the shape is {tuple(actual.shape)}, not {tuple(wanted.shape)}")
-    if not torch.allclose(actual, wanted, rtol=TOLERANCE, atol=TOLERANCE):
+    if not torch.allclose(actual, wanted, rtol=tolerance, atol=tolerance):
         raise Mismatch(f"{what}: off by up to {(actual - wanted).abs().max():.3g}")

@@ -81,13 +81,6 @@ def _warmup_cosine(schedule):
     )
 
 
-@gw.gradient(state=["mean", "mass"])
-def _smooth(g, p, s, decay, debias=False):
-    # `s.step` would not do for the bias: before an `accumulate`, it misses the held calls.
-    s.mean, s.mass = gw.ops.lerp(g, s.mean, decay), gw.ops.lerp(1, s.mass, decay)
-    return s.mean / s.mass if debias else s.mean
-
-
 def _matches(regex, name):
     """As tensorpack matches: its end anchor reaches only the last branch of `a|b`."""
     return re.match(regex + "$", name) is not None
@@ -132,7 +125,7 @@ class _Stages:
             case "centralize":
                 return [gw.centralize()]
             case "ema":
-                return only(chosen, _smooth, stage("decay"), stage("debias", False))
+                return only(chosen, gw.gradient_ema, stage("decay"), stage("debias", False))
             case "drop":
                 return self._remove(chosen)
             case "filter_none":

@@ -349,7 +349,8 @@ def _had_loss_scale(saved: Progress, dynamic: DynamicScale) -> bool:
 def _moved(value: Any, weight: torch.Tensor) -> Any:
     """A copy of other code's state, with its tensors on the weight's device."""
     if isinstance(value, torch.Tensor):
-        return value.detach().to(weight.device, copy=True)
+        # torch keeps its counts of steps on the host.
+        return value.detach().to(weight.device if value.ndim else value.device, copy=True)
     if type(value) is dict:
         return {key: _moved(item, weight) for key, item in value.items()}
     if type(value) in (list, tuple):

@@ -71,7 +71,7 @@ def _rebuilt(saved: Any) -> Any:
 def _public_name(definition: Definition) -> str | Definition:
     """A built-in transform's name as users import it. A user's own has its name already."""
     built_in = definition.__module__.startswith("gradweld.transforms.")
-    return f"gradweld:{definition.__name__}" if built_in else definition
+    return f"gradweld:{definition.public_name or definition.__name__}" if built_in else definition
 
 
 def _interned(thing: Selector | Entry) -> Selector | Entry:

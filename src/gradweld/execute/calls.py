@@ -75,7 +75,11 @@ class Calls:
             self._keep(member, results)
 
     def _jobs(self, member: CallMember) -> list[_Job]:
-        buffers, view, shape = self._buffers, self._call.view, member.operands.format.placement.shape
+        buffers, view, shape = (
+            self._buffers,
+            self._call.view,
+            member.operands.format.placement.shape,
+        )
         pieces, tensors = views.pieces(view, shape), self._tensors(member)
         columns: list[Sequence[Any]] = []
         for kind, at, detail in member.sources:
@@ -125,7 +129,9 @@ class Calls:
         if (results := self._attempt(arguments, names)) is not None:
             return results
         given = arguments()
-        each = [self._rescued(_each(given, lambda x, i=i: x[i : i + 1]), n) for i, n in enumerate(names)]  # type: ignore[misc]
+        each = [
+            self._rescued(_each(given, lambda x, i=i: x[i : i + 1]), n) for i, n in enumerate(names)
+        ]  # type: ignore[misc]
         return _joined(list(zip(*each, strict=True)))
 
     def _rescued(self, given: list[Any], name: str) -> list[Any]:
@@ -221,7 +227,9 @@ class Calls:
             if format.placement.parts > 1 or not layout.lies_as(whole, format.strides):
                 whole = layout.copy_as(whole[format.placement.region], format.strides)
             buffers.put(place, whole)
-        buffers.tensors[member.place] = [{n: results[n] for n in member.kept} for results in by_piece]
+        buffers.tensors[member.place] = [
+            {n: results[n] for n in member.kept} for results in by_piece
+        ]
 
     def _run_jointly(self, members: Sequence[CallMember]) -> None:
         # The function keeps state of its own, so it must not run in a step that a device skips.
@@ -282,7 +290,9 @@ def _tensors_in(values: Any) -> Iterator[torch.Tensor]:
 
 
 def _converted(values: list[Any], dtype: torch.dtype) -> list[Any]:
-    converted = _each(values, lambda x: x.to(dtype if x.is_floating_point() else x.dtype, copy=True))
+    converted = _each(
+        values, lambda x: x.to(dtype if x.is_floating_point() else x.dtype, copy=True)
+    )
     return list(converted)
 
 

@@ -281,7 +281,9 @@ def _plain(array: Any) -> Any:
 
 
 def _sends_more(command: Command) -> bool:
-    if isinstance(command, Call | Export):
+    if isinstance(command, Call):
+        return any(member.operands.format.placement.parts > 1 for member in command.members)
+    if isinstance(command, Export):
         return any(member.format.placement.parts > 1 for member in command.members)
     return isinstance(command, Collective) and not command.first
 

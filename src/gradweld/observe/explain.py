@@ -203,8 +203,7 @@ def _describe(sweep: Pass) -> str:
     def names(numbers: Iterable[int]) -> str:
         streams = (sweep.streams[number] for number in numbers if number not in kernel.blocked)
         return ", ".join(
-            s.removeprefix("the ") if isinstance(s, str) else s.args[0].attr.name
-            for s in streams
+            s.removeprefix("the ") if isinstance(s, str) else s.args[0].attr.name for s in streams
         )
 
     parts = [f"reads {names(i.attr for i in kernel.code if i.op == 'load')}"]

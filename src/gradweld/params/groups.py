@@ -119,7 +119,9 @@ class Group(TransformValues):
     def visible(self, values: Arguments) -> dict[str, Any]:
         """The values that belong in a group: those that a checkpoint can hold."""
         known = self.definition.arguments
-        return {name: value for name, value in values.items() if known[name].belongs_in_group(value)}
+        return {
+            name: value for name, value in values.items() if known[name].belongs_in_group(value)
+        }
 
     def initial(self) -> dict[str, Any]:
         return self.visible({**self.declared, **self.written})

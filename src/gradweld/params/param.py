@@ -87,6 +87,8 @@ class TrainedParam:
     counted: bool = True
     # The dict in `optimizer.state`.
     state: dict[str, Any] = field(default_factory=dict)
+    # What a joint call keeps between steps, and no checkpoint holds.
+    scratch: dict[Any, Any] = field(default_factory=dict)
     signature: Signature = field(init=False)
     # None while it cannot take part in a step, as before it has any state.
     format: ParamFormat | None = None

@@ -51,8 +51,12 @@ Declared = Sequence[str | program.State] | Mapping[str, State | None]
 def declared(state: Declared, is_rule: bool) -> list[program.State]:
     if not isinstance(state, Mapping):
         storage: Any = "moment" if is_rule else "full"
-        return [s if isinstance(s, program.State) else program.State(s, storage=storage) for s in state]
-    return [_lowered(key, State() if each is None else each, is_rule) for key, each in state.items()]
+        return [
+            s if isinstance(s, program.State) else program.State(s, storage=storage) for s in state
+        ]
+    return [
+        _lowered(key, State() if each is None else each, is_rule) for key, each in state.items()
+    ]
 
 
 def bound(state: program.State, view: View, arguments: Mapping[str, Any]) -> program.State:

@@ -48,7 +48,9 @@ def call(
 
     given, kept = traced(arguments), traced(otherwise)
     if not all(isinstance(each, Argument) for each in kept):
-        raise RecipeError("otherwise= takes traced values, such as the state that a result replaces")
+        raise RecipeError(
+            "otherwise= takes traced values, such as the state that a result replaces"
+        )
     attr = Call(function, given, results, view, batched, kept, joint)
     node = ir.make("call", tuple(nodes), attr, "real", ELEMENT)
     kind: ir.Kind = "bool" if dtype is torch.bool else "real"
@@ -111,7 +113,9 @@ def _elementwise(op: str) -> Callable[..., torch.Tensor]:
         tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
         real = next((t.dtype for t in tensors if t.is_floating_point()), torch.float32)
         device = tensors[0].device
-        given = [a if torch.is_tensor(a) else torch.tensor(a, dtype=real, device=device) for a in args]
+        given = [
+            a if torch.is_tensor(a) else torch.tensor(a, dtype=real, device=device) for a in args
+        ]
         conditions = 1 if op == "where" else len(given) * (op in ("and", "or", "xor", "not"))
         given[:conditions] = [each != 0 for each in given[:conditions]]
         return meaning.on_tensors(op, given, real)

@@ -242,7 +242,9 @@ def current() -> Frame:
     try:
         return _current.get()
     except LookupError:
-        raise RecipeError("gw.ops reductions work only inside a transform, and so do its calls") from None
+        raise RecipeError(
+            "gw.ops reductions work only inside a transform, and so do its calls"
+        ) from None
 
 
 class _StateAccess:
@@ -325,7 +327,11 @@ class StateView:
 
     def _when(self, condition: Number) -> bool:
         """Lets an `if` depend on `s.step` and the arguments. Only one branch runs in a step."""
-        return self._frame.branch(truth(condition)) if isinstance(condition, Value) else bool(condition)
+        return (
+            self._frame.branch(truth(condition))
+            if isinstance(condition, Value)
+            else bool(condition)
+        )
 
     def _due(self, every: Number, start: Number = 1) -> bool:
         """True on the parameter's update number `start`, and on every `every`-th after it."""

@@ -3,9 +3,10 @@
 from typing import Literal
 
 from gradweld import ops
-from gradweld.recipe.arguments import Finite, Limit, NonNegative, Positive
+from gradweld.recipe.arguments import Finite, Fraction, Limit, NonNegative, Positive
 from gradweld.recipe.selectors import matrices
 from gradweld.recipe.stages import gradient
+from gradweld.recipe.state import State
 from gradweld.trace.frame import StateView
 from gradweld.trace.value import Value
 
@@ -64,3 +65,17 @@ def centralize(g: Value, p: Value, s: StateView, dim: int = 0) -> Value:
 def l2(g: Value, p: Value, s: StateView, coefficient: NonNegative) -> Value:
     """g <- g + coefficient * p: an L2 term of the loss, which later transforms see and clip."""
     return g + coefficient * p
+
+
+@gradient(state={"mean": State(), "mass": State(())})
+def gradient_ema(g: Value, p: Value, s: StateView, decay: Fraction, debias: bool = False) -> Value:
+    """Replaces the gradient by its moving average: e <- decay * e + (1 - decay) * g, from 0.
+
+    `debias=True` makes it a weighted mean of the gradients alone, so that the start has no share.
+    """
+    s.mean = ops.lerp(g, s.mean, decay)
+    if not debias:
+        return s.mean
+    # Not from `s.step`, which misses the calls that a later `accumulate` holds.
+    s.mass = ops.lerp(1, s.mass, decay)
+    return s.mean * ops.where(s.mass > 0, 1 / s.mass, 0)

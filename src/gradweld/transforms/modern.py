@@ -1,12 +1,12 @@
 """Rules that torch.optim lacks, and that need only elementwise ops and norms."""
 
+import math
 from typing import Annotated, Any
 
 from gradweld import ops
-from gradweld.ir.node import SCALAR
-from gradweld.ir.program import State
-from gradweld.recipe.arguments import Betas, NonNegative, Positive, Range
+from gradweld.recipe.arguments import Betas, Mark, NonNegative, Positive, Range
 from gradweld.recipe.stages import rule
+from gradweld.recipe.state import State
 from gradweld.trace.frame import StateView
 from gradweld.trace.value import Number, Value
 from gradweld.transforms.rules import adam_direction
@@ -73,7 +73,12 @@ def _trust(p: Value, update: Value, coefficient: Number, eps: Number) -> Value:
 
 
 @rule(
-    state=[State("z"), "exp_avg_sq", State("weight_sum", SCALAR), State("lr_max", SCALAR)],
+    state={
+        "z": State(narrow=False),
+        "exp_avg_sq": State(),
+        "weight_sum": State(()),
+        "lr_max": State(()),
+    },
     lr=2.5e-3,
 )
 def schedule_free_adamw(
@@ -105,3 +110,45 @@ def schedule_free_adamw(
 @schedule_free_adamw.evaluated_as
 def _(p: Value, s: StateView, betas: tuple[Value, Value], **_: Any) -> Value:
     return ops.where(s.weight_sum > 0, ops.lerp(p, s.z, 1 - 1 / betas[0]), p)
+
+
+@rule(
+    state={"exp_avg": State(), "exp_avg_slow": State(narrow=False), "exp_avg_sq": State()}, lr=1e-3
+)
+def ademamix(
+    g: Value,
+    p: Value,
+    s: StateView,
+    betas: Annotated[tuple[Number, ...], Range(0, 1, "[)"), Mark.ZERO_IS_OFF] = (
+        0.9,
+        0.999,
+        0.9999,
+    ),
+    alpha: NonNegative = 2.0,
+    eps: NonNegative = 1e-8,
+    *,
+    beta3_warmup: Annotated[int, Range(0, ends="[)")] = 0,
+    alpha_warmup: Annotated[int, Range(0, ends="[)")] = 0,
+) -> Value:
+    """AdEMAMix (Pagliardini et al., 2024): AdamW, with `alpha` times a slow momentum added.
+
+    `betas` are the decays of the fast momentum, the second moment and the slow momentum. Over their
+    warm-ups, in updates, `alpha` rises from 0 and the slow decay from the fast one. Keeps `exp_avg`
+    unless betas[0] is 0, `exp_avg_slow` and `exp_avg_sq`.
+    """
+    fast, second, slow = (0.0 if beta is None else beta for beta in betas)
+    if alpha_warmup:
+        alpha = alpha * ops.minimum(s.step / alpha_warmup, 1)
+    if beta3_warmup:
+        # It is the half-life that rises evenly.
+        lives = (math.log(0.5) / ops.log(beta + 1e-8) for beta in (fast, slow))
+        life = ops.lerp(*lives, s.step / beta3_warmup)  # type: ignore[call-arg]
+        slow = ops.where(s.step < beta3_warmup, 0.5 ** (1 / life), slow)
+    momentum = g
+    if betas[0] is not None:
+        s.exp_avg = ops.lerp(s.exp_avg, g, 1 - fast)
+        momentum = s.exp_avg * (1 / (1 - fast**s.step))
+    s.exp_avg_slow = ops.lerp(s.exp_avg_slow, g, 1 - slow)
+    s.exp_avg_sq = second * s.exp_avg_sq + (1 - second) * g * g
+    root = eps + ops.sqrt(s.exp_avg_sq) * ops.rsqrt(1 - second**s.step)
+    return (momentum + alpha * s.exp_avg_slow) / root

@@ -211,12 +211,7 @@ def adamax(
     return s.exp_avg / s.exp_inf * (1 / (1 - betas[0] ** s.step))
 
 
-class _NAdam(_EitherDecay):
-    def initial(self, arguments: Arguments, parameter: Parameter, seed: int) -> Arguments:
-        return {"mu_product": 1.0}
-
-
-@defines(_NAdam, State("mu_product", SCALAR), "exp_avg", "exp_avg_sq", lr=2e-3)
+@defines(_EitherDecay, State("mu_product", SCALAR, start=1.0), "exp_avg", "exp_avg_sq", lr=2e-3)
 def nadam(
     g: Value,
     p: Value,

@@ -1,0 +1,131 @@
+"""Muon and NorMuon: the momentum, orthogonalised."""
+
+import numbers
+from typing import Annotated, Any, Literal
+
+import torch
+
+from gradweld import ops
+from gradweld.errors import RecipeError
+from gradweld.recipe.arguments import Mark, NonNegative, Range
+from gradweld.recipe.selectors import matrices
+from gradweld.recipe.stages import rule
+from gradweld.recipe.state import State
+from gradweld.trace.frame import StateView
+from gradweld.trace.value import Number, Value
+from gradweld.transforms.matrix.polar import TABLES, Table, polar
+
+_ADDED = Mark.ADDED
+Scaling = Literal["original", "match_rms_adamw", "spectral_norm", "unit_rms", "none", None]
+Precision = Literal["auto", "bfloat16", "float16", "float32", "float64"]
+Coefficients = str | tuple[tuple[float, float, float], ...] | None
+
+
+@rule(
+    state={"momentum_buffer": State(), "row_mean_square": State(lambda m, n: (m, 1))},
+    on=matrices,
+    lr=1e-3,
+    weight_decay=0.1,
+)
+def muon(
+    g: Value,
+    p: Value,
+    s: StateView,
+    *,
+    momentum: NonNegative = 0.95,
+    nesterov: bool = True,
+    ns_coefficients: Annotated[tuple[Number, ...], Range()] = (3.4445, -4.7750, 2.0315),
+    eps: NonNegative = 1e-7,
+    ns_steps: Annotated[int, Range(0, 100, "[)")] = 5,
+    adjust_lr_fn: Scaling = None,
+    stacked: Literal[True, False, None] = None,
+    coefficients: Annotated[Coefficients, Mark.AS_GIVEN, _ADDED] = None,
+    safety: Annotated[Number | None, Range(0), _ADDED] = None,
+    summed: Annotated[bool, _ADDED] = False,
+    normuon: Annotated[Number | None, Range(0, 1, "[)"), _ADDED] = None,
+    normuon_eps: Annotated[NonNegative, _ADDED] = 1e-10,
+    gram: Annotated[Literal[True, False, None], _ADDED] = None,
+    precision: Annotated[Precision, _ADDED] = "auto",
+) -> Value:
+    """Muon (Jordan et al., 2024): steps along the orthogonalised momentum.
+
+    The arguments up to `adjust_lr_fn` are torch's. `coefficients` replaces `ns_coefficients` and
+    `ns_steps` by a table of (a, b, c), or by the name of one, such as "polar_express". `summed=True`
+    adds gradients to the momentum in place of averaging them. `normuon=0.95` evens out the rows by
+    a moving mean of their squares with that decay (NorMuon; Li et al., 2025). `gram` and `precision`
+    pin the form and the type of the products, which are otherwise the fastest.
+
+    A tensor of more than two dimensions is either flattened to (outputs, rest), as suits a
+    convolution, or is a stack of matrices such as experts (`stacked=True`). By default, three
+    dimensions are a stack unless a convolution module owns them. Keeps `momentum_buffer`.
+    """
+    if len(shape := ops.shape()) < 2:
+        raise RecipeError("it needs matrices. Write on=gw.matrices, and add a rule for the rest")
+    if summed:
+        s.momentum_buffer = momentum * s.momentum_buffer + g
+        update = g + momentum * s.momentum_buffer if nesterov else s.momentum_buffer
+    else:
+        s.momentum_buffer = _lerp(s.momentum_buffer, g, 1 - momentum)
+        update = _lerp(g, s.momentum_buffer, momentum) if nesterov else s.momentum_buffer
+
+    steps: Any = (ns_coefficients,) * ns_steps
+    if coefficients is not None:
+        steps, usual = _table(coefficients)
+        safety = usual if safety is None else safety
+    iteration = steps, safety, eps, gram, precision
+    held = torch.bfloat16 if precision in ("auto", "bfloat16") else None
+    if normuon is None:
+        direction = ops.call(polar, update, *iteration, batched=True, dtype=held)
+    else:
+        rows = s.row_mean_square, normuon, normuon_eps
+        direction, s.row_mean_square = ops.call(
+            _normuon, update, iteration, *rows, results=2, batched=True, dtype=held
+        )
+    return direction * _scale(adjust_lr_fn, *shape)  # type: ignore[no-any-return]
+
+
+def _lerp(start: Value, end: Value, weight: Number) -> Value:
+    """torch's lerp to the last bit, which the rounding to bf16 and the iteration would magnify.
+
+    torch rounds the weight to the tensors' type before it subtracts 1. A `where` on the elements
+    makes the kernel do the same, and not take that difference in fp64.
+    """
+    return ops.lerp(start, end, ops.where(end == 0, weight, weight))
+
+
+def _table(given: Any) -> Table:
+    if given in TABLES:
+        return TABLES[given]
+    steps = given if isinstance(given, tuple) else [()]
+    triples = all(isinstance(step, tuple) and len(step) == 3 for step in steps)
+    if not (triples and all(isinstance(x, numbers.Real) for step in steps for x in step)):
+        raise RecipeError(
+            f"coefficients must be one of {', '.join(map(repr, TABLES))}, or a list with an "
+            "(a, b, c) for each step"
+        )
+    return Table(given)
+
+
+def _scale(kind: Scaling, rows: Value, columns: Value) -> Number:
+    if kind in ("original", None):
+        return ops.sqrt(ops.maximum(1, rows / columns))
+    if kind == "spectral_norm":
+        return ops.sqrt(rows / columns)
+    if kind == "none":
+        return 1.0
+    return (0.2 if kind == "match_rms_adamw" else 1) * ops.sqrt(ops.maximum(rows, columns))
+
+
+def _normuon(
+    update: torch.Tensor, iteration: Any, mean_square: torch.Tensor, beta: float, eps: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row divided by its usual size, and the whole brought back to its norm."""
+    direction = polar(update, *iteration)
+    rows = torch.linalg.vector_norm(direction.to(update.dtype), dim=-1, keepdim=True)
+    mean_square = mean_square.lerp(rows.square() / update.shape[-1], 1 - beta)
+    tiny = torch.finfo(update.dtype).tiny
+    factor = 1 / (mean_square.sqrt() + eps).clamp(min=tiny)
+    before, after = (
+        torch.linalg.vector_norm(x, dim=-2, keepdim=True) for x in (rows, rows * factor)
+    )
+    return direction * (factor * (before / after.clamp(min=max(eps, tiny)))), mean_square

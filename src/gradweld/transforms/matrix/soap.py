@@ -1,0 +1,159 @@
+"""SOAP: Adam in the eigenbasis of the gradients' Gram matrices."""
+
+from typing import Annotated
+
+import torch
+
+from gradweld import ops
+from gradweld.recipe.arguments import Betas, Count, NonNegative, Range
+from gradweld.recipe.selectors import matrices
+from gradweld.recipe.stages import rule
+from gradweld.recipe.state import State
+from gradweld.trace.frame import StateView
+from gradweld.trace.value import Number, Value
+from gradweld.transforms.matrix import factors
+
+Tensors = list[torch.Tensor]
+
+
+def _squares(*shape: int, max_dim: int) -> list[tuple[int, int]]:
+    return [(size, size) for size in shape if size <= max_dim]
+
+
+@rule(
+    state={
+        "exp_avg": State(),
+        "exp_avg_sq": State(),
+        "rotated_sq": State(lambda *shape: shape),
+        "factors": State(_squares),
+        "bases": State(_squares, start=torch.eye),
+    },
+    on=matrices,
+    lr=3e-3,
+    flatten=False,
+)
+def soap(
+    g: Value,
+    p: Value,
+    s: StateView,
+    lr: NonNegative,
+    betas: Betas = (0.95, 0.95),
+    eps: NonNegative = 1e-8,
+    weight_decay: NonNegative = 0.01,
+    *,
+    factor_beta: Annotated[Number | None, Range(0, 1, "[)")] = None,
+    every: Count = 10,
+    start: Count = 5,
+    max_dim: Count = 10_000,
+    original: bool = False,
+) -> Number:
+    """SOAP (Vyas et al., 2024): AdamW in a basis that follows the gradients, along each axis.
+
+    An axis has a factor, the average of the gradient's Gram matrices with the decay `factor_beta`
+    (by default betas[1]), and that factor's eigenvectors as its basis. Axes longer than `max_dim`
+    and vectors are not rotated. The first basis is found after update `start`, until when the rule
+    is AdamW, and is refined after every `every`-th update from then on.
+
+    `original=True` is the authors' code. It spends the first update on the first basis, which
+    rounding decides where a matrix is not nearly square.
+    """
+    is_vector = len(ops.shape()) < 2
+    beta = betas[1] if factor_beta is None else factor_beta
+    if original and s.when(s.step == 1):
+        if not is_vector:
+            s.factors = ops.call(_with_gradient, s.factors, g, beta, max_dim, batched=True)
+            s.bases = ops.call(_eigenvectors, s.factors, otherwise=s.bases, batched=True)
+        return 0.0
+
+    count = s.step - 1 if original else s.step
+    on_root, on_direction = factors.corrections(betas, count, original)
+    s.exp_avg = ops.lerp(s.exp_avg, g, 1 - betas[0])
+    if is_vector:
+        s.exp_avg_sq = ops.lerp(s.exp_avg_sq, g * g, 1 - betas[1])
+        direction = s.exp_avg / (ops.sqrt(s.exp_avg_sq) * on_root + eps)
+    else:
+        state, adam = (s.rotated_sq, s.factors, s.bases), (betas[1], on_root, eps)
+        direction, s.rotated_sq, s.factors = ops.call(
+            _rotated_adam, g, s.exp_avg, *state, *adam, beta, max_dim, results=3, batched=True
+        )
+        renew = None
+        if not original and s.when(s.step == start):
+            renew = _first_bases
+        elif s.due(every, start=every + (1 if original else start)):
+            renew = _refined
+        if renew is not None:
+            old = s.bases, s.rotated_sq
+            s.bases, s.rotated_sq = ops.call(
+                renew, s.factors, *old, max_dim, original, results=2, otherwise=old, batched=True
+            )
+    return factors.with_decay(direction * (lr * on_direction), p, lr * weight_decay, original)
+
+
+def _axes(x: torch.Tensor, max_dim: int) -> list[int]:
+    return [axis for axis in range(1, x.ndim) if x.shape[axis] <= max_dim]
+
+
+def _with_gradient(old: Tensors, g: torch.Tensor, beta: float, max_dim: int) -> Tensors:
+    pairs = zip(old, _axes(g, max_dim), strict=True)
+    return [factors.averaged(factor, factors.gram(g, axis), beta) for factor, axis in pairs]
+
+
+def _rotated_adam(
+    g: torch.Tensor,
+    momentum: torch.Tensor,
+    squares: torch.Tensor,
+    old: Tensors,
+    bases: Tensors,
+    beta2: float,
+    on_root: float,
+    eps: float,
+    factor_beta: float,
+    max_dim: int,
+) -> tuple[torch.Tensor, torch.Tensor, Tensors]:
+    """The direction, the new second moment and the new factors."""
+
+    def rotated(x: torch.Tensor, back: bool = False) -> torch.Tensor:
+        for axis, basis in zip(_axes(g, max_dim), bases, strict=True):
+            x = factors.multiplied(x, axis, basis.mT if back else basis)
+        return x
+
+    turned = rotated(g)
+    squares.mul_(beta2).addcmul_(turned, turned, value=1 - beta2)
+    direction = rotated(rotated(momentum) / squares.sqrt().mul_(on_root).add_(eps), back=True)
+    # Only now, since a gradient that has shaped its own basis is rotated to mere rounding noise.
+    return direction, squares, _with_gradient(old, g, factor_beta, max_dim)
+
+
+def _eigenvectors(given: Tensors) -> Tensors:
+    return [factors.eigen(factor)[1] for factor in given]
+
+
+def _first_bases(
+    given: Tensors, _: Tensors, squares: torch.Tensor, max_dim: int, original: bool
+) -> tuple[Tensors, torch.Tensor]:
+    """The second moment keeps its sum along each axis, and divides it as the eigenvalues do."""
+    bases = []
+    for factor, axis in zip(given, _axes(squares, max_dim), strict=True):
+        values, vectors = factors.eigen(factors.without_ties(factor))
+        shares = _along(values.abs() / values.abs().sum(-1, keepdim=True), axis, squares)
+        squares = squares.sum(axis, keepdim=True) * shares
+        bases.append(vectors)
+    return bases, squares
+
+
+def _refined(
+    given: Tensors, bases: Tensors, squares: torch.Tensor, max_dim: int, original: bool
+) -> tuple[Tensors, torch.Tensor]:
+    """One step of the power iteration, with the vectors sorted by their estimated eigenvalues."""
+    refined = []
+    for factor, basis, axis in zip(given, bases, _axes(squares, max_dim), strict=True):
+        product = (factor if original else factors.without_ties(factor)) @ basis
+        order = (basis * product).sum(-2).argsort(dim=-1, descending=True, stable=True)
+        squares = squares.take_along_dim(_along(order, axis, squares), axis)
+        refined.append(torch.linalg.qr(product.take_along_dim(order[:, None], -1)).Q)
+    return refined, squares
+
+
+def _along(vectors: torch.Tensor, axis: int, x: torch.Tensor) -> torch.Tensor:
+    """A vector for each matrix, shaped to broadcast along this axis of x."""
+    return vectors.view([size if dim in (0, axis) else 1 for dim, size in enumerate(x.shape)])

@@ -1,0 +1,68 @@
+"""Prodigy, which estimates its own rate from all parameters together."""
+
+import math
+from typing import Annotated
+
+from gradweld import ops
+from gradweld.recipe.arguments import Betas, NonNegative, Positive, Range
+from gradweld.recipe.stages import rule
+from gradweld.recipe.state import State
+from gradweld.trace.frame import StateView
+from gradweld.trace.value import Number, Value
+
+_SHARED = State((), shared=True)
+
+
+@rule(
+    state={
+        "exp_avg": State(),
+        "exp_avg_sq": State(),
+        "gradient_sum": State(narrow=False),
+        "first_weight": State(narrow=False),
+        "d": _SHARED,
+        "d_max": _SHARED,
+        "d_numerator": _SHARED,
+    },
+    lr=1.0,
+)
+def prodigy(
+    g: Value,
+    p: Value,
+    s: StateView,
+    lr: NonNegative,
+    betas: Betas = (0.9, 0.999),
+    eps: NonNegative = 1e-8,
+    weight_decay: NonNegative = 0,
+    *,
+    beta3: Annotated[Number | None, Range(0, 1, "[)")] = None,
+    d0: Positive = 1e-6,
+    d_coef: Positive = 1.0,
+    growth_rate: Annotated[Number, Range(1, ends="[]")] = math.inf,
+    bias_correction: bool = False,
+    safeguard_warmup: bool = False,
+) -> Value:
+    """Prodigy (Mishchenko and Defazio, 2024): AdamW at the rate lr * d, where d grows from `d0`.
+
+    d estimates the distance from the first weights to a solution, from sums over all the rule's
+    parameters with the decay `beta3`, by default sqrt(betas[1]). Leave `lr` at 1, or schedule it
+    from there, with `safeguard_warmup=True` under a warm-up. Each parameter's state shows `d`.
+    """
+    beta3 = ops.sqrt(betas[1]) if beta3 is None else beta3
+    d, largest = (ops.where(each > 0, each, d0) for each in (s.d, s.d_max))
+    rate = d * lr
+    if bias_correction:
+        rate = rate * ops.sqrt(1 - betas[1] ** s.step) / (1 - betas[0] ** s.step)
+
+    s.first_weight = ops.where(s.step == 1, p, s.first_weight)
+    s.gradient_sum = beta3 * s.gradient_sum + g * (d / d0 * (d if safeguard_warmup else rate))
+    s.exp_avg = ops.lerp(s.exp_avg, d * g, 1 - betas[0])
+    s.exp_avg_sq = ops.lerp(s.exp_avg_sq, (d * g) ** 2, 1 - betas[1])
+    progress = ops.sum(g * (s.first_weight - p) * (d / d0 * rate), "global")
+    length = ops.sum(abs(s.gradient_sum), "global")
+
+    moves, numerator = length > 0, beta3 * s.d_numerator + progress
+    estimate = ops.where(moves, d_coef * numerator / length, 0)
+    s.d_numerator = ops.where(moves, numerator, s.d_numerator)
+    s.d_max = ops.maximum(largest, estimate)
+    s.d = ops.minimum(s.d_max, ops.where(d == d0, ops.maximum(d, estimate), d) * growth_rate)
+    return (s.exp_avg / (ops.sqrt(s.exp_avg_sq) + s.d * eps) + weight_decay * p) * (rate * moves)
