@@ -189,7 +189,7 @@ class Optimizer(torch.optim.Optimizer):
         if inputs is not None and not isinstance(inputs, torch.Tensor | Mapping):
             inputs = tuple(inputs)
         options = {"retain_graph": retain_graph, "create_graph": create_graph, "inputs": inputs}
-        backward.run(self._engine, loss, checked_weight(weight), summed, **options)
+        _eagerly(backward.run)(self._engine, loss, checked_weight(weight), summed, **options)
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
         """The loss times the loss scale, for hosts that run the backward pass themselves."""
@@ -198,7 +198,7 @@ class Optimizer(torch.optim.Optimizer):
     def add_weight(self, weight: float | torch.Tensor) -> None:
         """Declares that the backward pass just made was of a loss summed over `weight` items."""
         self._engine.peers.require("a weight")
-        backward.add_weight(self._engine, checked_weight(weight))
+        _eagerly(backward.add_weight)(self._engine, checked_weight(weight))
 
     def unscale(self) -> None:
         """Turns `.grad` into the whole batch's true gradient, in place. Every rank must call it.

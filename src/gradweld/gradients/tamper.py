@@ -30,11 +30,12 @@ class GradSnapshot:
         self._versions = [None if g is None else g._version for g in gradients]
         # The number of the gradient whose values are kept.
         self.sampled: int | None = None
-        self._sample = b""
+        self._sample, self._dtype = b"", torch.float32
         present = [i for i, version in enumerate(self._versions) if version is not None]
         # From the end, as the first parameter is often an embedding, whose gradient is mostly 0.
         for self.sampled in present[: -_TRIES - 1 : -1]:
-            self._sample = _sample(gradients[self.sampled])
+            gradient: Any = gradients[self.sampled]
+            self._sample, self._dtype = _sample(gradient), gradient.dtype
             if any(self._sample):
                 break
 
@@ -53,7 +54,13 @@ class GradSnapshot:
             # DDP with gradient_as_bucket_view moves gradients into its buckets, in a forward pass.
             if not (self._bucketed and gradient._is_view() and reference() is not gradient):
                 return False
-        return i != self.sampled or _sample(gradient) == self._sample
+        if i != self.sampled:
+            return True
+        if gradient.dtype is self._dtype or not (self._sample and (now := _sample(gradient))):
+            return _sample(gradient) == self._sample
+        # `model.double()` converts a gradient in place.
+        old = torch.frombuffer(bytearray(self._sample), dtype=self._dtype).to(gradient.dtype)
+        return old.view(torch.uint8).numpy().tobytes() == now
 
     def all_same(self, gradients: Gradients) -> bool:
         if self._bucketed:
