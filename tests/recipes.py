@@ -1,8 +1,12 @@
 """Recipes for `models.Net`. Each one is run on every back end and dtype, and saved and resumed."""
 
+import torch
 from torch import nn
 
 import gradweld as gw
+
+# The ops that are no function of their arguments' elements. tests/trace covers them.
+NO_FORMULAS = {"call", "shape", "rand", "randn", "seed"}
 
 
 @gw.rule(state=["velocity"])
@@ -118,6 +122,40 @@ RECIPES = {
         gw.muon(lr=0.05, momentum=0.5),
         gw.adamw(lr=0.01),
         gw.max_norm(0.6),
+        gw.ema(0.9),
+    ],
+    "normuon": lambda: [
+        gw.view(columns=(8, 4), on="hidden.weight"),
+        gw.muon(
+            lr=0.05,
+            coefficients="polar_express",
+            normuon=0.8,
+            summed=True,
+            precision="float64",
+            eps=0.1,
+        ),
+        gw.adamw(lr=0.01),
+    ],
+    # With a large eps, since Adam would otherwise magnify the rounding of the rotations.
+    "soap_and_galore": lambda: [
+        gw.clip_norm(0.5),
+        gw.galore(lr=0.05, eps=1e-2, rank=2, every=3, on="head.*"),
+        gw.soap(lr=0.02, eps=1e-2, start=2, every=2, max_dim=5, on="*"),
+    ],
+    "shampoo": lambda: [
+        gw.accumulate(2),
+        gw.shampoo(lr=0.01, eps=1e-3, relative_eps=1e-2, start=2, every=2, block=16, on="*"),
+        gw.ema(0.9),
+    ],
+    "prodigy_and_ademamix": lambda: [
+        gw.gradient_ema(0.5, debias=True),
+        gw.ademamix(lr=0.01, eps=1e-4, beta3_warmup=4, alpha_warmup=3, on="conv.*"),
+        gw.prodigy(d0=5e-3, d_coef=2.0, eps=1e-4, weight_decay=0.1),
+    ],
+    "torch_optimizer": lambda: [
+        gw.clip_norm(0.5),
+        gw.torch_optimizer(torch.optim.Adamax, lr=lambda n: 0.02 * 0.9**n, gather=True, on="h*"),
+        gw.sgd(lr=0.1),
         gw.ema(0.9),
     ],
     "lion_clamped": lambda: [gw.lion(lr=0.01, weight_decay=0.1), gw.clamp(0.2, on=gw.matrices)],

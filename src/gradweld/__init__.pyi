@@ -20,8 +20,10 @@ from gradweld.optimizer import Optimizer
 from gradweld.recipe.directives import freeze, override
 from gradweld.recipe.selectors import matrices, restored, select, vectors
 from gradweld.recipe.stages import constraint, gradient, rule
+from gradweld.recipe.state import State
 from gradweld.settings import DynamicScale
 from gradweld.trace.value import Value
+from gradweld.transforms.torch_optimizer import torch_optimizer
 from gradweld.verification import Verification, verify
 
 __version__: str
@@ -33,6 +35,7 @@ __all__ = [
     "Optimizer",
     "RecipeError",
     "Report",
+    "State",
     "Stats",
     "Value",
     "Verification",
@@ -44,6 +47,7 @@ __all__ = [
     "adamax",
     "adamw",
     "adaptive_clip",
+    "ademamix",
     "asgd",
     "centralize",
     "clamp",
@@ -55,7 +59,9 @@ __all__ = [
     "fast_weights",
     "freeze",
     "from_config",
+    "galore",
     "gradient",
+    "gradient_ema",
     "l2",
     "lamb",
     "lars",
@@ -69,6 +75,7 @@ __all__ = [
     "optim",
     "override",
     "plot",
+    "prodigy",
     "radam",
     "restored",
     "rmsprop",
@@ -79,11 +86,15 @@ __all__ = [
     "schedules",
     "select",
     "sgd",
+    "shampoo",
+    "soap",
     "sparse",
     "sparse_adam",
     "standardize",
+    "torch_optimizer",
     "vectors",
     "verify",
+    "view",
 ]
 
 def accumulate(
@@ -109,6 +120,7 @@ def adadelta(
     *,
     maximize: bool = False,
     lr_scale: NumberOrSchedule = 1.0,
+    cautious_decay: bool = False,
     on: On | None = None,
 ) -> Transform:
     """Adadelta (Zeiler, 2012): d = g * sqrt((u + eps) / (v + eps)), where u averages d^2.
@@ -125,6 +137,7 @@ def adafactor(
     *,
     maximize: bool = False,
     lr_scale: NumberOrSchedule = 1.0,
+    cautious_decay: bool = False,
     on: On | None = None,
 ) -> Transform:
     """Adafactor (Shazeer and Stern, 2018), as in torch: `lr` caps a step relative to rms(p).
@@ -142,6 +155,7 @@ def adagrad(
     *,
     maximize: bool = False,
     lr_scale: NumberOrSchedule = 1.0,
+    cautious_decay: bool = False,
     on: On | None = None,
 ) -> Transform:
     """Adagrad (Duchi et al., 2011): p <- p - lr * g / (sqrt(sum of g^2) + eps). Keeps `sum`."""
@@ -156,6 +170,7 @@ def adam(
     maximize: bool = False,
     decoupled_weight_decay: bool = False,
     lr_scale: NumberOrSchedule = 1.0,
+    cautious_decay: bool = False,
     on: On | None = None,
 ) -> Transform:
     """Adam (Kingma and Ba, 2015): p <- p - lr * m / (sqrt(v) + eps), with m and v debiased.
@@ -171,6 +186,7 @@ def adamax(
     *,
     maximize: bool = False,
     lr_scale: NumberOrSchedule = 1.0,
+    cautious_decay: bool = False,
     on: On | None = None,
 ) -> Transform:
     """Adamax (Kingma and Ba, 2015): Adam with a decaying maximum of |g| for sqrt(v).
@@ -187,6 +203,7 @@ def adamw(
     amsgrad: bool = False,
     maximize: bool = False,
     lr_scale: NumberOrSchedule = 1.0,
+    cautious_decay: bool = False,
     on: On | None = None,
 ) -> Transform:
     """Adam with decoupled weight decay (Loshchilov and Hutter, 2019).
@@ -206,6 +223,26 @@ def adaptive_clip(
     A unit is one index along `dim`; a vector is one unit.
     """
 
+def ademamix(
+    lr: NumberOrSchedule = 0.001,
+    betas: tuple[NumberOrSchedule, ...] = (0.9, 0.999, 0.9999),
+    alpha: NumberOrSchedule = 2.0,
+    eps: NumberOrSchedule = 1e-08,
+    weight_decay: NumberOrSchedule = 0,
+    *,
+    beta3_warmup: int = 0,
+    alpha_warmup: int = 0,
+    lr_scale: NumberOrSchedule = 1.0,
+    cautious_decay: bool = False,
+    on: On | None = None,
+) -> Transform:
+    """AdEMAMix (Pagliardini et al., 2024): AdamW, with `alpha` times a slow momentum added.
+
+    `betas` are the decays of the fast momentum, the second moment and the slow momentum. Over their
+    warm-ups, in updates, `alpha` rises from 0 and the slow decay from the fast one. Keeps `exp_avg`
+    unless betas[0] is 0, `exp_avg_slow` and `exp_avg_sq`.
+    """
+
 def asgd(
     lr: NumberOrSchedule = 0.01,
     lambd: NumberOrSchedule = 0.0001,
@@ -215,6 +252,7 @@ def asgd(
     *,
     maximize: bool = False,
     lr_scale: NumberOrSchedule = 1.0,
+    cautious_decay: bool = False,
     on: On | None = None,
 ) -> Transform:
     """Averaged SGD (Polyak and Juditsky, 1992): p <- p - eta * (g + lambd * p).
@@ -282,6 +320,7 @@ def fast_weights(
     weight_decay: NumberOrSchedule = 0,
     decay: NumberOrSchedule = 0.95,
     lr_scale: NumberOrSchedule = 1.0,
+    cautious_decay: bool = False,
     on: On | None = None,
 ) -> Transform:
     """Fast weights (Tieleman and Hinton, 2009), for `pairs={fast name: slow name}`.
@@ -289,6 +328,40 @@ def fast_weights(
     Both take u <- momentum * u - lr * (g + weight_decay * slow). Then slow <- slow + u, and
     fast <- decay * fast + u, where the fast one's u sees the slow weight after its update.
     Keeps `velocity`. `on=` adds parameters that have no fast companion.
+    """
+
+def galore(
+    lr: NumberOrSchedule = 0.001,
+    betas: tuple[NumberOrSchedule, NumberOrSchedule] = (0.9, 0.999),
+    eps: NumberOrSchedule = 1e-06,
+    weight_decay: NumberOrSchedule = 0,
+    *,
+    rank: int = 128,
+    every: int = 200,
+    scale: NumberOrSchedule = 0.25,
+    original: bool = False,
+    lr_scale: NumberOrSchedule = 1.0,
+    cautious_decay: bool = False,
+    on: On | None = None,
+) -> Transform:
+    """GaLore (Zhao et al., 2024): AdamW within the gradient's top `rank` singular directions.
+
+    The directions lie on a matrix's short side. They are found on the first update and on every
+    `every`-th after it, and the moments are carried over to them. The step is multiplied by `scale`.
+    A vector takes AdamW's step, with no projection and no `scale`.
+
+    `original=True` is the authors' code, which leaves the moments as they are under new directions.
+    """
+
+def gradient_ema(
+    decay: NumberOrSchedule,
+    debias: bool = False,
+    *,
+    on: On | None = None,
+) -> Transform:
+    """Replaces the gradient by its moving average: e <- decay * e + (1 - decay) * g, from 0.
+
+    `debias=True` makes it a weighted mean of the gradients alone, so that the start has no share.
     """
 
 def l2(
@@ -306,6 +379,7 @@ def lamb(
     *,
     trust_ratio: bool = True,
     lr_scale: NumberOrSchedule = 1.0,
+    cautious_decay: bool = False,
     on: On | None = None,
 ) -> Transform:
     """LAMB (You et al., 2020): u = Adam's direction + weight_decay * p, scaled by |p| / |u|.
@@ -323,6 +397,7 @@ def lars(
     nesterov: bool = False,
     trust_ratio: bool = True,
     lr_scale: NumberOrSchedule = 1.0,
+    cautious_decay: bool = False,
     on: On | None = None,
 ) -> Transform:
     """LARS (You et al., 2017): u = g + weight_decay * p, scaled by trust_coefficient * |p| / |u|.
@@ -337,6 +412,7 @@ def lion(
     weight_decay: NumberOrSchedule = 0,
     *,
     lr_scale: NumberOrSchedule = 1.0,
+    cautious_decay: bool = False,
     on: On | None = None,
 ) -> Transform:
     """Lion (Chen et al., 2023): steps by the sign of a blend of gradient and momentum.
@@ -379,12 +455,26 @@ def muon(
     ns_coefficients: tuple[NumberOrSchedule, ...] = (3.4445, -4.775, 2.0315),
     eps: NumberOrSchedule = 1e-07,
     ns_steps: int = 5,
-    adjust_lr_fn: Literal["original", "match_rms_adamw", None] = None,
+    adjust_lr_fn: Literal["original", "match_rms_adamw", "spectral_norm", "unit_rms", "none", None] = None,
     stacked: Literal[True, False, None] = None,
+    coefficients: str | tuple[tuple[float, float, float], ...] | None = None,
+    safety: NumberOrSchedule | None = None,
+    summed: bool = False,
+    normuon: NumberOrSchedule | None = None,
+    normuon_eps: NumberOrSchedule = 1e-10,
+    gram: Literal[True, False, None] = None,
+    precision: Literal["auto", "bfloat16", "float16", "float32", "float64"] = "auto",
     lr_scale: NumberOrSchedule = 1.0,
+    cautious_decay: bool = False,
     on: On | None = None,
 ) -> Transform:
-    """Muon (Jordan et al., 2024), as in torch: steps along the orthogonalised momentum.
+    """Muon (Jordan et al., 2024): steps along the orthogonalised momentum.
+
+    The arguments up to `adjust_lr_fn` are torch's. `coefficients` replaces `ns_coefficients` and
+    `ns_steps` by a table of (a, b, c), or by the name of one, such as "polar_express". `summed=True`
+    adds gradients to the momentum in place of averaging them. `normuon=0.95` evens out the rows by
+    a moving mean of their squares with that decay (NorMuon; Li et al., 2025). `gram` and `precision`
+    pin the form and the type of the products, which are otherwise the fastest.
 
     A tensor of more than two dimensions is either flattened to (outputs, rest), as suits a
     convolution, or is a stack of matrices such as experts (`stacked=True`). By default, three
@@ -401,12 +491,36 @@ def nadam(
     *,
     maximize: bool = False,
     lr_scale: NumberOrSchedule = 1.0,
+    cautious_decay: bool = False,
     on: On | None = None,
 ) -> Transform:
     """NAdam (Dozat, 2016): Adam with Nesterov's momentum, which rises from half of betas[0].
 
     Update t has the momentum betas[0] * (1 - 0.96^(t * momentum_decay) / 2). Keeps `exp_avg`,
     `exp_avg_sq`, and the product of the momenta so far as `mu_product`.
+    """
+
+def prodigy(
+    lr: NumberOrSchedule = 1.0,
+    betas: tuple[NumberOrSchedule, NumberOrSchedule] = (0.9, 0.999),
+    eps: NumberOrSchedule = 1e-08,
+    weight_decay: NumberOrSchedule = 0,
+    *,
+    beta3: NumberOrSchedule | None = None,
+    d0: NumberOrSchedule = 1e-06,
+    d_coef: NumberOrSchedule = 1.0,
+    growth_rate: NumberOrSchedule = inf,
+    bias_correction: bool = False,
+    safeguard_warmup: bool = False,
+    lr_scale: NumberOrSchedule = 1.0,
+    cautious_decay: bool = False,
+    on: On | None = None,
+) -> Transform:
+    """Prodigy (Mishchenko and Defazio, 2024): AdamW at the rate lr * d, where d grows from `d0`.
+
+    d estimates the distance from the first weights to a solution, from sums over all the rule's
+    parameters with the decay `beta3`, by default sqrt(betas[1]). Leave `lr` at 1, or schedule it
+    from there, with `safeguard_warmup=True` under a warm-up. Each parameter's state shows `d`.
     """
 
 def radam(
@@ -418,6 +532,7 @@ def radam(
     *,
     maximize: bool = False,
     lr_scale: NumberOrSchedule = 1.0,
+    cautious_decay: bool = False,
     on: On | None = None,
 ) -> Transform:
     """RAdam (Liu et al., 2020): Adam with a step that is shorter while v rests on few samples.
@@ -436,6 +551,7 @@ def rmsprop(
     *,
     maximize: bool = False,
     lr_scale: NumberOrSchedule = 1.0,
+    cautious_decay: bool = False,
     on: On | None = None,
 ) -> Transform:
     """RMSprop (Tieleman and Hinton, 2012): p <- p - lr * g / (sqrt(v) + eps).
@@ -478,6 +594,7 @@ def schedule_free_adamw(
     weight_lr_power: NumberOrSchedule = 2.0,
     *,
     lr_scale: NumberOrSchedule = 1.0,
+    cautious_decay: bool = False,
     on: On | None = None,
 ) -> Transform:
     """Schedule-free AdamW (Defazio et al., 2024). Evaluate and export through `averaged()`.
@@ -495,11 +612,66 @@ def sgd(
     *,
     maximize: bool = False,
     lr_scale: NumberOrSchedule = 1.0,
+    cautious_decay: bool = False,
     on: On | None = None,
 ) -> Transform:
     """Stochastic gradient descent: b <- momentum * b + (1 - dampening) * g; p <- p - lr * b.
 
     Keeps `momentum_buffer` unless momentum is 0. Decay is added to the gradient.
+    """
+
+def shampoo(
+    lr: NumberOrSchedule = 0.001,
+    betas: tuple[NumberOrSchedule, NumberOrSchedule] = (0.9, 0.999),
+    eps: NumberOrSchedule = 1e-08,
+    weight_decay: NumberOrSchedule = 0,
+    *,
+    factor_beta: NumberOrSchedule = 0.999,
+    root_eps: NumberOrSchedule = 1e-12,
+    relative_eps: NumberOrSchedule = 1e-06,
+    every: int = 10,
+    start: int = 5,
+    block: int = 1024,
+    lr_scale: NumberOrSchedule = 1.0,
+    cautious_decay: bool = False,
+    on: On | None = None,
+) -> Transform:
+    """Shampoo (Gupta et al., 2018; Shi et al., 2023), with each block's step as long as Adam's.
+
+    A tensor of k axes is cut into blocks of at most `block` along each. Each axis of a block has
+    a factor F, the average of the gradient's Gram matrices with the decay `factor_beta`, or their
+    sum if that is 1. The momentum is multiplied along it by (F + e)^(-1/2k), where e is `root_eps`
+    plus `relative_eps` times F's largest eigenvalue. These roots are found on update `start`, until
+    when the rule is AdamW, and on every later one that `every` divides.
+
+    `betas` and `eps` are Adam's. `relative_eps=0` is the authors' code, in which a factor of low
+    rank magnifies rounding noise.
+    """
+
+def soap(
+    lr: NumberOrSchedule = 0.003,
+    betas: tuple[NumberOrSchedule, NumberOrSchedule] = (0.95, 0.95),
+    eps: NumberOrSchedule = 1e-08,
+    weight_decay: NumberOrSchedule = 0.01,
+    *,
+    factor_beta: NumberOrSchedule | None = None,
+    every: int = 10,
+    start: int = 5,
+    max_dim: int = 10000,
+    original: bool = False,
+    lr_scale: NumberOrSchedule = 1.0,
+    cautious_decay: bool = False,
+    on: On | None = None,
+) -> Transform:
+    """SOAP (Vyas et al., 2024): AdamW in a basis that follows the gradients, along each axis.
+
+    An axis has a factor, the average of the gradient's Gram matrices with the decay `factor_beta`
+    (by default betas[1]), and that factor's eigenvectors as its basis. Axes longer than `max_dim`
+    and vectors are not rotated. The first basis is found after update `start`, until when the rule
+    is AdamW, and is refined after every `every`-th update from then on.
+
+    `original=True` is the authors' code. It spends the first update on the first basis, which
+    rounding decides where a matrix is not nearly square.
     """
 
 def sparse(
@@ -549,4 +721,24 @@ def standardize(
     """Gives each unit mean 0 and norm 1. A unit whose weights are all equal becomes 0.
 
     A unit is one index along `dim`, such as a row of a linear layer's weight.
+    """
+
+def view(
+    *,
+    rows: int | tuple[int, ...] = 1,
+    columns: int | tuple[int, ...] = 1,
+    transposed: bool = False,
+    stacked: Literal[True, False, None] = None,
+    on: On | None = None,
+) -> Transform:
+    """Says that a stored tensor is several matrices, each of which a matrix rule treats alone.
+
+    `rows=3` is three equal blocks of rows, as in a fused QKV weight, and `rows=(q, k, v)` gives
+    unequal ones. If those sizes add up to a part of the rows, the pattern repeats, and each kind of
+    row forms one matrix. `columns` cuts the inputs likewise. `transposed=True` says that the inputs
+    come first, and applies before any cut. `stacked` says whether the leading dimensions count
+    matrices, such as experts.
+
+    It may stand anywhere in the recipe, and a later view replaces an earlier one. Vectors and
+    elementwise rules ignore it.
     """

@@ -39,6 +39,7 @@ def graphcore_adamw(
     weight_decay: NumberOrSchedule = 0.01,
     *,
     lr_scale: NumberOrSchedule = 1.0,
+    cautious_decay: bool = False,
     on: On | None = None,
 ) -> Transform:
     """`adamw` without bias correction, so that early steps are 3 to 6.6 times `lr`.
@@ -52,6 +53,7 @@ def graphcore_sgd(
     weight_decay: NumberOrSchedule = 0,
     *,
     lr_scale: NumberOrSchedule = 1.0,
+    cautious_decay: bool = False,
     on: On | None = None,
 ) -> Transform:
     """`sgd` with decoupled decay: b <- momentum * b + g; p <- p - lr * (b + weight_decay * p).
@@ -67,6 +69,7 @@ def neon_adagrad(
     clip_norm: NumberOrSchedule = 0,
     clip_value: NumberOrSchedule = 0,
     lr_scale: NumberOrSchedule = 1.0,
+    cautious_decay: bool = False,
     on: On | None = None,
 ) -> Transform:
     """Adagrad with eps inside the root: p <- p - c * lr * g / sqrt(sum of g^2 + eps).
@@ -85,6 +88,7 @@ def neon_adam(
     clip_norm: NumberOrSchedule = 0,
     clip_value: NumberOrSchedule = 0,
     lr_scale: NumberOrSchedule = 1.0,
+    cautious_decay: bool = False,
     on: On | None = None,
 ) -> Transform:
     """`tf_adam` with its step multiplied by c.
@@ -103,6 +107,7 @@ def neon_rmsprop(
     clip_norm: NumberOrSchedule = 0,
     clip_value: NumberOrSchedule = 0,
     lr_scale: NumberOrSchedule = 1.0,
+    cautious_decay: bool = False,
     on: On | None = None,
 ) -> Transform:
     """RMSprop with eps on both sides of the root: p <- p - c * lr * g / (sqrt(v + eps) + eps).
@@ -122,6 +127,7 @@ def neon_rmsprop_nesterov(
     clip_norm: NumberOrSchedule = 0,
     clip_value: NumberOrSchedule = 0,
     lr_scale: NumberOrSchedule = 1.0,
+    cautious_decay: bool = False,
     on: On | None = None,
 ) -> Transform:
     """RMSprop as in neon's forks: Nesterov momentum over the steps c * lr * g / sqrt(v + eps).
@@ -140,6 +146,7 @@ def neon_sgd(
     clip_norm: NumberOrSchedule = 0,
     clip_value: NumberOrSchedule = 0,
     lr_scale: NumberOrSchedule = 1.0,
+    cautious_decay: bool = False,
     on: On | None = None,
 ) -> Transform:
     """Momentum with the rate inside: u <- momentum * u - lr * (c * g + weight_decay * p).
@@ -158,6 +165,7 @@ def neon_shift_adamax(
     epoch: NumberOrSchedule,
     weight_decay: NumberOrSchedule = 0,
     lr_scale: NumberOrSchedule = 1.0,
+    cautious_decay: bool = False,
     on: On | None = None,
 ) -> Transform:
     """Adamax for binary networks, with 1 / (v + eps) and the rate rounded to powers of two.
@@ -173,6 +181,7 @@ def tf_adam(
     weight_decay: NumberOrSchedule = 0,
     *,
     lr_scale: NumberOrSchedule = 1.0,
+    cautious_decay: bool = False,
     on: On | None = None,
 ) -> Transform:
     """TensorFlow's Adam, which adds eps before it debiases v: eps / sqrt(1 - beta2^t) in torch's.

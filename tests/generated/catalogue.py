@@ -32,6 +32,7 @@ GRADIENTS = {
     "l2": {"coefficient": _RATES},
     "accumulate": {"k": st.integers(1, 3), "average": flags},
     "monitor": {},
+    "gradient_ema": {"decay": _MOMENTA, "debias": flags},
 }
 RULES = {
     "sgd": {"momentum": _MOMENTA, "dampening": one_of([0.0, 0.3]), "maximize": flags},
@@ -51,6 +52,8 @@ RULES = {
     "lamb": {"trust_ratio": flags},
     "lars": {"nesterov": flags, "trust_coefficient": st.just(0.1)},
     "schedule_free_adamw": {},
+    "ademamix": {"beta3_warmup": one_of([0, 3]), "cautious_decay": flags},
+    "prodigy": {"d0": st.just(0.1), "bias_correction": flags},
     "muon": {"nesterov": flags, "ns_steps": st.just(2), "stacked": one_of([None, True, False])},
 }
 CONSTRAINTS = {

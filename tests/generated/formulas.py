@@ -304,18 +304,34 @@ def muon(
     u = u.reshape(-1, *g.shape[-2:]) if stack else u.reshape(len(g), -1)
     rows, columns = u.shape[-2:]
 
-    # These are the bf16 operations of torch's Muon. Others would round elsewhere, and differ by 1%.
-    x = (u.mT if rows > columns else u).bfloat16()
-    x = x / x.norm(dim=(-2, -1), keepdim=True).clamp(min=eps)
-    (a, b, c), add_product = ns_coefficients, torch.baddbmm if stack else torch.addmm
+    x = u / u.norm(dim=(-2, -1), keepdim=True).clamp(min=eps)
+    a, b, c = ns_coefficients
     for _ in range(ns_steps):
         gram = x @ x.mT
-        x = add_product(x, add_product(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    direction = (x.mT if rows > columns else x).double().reshape(g.shape)
+        x = a * x + (b * gram + c * gram @ gram) @ x
+    direction = x.reshape(g.shape)
 
     like_adamw = adjust_lr_fn == "match_rms_adamw"
     gain = 0.2 * max(rows, columns) ** 0.5 if like_adamw else max(1, rows / columns) ** 0.5
     return p - lr * (gain * direction + weight_decay * p)
+
+
+def ademamix(
+    g,
+    p,
+    s,
+    t,
+    lr=1e-3,
+    weight_decay=0,
+    betas=(0.9, 0.999, 0.9999),
+    alpha=2.0,
+    eps=1e-8,
+    alpha_warmup=0,
+):
+    fast = _moved(s, "m", g, betas[0]) / (1 - betas[0] ** t)
+    second = _moved(s, "v", g * g, betas[1]) / (1 - betas[1] ** t)
+    slow = _moved(s, "slow", g, betas[2]) * alpha * min(t / (alpha_warmup or 1), 1)
+    return p - lr * ((fast + slow) / (second.sqrt() + eps) + weight_decay * p)
 
 
 def fast_weights(g, p, s, t, lr, slow=None, momentum=0, weight_decay=0, decay=0.95):
@@ -385,7 +401,7 @@ RULES = {
             rprop,
             adafactor,
         ),
-        *(lion, lamb, lars, schedule_free_adamw, muon, fast_weights),
+        *(lion, lamb, lars, schedule_free_adamw, muon, ademamix, fast_weights),
     )
 }
 CONSTRAINTS = {

@@ -81,6 +81,12 @@ RULES = {
         "eps": _EPS,
         "weight_lr_power": [1.0, 0.0],
     },
+    "ademamix": {
+        "betas": [(0.0, 0.9, 0.95), (0.5, rising, 0.9)],
+        "alpha": [0.5, rising],
+        "eps": _EPS,
+        "alpha_warmup": [3],
+    },
     "muon": {
         "momentum": _MOMENTA,
         "nesterov": _FLAGS,

@@ -23,6 +23,7 @@ from tests.generated.expressions import (
 )
 from tests.generated.shapes import shapes
 from tests.models import randn
+from tests.recipes import NO_FORMULAS
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*runs in torch")
 
@@ -158,4 +159,4 @@ def test_factors_that_the_planner_moves_out_of_a_sum(over):
 
 
 def test_every_op_can_be_drawn():
-    assert set(gw.ops.__all__) <= {*ARITIES, *REDUCTIONS}
+    assert set(gw.ops.__all__) - NO_FORMULAS <= {*ARITIES, *REDUCTIONS}

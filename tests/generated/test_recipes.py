@@ -201,4 +201,5 @@ def test_every_transform_can_be_drawn():
     built_in = {name for name in gw.__all__ if isinstance(getattr(gw, name), Definition)}
     drawn = {*catalogue.GRADIENTS, *catalogue.RULES, *catalogue.CONSTRAINTS, "fast_weights", "ema"}
 
-    assert built_in == drawn
+    # Their decompositions magnify the last bits in which back ends differ.
+    assert built_in - {"soap", "shampoo", "galore", "view"} == drawn

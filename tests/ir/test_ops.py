@@ -8,6 +8,7 @@ from torch import nn
 
 import gradweld as gw
 from tests.models import flat, make_parameters, randn, set_gradients
+from tests.recipes import NO_FORMULAS
 
 # Each formula runs twice: with `gw.ops` on traced values, and with `torch` on tensors.
 FORMULAS = {
@@ -73,7 +74,7 @@ def assert_close(actual, expected):
 def test_every_op_is_covered():
     named = {name for formula in FORMULAS.values() for name in formula.__code__.co_names}
 
-    assert set(gw.ops.__all__) <= named | REDUCTIONS.keys()
+    assert set(gw.ops.__all__) - NO_FORMULAS <= named | REDUCTIONS.keys()
 
 
 @pytest.mark.parametrize("name", FORMULAS)

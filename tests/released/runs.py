@@ -98,6 +98,21 @@ RUNS = {
     "adafactor": Run([gw.adafactor(lr=0.1)]),
     # Its matrix products are in bf16.
     "muon": Run([gw.muon(lr=0.1), gw.sgd(lr=0.01)], tolerance=5e-2),
+    "normuon": Run(
+        [
+            gw.view(columns=(3, 5)),
+            gw.muon(lr=0.1, normuon=0.9, precision="float64"),
+            gw.sgd(lr=0.01),
+        ],
+        torch.float64,
+    ),
+    "soap": Run([gw.soap(lr=0.05, start=3, every=2, on="*")], torch.float64),
+    "shampoo": Run([gw.shampoo(lr=0.05, start=3, every=2, block=8, on="*")], torch.float64),
+    "galore": Run([gw.galore(lr=0.1, rank=2, every=3, on="*")], torch.float64),
+    "ademamix": Run([gw.ademamix(lr=0.05, beta3_warmup=7)]),
+    "prodigy": Run([gw.prodigy(d0=0.05, d_coef=4.0)]),
+    "gradient_ema": Run([gw.gradient_ema(0.8, debias=True), gw.sgd(lr=0.3)]),
+    "torch_optimizer": Run([gw.torch_optimizer(torch.optim.Adamax, lr=0.05)]),
     "lion": Run([gw.lion(lr=0.05, weight_decay=0.1)]),
     "lamb": Run([gw.lamb(lr=0.1, weight_decay=0.1)]),
     "lars": Run([gw.lars(lr=1.0, trust_coefficient=0.05, weight_decay=0.01)]),

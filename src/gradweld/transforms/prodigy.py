@@ -56,7 +56,7 @@ def prodigy(
     s.first_weight = ops.where(s.step == 1, p, s.first_weight)
     s.gradient_sum = beta3 * s.gradient_sum + g * (d / d0 * (d if safeguard_warmup else rate))
     s.exp_avg = ops.lerp(s.exp_avg, d * g, 1 - betas[0])
-    s.exp_avg_sq = ops.lerp(s.exp_avg_sq, (d * g) ** 2, 1 - betas[1])
+    s.exp_avg_sq = betas[1] * s.exp_avg_sq + (1 - betas[1]) * (d * g) ** 2
     progress = ops.sum(g * (s.first_weight - p) * (d / d0 * rate), "global")
     length = ops.sum(abs(s.gradient_sum), "global")
 

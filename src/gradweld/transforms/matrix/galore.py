@@ -52,7 +52,7 @@ def galore(
     on_root, on_direction = factors.corrections(betas, s.step, original)
     if len(ops.shape()) < 2:
         s.exp_avg = ops.lerp(s.exp_avg, g, 1 - betas[0])
-        s.exp_avg_sq = ops.lerp(s.exp_avg_sq, g * g, 1 - betas[1])
+        s.exp_avg_sq = betas[1] * s.exp_avg_sq + (1 - betas[1]) * g * g
         direction = s.exp_avg / (ops.sqrt(s.exp_avg_sq) * on_root + eps)
     else:
         state = s.basis, s.projected_avg, s.projected_sq

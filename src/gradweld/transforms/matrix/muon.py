@@ -94,7 +94,7 @@ def _lerp(start: Value, end: Value, weight: Number) -> Value:
 
 
 def _table(given: Any) -> Table:
-    if given in TABLES:
+    if isinstance(given, str) and given in TABLES:
         return TABLES[given]
     steps = given if isinstance(given, tuple) else [()]
     triples = all(isinstance(step, tuple) and len(step) == 3 for step in steps)

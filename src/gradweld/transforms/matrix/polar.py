@@ -57,6 +57,11 @@ def polar(
     precision: str,
 ) -> torch.Tensor:
     """With a `safety` of None, x is normalised as torch does it."""
+    # A product of stacks may round otherwise than one of matrices, which is what torch takes.
+    as_torch = (safety, gram, precision) == (None, False, "bfloat16")
+    if x.ndim > 2 and (as_torch or len(x) == 1):
+        each = [polar(matrix, steps, safety, eps, gram, precision) for matrix in x]
+        return each[0][None] if len(x) == 1 else torch.stack(each)
     # G is then the smaller of the two Gram matrices.
     tall = x.shape[-2] > x.shape[-1]
     x = x.mT if tall else x
@@ -81,18 +86,19 @@ def _iterated(x: torch.Tensor, steps: Sequence[Step]) -> torch.Tensor:
     """Several steps as one product QX. Only the small matrices G and Q change in between."""
     if not steps:
         return x
+    add_product = torch.baddbmm if x.ndim > 2 else torch.addmm
     gram, product = x @ x.mT, None
     for number, (a, b, c) in enumerate(steps, 1):
         # The term aI is kept out of z, since it would round away the rest of the diagonal.
-        z = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        z = add_product(gram, gram, gram, beta=b, alpha=c)
         if len(steps) == 1:
-            return torch.baddbmm(x, z, x, beta=a)
+            return add_product(x, z, x, beta=a)
         if number < len(steps):
-            half = torch.baddbmm(gram, gram, z, beta=a)
-            gram = torch.baddbmm(half, z, half, beta=a)
+            half = add_product(gram, gram, z, beta=a)
+            gram = add_product(half, z, half, beta=a)
         if product is None:
             z.diagonal(dim1=-2, dim2=-1).add_(a)
-        product = z if product is None else torch.baddbmm(product, product, z, beta=a)
+        product = z if product is None else add_product(product, product, z, beta=a)
     assert product is not None
     return product @ x
 

@@ -61,7 +61,7 @@ def shampoo(
     rank magnifies rounding noise.
     """
     s.exp_avg = ops.lerp(s.exp_avg, g, 1 - betas[0])
-    s.exp_avg_sq = ops.lerp(s.exp_avg_sq, g * g, 1 - betas[1])
+    s.exp_avg_sq = betas[1] * s.exp_avg_sq + (1 - betas[1]) * g * g
     on_root, debiased = factors.corrections(betas, s.step, original=False)
     momentum = s.exp_avg * debiased
     adam = momentum / (ops.sqrt(s.exp_avg_sq) * on_root + eps)

@@ -69,7 +69,7 @@ def soap(
     on_root, on_direction = factors.corrections(betas, count, original)
     s.exp_avg = ops.lerp(s.exp_avg, g, 1 - betas[0])
     if is_vector:
-        s.exp_avg_sq = ops.lerp(s.exp_avg_sq, g * g, 1 - betas[1])
+        s.exp_avg_sq = betas[1] * s.exp_avg_sq + (1 - betas[1]) * g * g
         direction = s.exp_avg / (ops.sqrt(s.exp_avg_sq) * on_root + eps)
     else:
         state, adam = (s.rotated_sq, s.factors, s.bases), (betas[1], on_root, eps)

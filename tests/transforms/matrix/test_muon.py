@@ -1,5 +1,7 @@
 """Muon against torch's, which takes only matrices."""
 
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -15,6 +17,8 @@ from tests.models import (
 )
 
 SHAPES = [(6, 11), (11, 6), (8, 8), (1, 5)]
+# With torch's products, whatever the weights' type and the processor.
+muon = functools.partial(gw.muon, precision="bfloat16", gram=False)
 
 
 def drive(weights, opt, steps):
@@ -40,7 +44,7 @@ def test_options_and_defaults_are_torchs(options, backend, device):
     weights, reference = (make_parameters(SHAPES, device=device) for _ in range(2))
     start = flat(weights)
 
-    drive(weights, gw.Optimizer(weights, [gw.muon(**options)], backend=backend), range(6))
+    drive(weights, gw.Optimizer(weights, [muon(**options)], backend=backend), range(6))
     drive(reference, torch.optim.Muon(reference.values(), **options), range(6))
 
     assert_same_change(weights, reference, start)
@@ -55,7 +59,7 @@ def test_it_is_torchs_in_fp32(nesterov, backend, device):
     start = flat(weights)
 
     for ps, opt in [
-        (weights, gw.Optimizer(weights, [gw.muon(**options)], backend=backend)),
+        (weights, gw.Optimizer(weights, [muon(**options)], backend=backend)),
         (reference, torch.optim.Muon(reference.values(), **options)),
     ]:
         for step in range(6):
@@ -95,7 +99,7 @@ def test_a_larger_tensor_is_one_matrix_or_a_stack(make, stacked, matrices, backe
     module = make().to(device, torch.float64)
     reference = [nn.Parameter(m.clone()) for m in matrices(module.weight.detach())]
     start = flat(module)
-    opt = gw.Optimizer(module, [gw.muon(lr=0.05, stacked=stacked)], backend=backend)
+    opt = gw.Optimizer(module, [muon(lr=0.05, stacked=stacked)], backend=backend)
     torch_opt = torch.optim.Muon(reference, lr=0.05)
 
     for step in range(4):
@@ -113,7 +117,7 @@ def test_a_zero_gradient_leaves_only_the_decay(backend, device):
     start = flat(weights)
     weights["p0"].grad = torch.zeros_like(weights["p0"])
 
-    gw.Optimizer(weights, [gw.muon(lr=0.5)], backend=backend).step()
+    gw.Optimizer(weights, [muon(lr=0.5)], backend=backend).step()
 
     assert_same_change(weights, [0.95 * start], start)
 
@@ -125,7 +129,7 @@ def test_a_run_moves_between_the_two_and_back(first, steps):
     start = flat(weights)
     makers = [
         lambda: torch.optim.Muon(weights.values(), lr=0.05),
-        lambda: gw.Optimizer(weights, [gw.muon(lr=0.05)]),
+        lambda: gw.Optimizer(weights, [muon(lr=0.05)]),
     ]
     one, other = makers if first == "torch" else reversed(makers)
 
@@ -138,3 +142,103 @@ def test_a_run_moves_between_the_two_and_back(first, steps):
     drive(reference, torch.optim.Muon(reference.values(), lr=0.05), range(9))
 
     assert_same_change(weights, reference, start)
+
+
+def polar(x, table, safety=1.0):
+    """On the singular values, which is what the matrix iteration amounts to."""
+    u, values, v = torch.linalg.svd(x, full_matrices=False)
+    values = values / (safety * values.norm() + 1e-7)
+    for a, b, c in table:
+        values = a * values + b * values**3 + c * values**5
+    return u * values @ v
+
+
+def direction(gradient, **options):
+    """That of a first step without momentum or decay."""
+    weight = nn.Parameter(torch.zeros_like(gradient))
+    weight.grad = gradient
+    plain = {"lr": 1.0, "momentum": 0, "weight_decay": 0, "adjust_lr_fn": "none"}
+    gw.Optimizer([weight], [gw.muon(**plain | options)]).step()
+    return -weight.detach()
+
+
+@pytest.mark.parametrize("gram", [False, True])
+@pytest.mark.parametrize("shape", [(5, 17), (17, 5), (6, 6)], ids=str)
+@pytest.mark.parametrize("steps", [0, 1, 3, 7])
+def test_a_table_acts_on_the_singular_values(steps, shape, gram):
+    table = [(2.5 - 0.1 * step, -2.0, 0.6) for step in range(steps)]
+    gradient = randn(shape, 0)
+
+    found = direction(gradient, coefficients=table, safety=1.1, gram=gram)
+
+    torch.testing.assert_close(found, polar(gradient, table, 1.1), rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("name", "spread"),
+    [("jordan", 0.35), ("you", 0.05), ("polar_express", 0.15), ("deepseek", 0.01)],
+)
+def test_each_named_table_brings_the_singular_values_near_1(name, spread):
+    found = torch.linalg.svdvals(direction(randn((16, 40), 0), coefficients=name))
+
+    assert (found - 1).abs().max() < spread
+
+
+@pytest.mark.parametrize(
+    ("kind", "factor"), [("spectral_norm", 0.5), ("unit_rms", 4.0), ("original", 1.0)]
+)
+def test_the_other_scalings(kind, factor):
+    gradient = randn((4, 16), 0)
+
+    torch.testing.assert_close(direction(gradient, adjust_lr_fn=kind), factor * direction(gradient))
+
+
+@pytest.mark.parametrize(
+    ("precision", "least", "most"),
+    [
+        ("auto", 1e-4, 0.05),
+        (torch.bfloat16, 2e-3, 0.05),
+        ("float16", 1e-4, 5e-3),
+        ("float32", 0, 1e-5),
+    ],
+    ids=str,
+)
+def test_the_type_of_the_products(precision, least, most):
+    # So small that fp16 could not hold it.
+    gradient = 1e-8 * randn((12, 30), 0)
+    expected = direction(gradient, eps=1e-20)
+
+    error = direction(gradient.float(), eps=1e-20, precision=precision) - expected
+
+    assert least < error.norm() / expected.norm() < most
+
+
+@pytest.mark.parametrize("power", [0, 0.5, 1, 2.5, 30])
+@pytest.mark.parametrize("table", ["jordan", "polar_express"])
+def test_the_gram_form_stays_bounded_in_bf16(table, power):
+    left, right = (torch.linalg.qr(randn((rows, 128), rows)).Q for rows in (128, 320))
+    gradient = (left * torch.arange(1, 129.0) ** -power @ right.T).float()
+
+    found = direction(gradient, coefficients=table, precision="bfloat16")
+
+    assert not found.equal(
+        direction(gradient, coefficients=table, precision="bfloat16", gram=False)
+    )
+    assert torch.linalg.matrix_norm(found, 2) < 1.5
+
+
+@pytest.mark.parametrize("given", ["polar", (1.0, 2.0, 3.0), [(1.0, 2.0)]], ids=str)
+def test_a_table_that_is_none_is_refused(given):
+    with pytest.raises(gw.RecipeError, match="coefficients must be one of 'jordan'"):
+        direction(randn((3, 3), 0), coefficients=given)
+
+
+def test_a_group_has_a_later_argument_only_if_it_was_given():
+    """A distributed checkpoint from before these arguments must have every key of the group."""
+    plain, pinned = (
+        gw.Optimizer(make_parameters(SHAPES), [rule]).state_dict()["param_groups"][0]
+        for rule in (gw.muon(), gw.muon(gram=True, cautious_decay=True))
+    )
+
+    assert pinned.keys() - plain.keys() == {"gram", "cautious_decay"}
+    assert not {"precision", "normuon"} & {*plain, *plain["gradweld_rule"]["declared"]}
