@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
+
+import torch
 
 from gradweld.distributed.construction import before_ranks
 from gradweld.errors import RecipeError
@@ -20,19 +22,34 @@ class DropIn(Optimizer):
         rule = self._rule
         values = {key: value for key, value in given.items() if key in rule.arguments}
         flags = {key: given[key] for key in FLAGS if key in given}
-        options = given["options"]
-        with before_ranks(given["params"], options.get("group"), options.get("stages")):
-            _refuse_unsupported(flags)
-            recipe = [rule(**values)]
-        Optimizer.__init__(self, given["params"], recipe, **options)
-        self.defaults |= flags
+        params, options = given["params"], given["options"]
+        params = list(params) if isinstance(params, Iterator) else params
+        with before_ranks(params, options.get("group"), options.get("stages")):
+            recipe, is_list = [rule(**values)], isinstance(params, list | tuple)
+            if is_list and params and type(self).add_param_group is not DropIn.add_param_group:
+                params = self._through_subclass(params, values | flags)
+            for group in [flags, *(params if is_list else ())]:
+                _refuse_unsupported(group if isinstance(group, Mapping) else {})
+        Optimizer.__init__(self, params, recipe, **options)
+        # Only torch's keys, so that `type(opt)(params, **opt.defaults)` works as it does there.
+        self.defaults = {k: v for k, v in self.defaults.items() if k in values} | flags
         for group in self.param_groups:
             group |= {key: value for key, value in flags.items() if key not in group}
-            _refuse_unsupported(group)
+
+    def _through_subclass(self, params: Any, defaults: dict[str, Any]) -> list[dict[str, Any]]:
+        """torch's constructor gives each group to `add_param_group`. A subclass may rely on it."""
+        self.defaults = defaults
+        for group in params if isinstance(params[0], dict) else [{"params": params}]:
+            self.add_param_group(group)
+        groups: list[dict[str, Any]] = vars(self).pop("_first_groups", [])
+        return groups
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """As in torch, the dict becomes the group, and takes what it lacks from `defaults`."""
-        if isinstance(param_group, dict) and param_group:
+        if "_engine" not in vars(self):
+            torch.optim.Optimizer.add_param_group(self, param_group)
+            return
+        if isinstance(param_group, dict):
             self._engine.table.topology.together(lambda: _refuse_unsupported(param_group))
             (rule,) = self._engine.table.recipe.rules.values()
             for key, value in self.defaults.items():

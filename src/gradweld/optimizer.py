@@ -47,9 +47,6 @@ Model = (
 Loss = TypeVar("Loss")
 Result = TypeVar("Result")
 
-# torch's constructor insists on a group. The recipe makes the real ones afterwards.
-_NO_GROUP: dict[str, Any] = {}
-
 
 class Optimizer(torch.optim.Optimizer):
     """Everything between the loss and the next forward pass, declared as one recipe.
@@ -115,7 +112,10 @@ class Optimizer(torch.optim.Optimizer):
             ties = checked_ties(tied, topology)
             self._engine = Engine(table)
             state = table.state
-            super().__init__([_NO_GROUP], {})
+            # torch's constructor insists on adding a group. The recipe makes the real ones below.
+            vars(self)["add_param_group"] = lambda _: None
+            super().__init__([{}], {})
+            del vars(self)["add_param_group"]
             # torch's constructor has set a plain `state`, and kept no reference to it.
             table.state, table.state_is_shared = state, False
             with self._engine.relisting():
@@ -128,6 +128,9 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def param_groups(self) -> list[dict[str, Any]]:
         """As in torch: one dict for each group, whose values may be edited between steps."""
+        if "_engine" not in vars(self):
+            # A subclass of a drop-in is being shown the constructor's groups.
+            return vars(self).setdefault("_first_groups", [])  # type: ignore[no-any-return]
         return self._engine.table.param_groups
 
     @param_groups.setter
@@ -302,13 +305,11 @@ class Optimizer(torch.optim.Optimizer):
 
         A group of parameters that the recipe has frozen unfreezes them.
         """
-        if param_group is not _NO_GROUP:
-            with self._adding("add_param_group()") as table:
-                if not isinstance(param_group, Mapping):
-                    kind = type(param_group).__name__
-                    raise RecipeError(f"a parameter group is a dict; got {kind}")
-                (source,) = parameters.collect([param_group], len(table.parameters))
-                adding.add_group(table, source)
+        with self._adding("add_param_group()") as table:
+            if not isinstance(param_group, Mapping):
+                raise RecipeError(f"a parameter group is a dict; got {type(param_group).__name__}")
+            (source,) = parameters.collect([param_group], len(table.parameters))
+            adding.add_group(table, source)
 
     def unfreeze(self, on: On, **values: Any) -> None:
         """Trains, from now on and with fresh state, the frozen parameters that `on` selects.

@@ -3,15 +3,18 @@
 import collections
 import copy
 import fractions
+import pickle
 import types
 import warnings
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from omegaconf import OmegaConf
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
     get_optimizer_state_dict,
     set_optimizer_state_dict,
 )
@@ -394,7 +397,7 @@ def test_a_groups_values_are_taken_as_torch_takes_them(name, values):
 
 
 def test_adamw_refuses_to_couple_its_decay():
-    opt = gw.optim.AdamW(weights())
+    opt = gw.optim.AdamW(weights(), weight_decay=0.1)
     opt.param_groups[0]["decoupled_weight_decay"] = False
 
     with pytest.raises(gw.RecipeError, match=r"Use gw\.optim\.Adam"):
@@ -574,3 +577,180 @@ def test_stats_without_a_monitor_is_no_attribute_and_says_why():
     assert not hasattr(opt, "stats")
     with pytest.raises(gw.RecipeError, match="no monitor"):
         _ = opt.stats
+
+
+@pytest.mark.parametrize("edit", [list.reverse, lambda params: params.append(params.pop(0))])
+def test_names_move_with_their_tensors(edit):
+    def run(cls):
+        opt = steps(cls([(f"p{i}", weight((3, 3), i)) for i in range(3)]), 2)
+        edit(opt.param_groups[0]["params"])
+        steps(opt, [2]).load_state_dict(through_disk(opt.state_dict()))
+        del opt.param_groups[0]["param_names"]
+        return steps(opt, [3])
+
+    both("Adam", run)
+
+
+@pytest.mark.parametrize("scales", [(0.0, 1.0), (0.1,), (0.1, 0.1)], ids=str)
+def test_an_lr_scale_that_a_torch_scheduler_ignores_gets_the_warning(scales):
+    opt = gw.optim.SGD(
+        [{"params": p, "lr_scale": s} for p, s in zip(weights(), scales, strict=False)]
+    )
+    lr_scheduler.LinearLR(opt)
+
+    with pytest.warns(UserWarning, match="ignores that key"):
+        step(opt, 0)
+
+
+def test_a_run_on_another_optimizers_state_resumes_exactly():
+    old = steps(gw.optim.Adam(weights(torch.bfloat16)), 10)
+    unbroken = gw.optim.Adam(listed(old), lr=0.1)
+    unbroken.state.update(old.state)
+    resumed = gw.optim.Adam(copy.deepcopy(listed(steps(unbroken, 2))), lr=0.1)
+
+    resumed.load_state_dict(through_disk(unbroken.state_dict()))
+
+    assert resumed.report.updates == 2
+    assert_identical(listed(steps(resumed, 3)), listed(steps(unbroken, 3)))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_shares_its_state_with_a_wrapper_that_was_copied_too(name, duplicate):
+    def run(cls):
+        opt = steps(build(cls), 2)
+        opt, state = duplicate((opt, opt.state))
+        steps(opt, [2])
+        del state[listed(opt)[0]]
+        return steps(opt, [3])
+
+    both(name, run)
+
+
+def test_a_subclass_sees_each_group_of_the_constructor(name):
+    def run(cls):
+        class Halving(cls):
+            def add_param_group(self, group):
+                super().add_param_group(group)
+                self.param_groups[-1]["lr"] = self.defaults["lr"] / 2 ** len(self.param_groups)
+
+        Halving.__name__ = name
+        a, b, c, _ = weights()
+        opt = build(Halving, iter([{"params": a}, {"params": iter([b])}]))
+        opt.add_param_group({"params": c})
+        return steps(opt, 2)
+
+    both(name, run)
+
+
+def test_a_parameter_listed_twice_goes_through_a_distributed_checkpoint():
+    model = make_net()
+    with pytest.warns(UserWarning, match="duplicate"):
+        opt = gw.optim.Adam([model.head.bias, *model.parameters()])
+    train(model, opt, 1)
+
+    saved = get_optimizer_state_dict(model, opt)["state"]
+
+    for name, p in model.named_parameters():
+        assert saved[name]["exp_avg"].equal(opt.state[p]["exp_avg"])
+
+
+@pytest.mark.filterwarnings("ignore:.*(torch.distributed is|TypedStorage)")
+def test_a_flattened_checkpoint_without_constants_loads_in_part(tmp_path):
+    model, flat = make_net(), StateDictOptions(flatten_optimizer_state_dict=True)
+    train(model, old := gw.optim.Adam(model.parameters()), 2)
+    dcp.save(get_optimizer_state_dict(model, old, options=flat), checkpoint_id=tmp_path)
+    model.head.codes = nn.Parameter(torch.arange(4), requires_grad=False)
+    opt = gw.optim.Adam(model.parameters())
+
+    saved = get_optimizer_state_dict(model, opt, options=flat)
+    dcp.load(saved, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+    set_optimizer_state_dict(model, opt, saved, options=flat)
+
+    assert_identical([opt.state[p] for p in listed(old)], [old.state[p] for p in listed(old)])
+
+
+def test_a_checkpoint_that_leaves_out_a_group_of_constants_loads():
+    old = steps(gw.optim.Adam(weights()), 2)
+    opt = gw.optim.Adam([{"params": [torch.arange(3)]}, {"params": listed(old)}])
+
+    opt.load_state_dict(through_disk(old.state_dict()))
+
+    assert_identical([opt.state[p] for p in listed(old)], [old.state[p] for p in listed(old)])
+
+
+def test_groups_that_another_optimizer_has_filled():
+    def run(cls):
+        groups = [{"params": weights()}]
+        (gw.optim if cls is gw.optim.AdamW else torch.optim).Adam(groups, lr=0.5)
+        return steps(cls(groups), 2)
+
+    ours, _ = both("AdamW", run)
+
+    with pytest.warns(UserWarning, match="those of another optimizer"):
+        gw.Optimizer(ours.param_groups, [gw.sgd(lr=0.01)])
+
+
+def test_a_key_that_is_no_parameter_may_hold_parameters():
+    opt = steps(gw.optim.Adam(weights()), 1)
+    opt.state["anchors"] = dict.fromkeys(listed(opt), 1.0)
+
+    opt.load_state_dict(opt.state_dict())
+
+    assert all(p in opt.state["anchors"] for p in listed(opt))
+
+
+@pytest.mark.parametrize("name", sorted(set(pairs.NAMES) - {"AdamW"}))
+def test_the_defaults_build_another_optimizer(name):
+    ours, theirs = pairs.classes(name)
+    defaults = ours(weights(), lr=0.3).defaults
+
+    assert ours(weights(), **defaults).defaults == theirs(weights(), **defaults).defaults
+
+
+@pytest.mark.filterwarnings("ignore:step skipped")
+def test_a_skipped_first_step_leaves_no_state_for_torch_to_misread():
+    opt = gw.optim.Rprop(weights())
+    listed(opt)[0].grad = torch.full_like(listed(opt)[0], torch.inf)
+    opt.step()
+
+    assert not any(opt.state_dict()["state"].values())
+
+
+def test_a_refused_group_can_be_mended_and_given_again():
+    a, b, *_ = weights()
+    groups = [{"params": iter([a]), "capturable": True}]
+    with pytest.raises(gw.RecipeError, match="capturable"):
+        gw.optim.Adam(groups, lr=0.5)
+    del groups[0]["capturable"]
+    opt, group = gw.optim.Adam(groups, lr=0.1), {"params": iter([b]), "betas": (1.0, 0.9)}
+    with pytest.raises(gw.RecipeError, match="betas"):
+        opt.add_param_group(group)
+
+    opt.add_param_group(group | {"betas": (0.5, 0.9)})
+
+    assert [(len(g["params"]), g["lr"]) for g in opt.param_groups] == [(1, 0.1), (1, 0.1)]
+
+
+def test_state_that_is_deleted_from_a_checkpoint_starts_afresh(name):
+    def run(cls):
+        opt = steps(build(cls), 2)
+        saved = through_disk(opt.state_dict())
+        del saved["state"][1]
+        opt.load_state_dict(saved)
+        return steps(opt, [2, 3])
+
+    both(name, run)
+
+
+def test_a_checkpoint_loads_before_a_lazy_module_has_its_shape():
+    def run(cls):
+        first = nn.Linear(3, 2).double()
+        first.load_state_dict({"weight": weight((2, 3), 0), "bias": weight((2,), 1)})
+        saved = through_disk(steps(cls(first.parameters()), 2).state_dict())
+        model = nn.LazyLinear(2).double()
+        opt = cls(model.parameters())
+        opt.load_state_dict(saved)
+        model.load_state_dict(first.state_dict())
+        return steps(opt, [2])
+
+    both("Adam", run)

@@ -199,3 +199,46 @@ def test_a_load_that_fails_unfreezes_nothing(call):
     assert opt.state_dict()["param_groups"] == groups
     assert not model.conv.weight.requires_grad
     train(model, opt, 1)
+
+
+def test_a_load_puts_an_unfrozen_group_in_its_place():
+    def build(unfreeze):
+        model = make_net()
+        opt = gw.Optimizer(dict(model.conv.named_parameters()), [gw.freeze("bias"), gw.sgd(lr=0.1)])
+        if unfreeze:
+            opt.unfreeze("bias", lr=1e-5)
+        opt.add_param_group({"params": [("head", model.head.weight)], "lr": 0.5})
+        return opt
+
+    opt = build(unfreeze=False)
+
+    opt.load_state_dict(build(unfreeze=True).state_dict())
+
+    assert [group["lr"] for group in opt.param_groups] == [0.1, 1e-5, 0.5]
+
+
+def test_a_load_repeats_only_the_values_of_the_call():
+    saving, opt = (
+        gw.Optimizer(make_net(), [gw.freeze("conv.*"), gw.adamw(lr=lr)]) for lr in (1e-2, 1e-5)
+    )
+    saving.unfreeze("conv.*", weight_decay=0.5)
+
+    opt.load_state_dict(saving.state_dict(), hyperparameters=False)
+
+    assert [(g["lr"], g["weight_decay"]) for g in opt.param_groups] == [(1e-5, 0.01), (1e-5, 0.5)]
+
+
+def test_a_distributed_checkpoint_warns_of_a_call_that_was_not_repeated():
+    saving, opt = (gw.Optimizer(make_net(), [gw.freeze("conv.*"), gw.sgd()]) for _ in range(2))
+    saving.unfreeze("conv.*")
+    # What such a load gives: the state that was asked for, by name, under the saved group's values.
+    template = opt.state_dict()
+    (group,) = template["param_groups"]
+    template["state"] = dict(zip(group["param_names"], template["state"].values(), strict=True))
+    group["params"], group["param_names"] = (
+        group["param_names"],
+        saving.param_groups[0]["param_names"],
+    )
+
+    with pytest.warns(UserWarning, match="trained conv.weight, which is frozen here"):
+        opt.load_state_dict(template)

@@ -8,10 +8,11 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gradweld.errors import CheckpointError
+from gradweld.params.adding import Release
 from gradweld.params.param import TrainedParam
 from gradweld.params.progress import FORMAT, Progress
 from gradweld.params.table import PROGRESS, RULE, ParamTable
-from gradweld.recipe.parameters import Parameter, clean
+from gradweld.recipe.parameters import clean
 
 _NOT_TORCHS_KIND = "the checkpoint is damaged: its groups or state are not torch's kind"
 
@@ -39,6 +40,10 @@ class Saved:
         keys = [key for group in self.groups for key in group["params"]]
         # The keys of `state`, and of the dicts in it, that other code than gradweld has put there.
         self.other_keys = {key for group in self.groups for key in _recorded(group, "other_keys")}
+        # How far the largest `step` was ahead of the count of updates, as after a warm start.
+        self.extra_steps: int = max(
+            (g.get(RULE, {}).get("extra_steps", 0) for g in self.groups), default=0
+        )
         self.others = {key: states[key] for key in states.keys() - keys}
         for key in self.others:
             names_a_parameter = not keys or isinstance(key, type(keys[0]))
@@ -57,16 +62,18 @@ class Saved:
         self.entries = list(entries.values())
         self.named = names is not None and len({e.name for e in self.entries}) == len(entries)
 
-    def released(self, table: ParamTable) -> list[tuple[list[Parameter], dict[str, Any] | None]]:
-        """The frozen parameters that the saved run had unfrozen, for `adding.releasing`."""
+    def released(self, table: ParamTable) -> list[Release]:
+        """The frozen parameters that the saved run had unfrozen."""
         frozen = {parameter.name: parameter for parameter in table.frozen}
-        batches: list[tuple[list[Parameter], dict[str, Any] | None]] = []
-        for group in self.groups:
+        batches = []
+        for place, group in enumerate(self.groups):
             names = _recorded(group, "released")
             if batch := [frozen[name] for name in names if name in frozen]:
-                declared = group[RULE].get("declared", {})
-                values = {key: value for key, value in declared.items() if value is not None}
-                batches.append((batch, values if len(names) == len(group["params"]) else None))
+                alone, values = (
+                    len(names) == len(group["params"]),
+                    _recorded(group, "released_with"),
+                )
+                batches.append(Release(batch, dict(values) if alone else None, place))
         return batches
 
     def goes_by_name(self, table: ParamTable, strict: bool) -> bool:
@@ -119,8 +126,9 @@ class Saved:
         theirs = self._sizes()
         if ours == theirs:
             return table.params
-        # Earlier releases left constants out of a drop-in's groups.
-        if theirs == [sum(not p.source.is_constant for p in g.params) for g in table.groups]:
+        # Earlier releases left constants out of a drop-in's groups, and a group of only such.
+        trained = [sum(not p.source.is_constant for p in g.params) for g in table.groups]
+        if theirs == [left for left, size in zip(trained, ours, strict=True) if left or not size]:
             return [param for param in table.params if not param.source.is_constant]
         if theirs == [len(table.params)]:
             # One group is in the order of model.parameters(), which overrides have regrouped.
@@ -157,15 +165,16 @@ def _sections(checkpoint: Any) -> tuple[Sequence[Mapping[str, Any]], Mapping[Any
             and isinstance(record.get("declared", {}), Mapping)
             and _is_list_of(record.get("int8", ()), str)
             and _is_list_of(record.get("released", ()), str)
+            and isinstance(record.get("released_with", {}), Mapping)
+            and isinstance(record.get("extra_steps", 0), int)
             and _is_list_of(record.get("other_keys", ()), Hashable)
         ):
             raise CheckpointError(f"the checkpoint is damaged: its {RULE} is {record!r}")
     return groups, states
 
 
-def _recorded(group: Mapping[str, Any], key: str) -> Sequence[Any]:
-    found: Sequence[Any] = group.get(RULE, {}).get(key, ())
-    return found
+def _recorded(group: Mapping[str, Any], key: str) -> Any:
+    return group.get(RULE, {}).get(key, ())
 
 
 def _is_list_of(value: Any, kind: Any) -> bool:

@@ -63,6 +63,15 @@ def load(table: ParamTable, saved: Saved, strict: bool, hyperparameters: bool) -
             "Load with hyperparameters=False to keep the recipe's",
             stacklevel=3,
         )
+    # A distributed checkpoint gives only the state that was asked for, but all the saved names.
+    names = {name for g in saved.groups if is_sequence(n := g.get("param_names")) for name in n}
+    unseen = names - {entry.name for entry in saved.entries}
+    if frozen := [parameter.name for parameter in table.frozen if parameter.name in unseen]:
+        warnings.warn(
+            f"the saved run trained {frozen[0]}, which is frozen here and stays so. To go on "
+            "training it, call opt.unfreeze before loading a distributed checkpoint",
+            stacklevel=3,
+        )
     plan.commit()
     return plan.result
 
@@ -111,7 +120,7 @@ class _Load:
             param: self._state(param, signature, matched.get(param))
             for param, signature in zip(table.params, self.signatures, strict=True)
         }
-        self.others = copy.deepcopy(saved.others)
+        self.others = copy.deepcopy(saved.others, {id(t): t for t in table.tensors})
         self.progress = self._progress(saved.progress)
 
     def commit(self) -> None:
@@ -195,6 +204,11 @@ class _Load:
         if self.table.like_torch and saved and "step" in own:
             like_torch.count_by_buffer(saved, own)
         saved = {key: value for key, value in saved.items() if value is not None}
+        if torch.nn.parameter.is_lazy(param.tensor):
+            # Its state can be checked only once it has a shape.
+            return others | {key: _moved(value, param.tensor) for key, value in saved.items()}
+        if self.table.like_torch:
+            others = {key: _cast(value, param.tensor) for key, value in others.items()}
         return self._own_state(param, signature, entry, saved) | others
 
     def _is_other_codes(self, key: Any, param: TrainedParam) -> bool:
@@ -218,7 +232,10 @@ class _Load:
                 self.result.new.extend(_labels(param.name, keys))
                 return {}
         elif not saved and (
-            self.foreign or entry.state is not None or not param.tensor.requires_grad
+            self.foreign
+            or self.table.like_torch
+            or entry.state is not None
+            or not param.tensor.requires_grad
         ):
             # It had no gradient yet, and so no state.
             return self._completed(param, signature, {})
@@ -318,7 +335,9 @@ class _Load:
         settings = self.table.settings
         progress = saved or Progress(FORMAT, settings.first_scale)
         # torch counts only for each parameter, and may have gone on from a checkpoint of ours.
-        steps = [int(state.get("step", 0)) for state in self.states.values()]
+        steps = [
+            int(state.get("step", 0)) - self.saved.extra_steps for state in self.states.values()
+        ]
         progress = replace(progress, updates=max(progress.updates, *steps, 0))
         if settings.dynamic is None or not _had_loss_scale(progress, settings.dynamic):
             progress = replace(progress, loss_scale=settings.first_scale)
@@ -344,6 +363,12 @@ def _had_loss_scale(saved: Progress, dynamic: DynamicScale) -> bool:
     fell = dynamic.init_scale * dynamic.backoff_factor**saved.skips
     # With no clean step counted, the last step was a skip or one at which the scale grew.
     return fell <= 1 if saved.skips_in_a_row else fell * dynamic.growth_factor <= 1
+
+
+def _cast(value: Any, weight: torch.Tensor) -> Any:
+    """torch gives the tensors in a parameter's state that parameter's type."""
+    is_real = isinstance(value, torch.Tensor) and value.is_floating_point() and value.ndim
+    return value.to(weight.dtype) if is_real and weight.is_floating_point() else value
 
 
 def _moved(value: Any, weight: torch.Tensor) -> Any:

@@ -175,7 +175,10 @@ def _table(saved: Mapping[str, Any], rule: Definition | None) -> ParamTable:
     vars(table.progress).update(saved["progress"])
     table.param_groups = saved["param_groups"]
     table.list_groups(groups)
-    for key, value in saved["state"].items():
+    if table.like_torch:
+        # A wrapper that was copied beside the optimizer may hold this very dict.
+        table.state = saved["state"]
+    for key, value in list(saved["state"].items()):
         table.state[key] = Entries(value) if isinstance(key, torch.Tensor) else value
     for live in table.param_groups:
         live[PROGRESS] = vars(table.progress)

@@ -18,9 +18,12 @@ from gradweld.recipe.arguments import is_sequence
 
 def save(table: ParamTable) -> dict[str, Any]:
     table.state_is_shared = True
-    number_of = {param.tensor: param.number for param in table.params}
+    # As in torch, a tensor that is listed twice goes by its last place.
+    number_of = {tensor: number for number, tensor in enumerate(table.all_tensors())}
     # torch's Adagrad fails to load a dict whose first entry has no `step`.
-    state = {p.number: _state(table, p) for p in sorted(table.params, key=lambda p: not p.state)}
+    params = sorted(table.params, key=lambda param: not param.state)
+    state = {number_of[param.tensor]: _state(table, param) for param in params}
+    steps = table.store.counters[table.store.rows["step"]].max() if table.params else 0
     others = {k: v for k, v in table.state.items() if not (torch.is_tensor(k) or k in state)}
     groups = []
     for live, group in zip(table.param_groups, table.groups, strict=True):
@@ -28,8 +31,12 @@ def save(table: ParamTable) -> dict[str, Any]:
         saved["params"] = [number_of[tensor] for tensor in live["params"]]
         coded = [param.name for param in group.params if any(map(codecs.is_blocked, param.state))]
         keys = [key for param in group.params for key in _other_keys(table, param)]
+        released = [param.source for param in group.params if param.source.released]
+        given = (released and released[0].options) or {}
         rare = {
-            "released": [param.name for param in group.params if param.source.released],
+            "released": [parameter.name for parameter in released],
+            "released_with": {k: plain(v) for k, v in given.items() if k in group.declared},
+            "extra_steps": max(int(steps) - table.progress.updates, 0),
             "other_keys": list(dict.fromkeys([*others, *keys])),
         }
         # A distributed checkpoint must hold every key of the dict that it is loaded into, so keys
@@ -57,6 +64,8 @@ def plain(value: Any) -> Any:
 def _state(table: ParamTable, param: TrainedParam) -> dict[str, Any]:
     """Its tensors are shared with the optimizer, as in torch. So are a drop-in's counters."""
     saved, unused = dict(param.state), is_unused(param.state)
+    if unused and table.starts_late:
+        return {key: value for key, value in saved.items() if key not in table.state_keys}
     for key in table.state_keys.intersection(saved) if param.format is not None else ():
         if key in table.store.rows:
             saved[key] = saved[key] if table.like_torch and not unused else saved[key].clone()

@@ -24,9 +24,7 @@ def begin(model: Any, group: Any, stages: Any) -> tuple[list[Source], Topology]:
         if isinstance(model, Iterator):
             listed.extend(model)
             model = listed
-        for entry in model if isinstance(model, list | tuple) else ():
-            if isinstance(entry, dict) and isinstance(entry.get("params"), Iterator):
-                entry["params"] = list(entry["params"])
+            _list_groups(model)
         Wrappers.find(module).reshard()
         sources = parameters.collect(model)
         tensors = [parameter.tensor for source in sources for parameter in source.parameters]
@@ -37,6 +35,7 @@ def begin(model: Any, group: Any, stages: Any) -> tuple[list[Source], Topology]:
 def before_ranks(model: Any, group: Any, stages: Any) -> Iterator[None]:
     """On an error, tells whichever ranks can be found from what is usable of the arguments."""
     try:
+        _list_groups(model)
         yield
     except BaseException as error:
         module = model if isinstance(model, torch.nn.Module) else None
@@ -47,6 +46,12 @@ def before_ranks(model: Any, group: Any, stages: Any) -> Iterator[None]:
                 Topology.find(module, tensors, given, stages).tell(error)
                 break
         raise
+
+
+def _list_groups(model: Any) -> None:
+    for entry in model if isinstance(model, list | tuple) else ():
+        if isinstance(entry, dict) and isinstance(entry.get("params"), Iterator):
+            entry["params"] = list(entry["params"])
 
 
 def _tensors_in(thing: Any, depth: int = 4) -> Iterator[torch.Tensor]:

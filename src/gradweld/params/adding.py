@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,6 +22,17 @@ from gradweld.recipe.parameters import Parameter, Source
 from gradweld.recipe.resolve import Assignment, Recipe
 from gradweld.recipe.selectors import Selector
 from gradweld.tensors import checks, dtensor, overlap
+
+
+class Release(NamedTuple):
+    """Frozen parameters to train from now on."""
+
+    parameters: Sequence[Parameter]
+    # With options they get groups of their own. With None they join the groups that they would
+    # have been in, so that schedulers reach them.
+    options: dict[str, Any] | None
+    # The place among the groups for a new one. None is the end.
+    place: int | None = None
 
 
 def add(table: ParamTable, sources: list[Source], ties: Sequence[tuple[str, ...]] = ()) -> None:
@@ -78,7 +90,7 @@ def add_group(table: ParamTable, source: Source) -> None:
     frozen = {parameter.tensor: parameter for parameter in table.frozen}
     if source.parameters and all(parameter.tensor in frozen for parameter in source.parameters):
         batch = [frozen[parameter.tensor] for parameter in source.parameters]
-        with releasing(table, [(batch, source.options)]) as params:
+        with releasing(table, [Release(batch, source.options)]) as params:
             begin(table, params)
     else:
         add(table, [source])
@@ -95,23 +107,17 @@ def unfreeze(table: ParamTable, on: Selector, values: dict[str, Any]) -> None:
     known = {name for rule in table.recipe.rules.values() for name in rule.arguments}
     for key in values.keys() - known:
         raise RecipeError(f"unfreeze: no rule has {key!r}. The nearest are {nearest(key, known)}")
-    with releasing(table, [(batch, values or None)]) as params:
+    with releasing(table, [Release(batch, values or None)]) as params:
         begin(table, params)
 
 
 @contextmanager
-def releasing(
-    table: ParamTable, batches: Sequence[tuple[Sequence[Parameter], dict[str, Any] | None]]
-) -> Iterator[list[TrainedParam]]:
-    """Trains frozen parameters from now on. If the block raises, they are frozen again.
-
-    A batch with options gets groups of its own. One without joins the groups that it would have
-    been in, so that schedulers reach it.
-    """
+def releasing(table: ParamTable, batches: Sequence[Release]) -> Iterator[list[TrainedParam]]:
+    """Trains frozen parameters from now on. If the block raises, they are frozen again."""
     members = [(group, list(group.params)) for group in table.groups]
     listed = [(live, live["params"][:], live.get("param_names")) for live in table.param_groups]
     frozen, idle = table.frozen[:], table.idle[:]
-    chosen = [parameter for batch, _ in batches for parameter in batch]
+    chosen = {parameter: parameter.options for batch in batches for parameter in batch.parameters}
     stopped = [p.tensor for p in chosen if not p.tensor.requires_grad]
     stopped = [tensor for tensor in stopped if tensor.is_floating_point() or tensor.is_complex()]
 
@@ -123,15 +129,14 @@ def releasing(
             )
         for tensor in stopped:
             tensor.requires_grad_(True)
-        for batch, options in batches:
-            _release(table, batch, options)
+        for batch in batches:
+            _release(table, *batch)
         check(table, table.groups)
         table.rebuild()
 
     try:
         table.topology.together(release)
-        new = set(chosen)
-        yield [param for param in table.params if param.source in new]
+        yield [param for param in table.params if param.source in chosen]
     except BaseException:
         for tensor in stopped:
             tensor.requires_grad_(False)
@@ -140,10 +145,10 @@ def releasing(
         for live, tensors, names in listed:
             live["params"][:] = tensors
             live |= {} if names is None else {"param_names": names}
-        for parameter in chosen:
-            parameter.released = False
+        for parameter, options in chosen.items():
+            parameter.released, parameter.options = False, options
             table.state.pop(parameter.tensor, None)
-        del table.param_groups[len(listed) :]
+        table.param_groups[:] = [live for live, _, _ in listed]
         table.frozen, table.idle = frozen, idle
         table.list_groups([group for group, _ in members])
         table.rebuild()
@@ -208,6 +213,12 @@ def _check_new(table: ParamTable, sources: Sequence[Source], new: Sequence[Param
     known = {id(parameter.tensor): parameter.name for parameter in table.parameters}
     for parameter in (p for p in new if id(p.tensor) in known):
         raise RecipeError(f"{known[id(parameter.tensor)]} is already in the optimizer")
+    if not table.like_torch and any(RULE in source.options for source in sources):
+        warnings.warn(
+            "these groups have been those of another optimizer, whose values in them replace the "
+            "recipe's. Pass new dicts, with only the values that you mean",
+            stacklevel=2,
+        )
     if table.like_torch:
         like_torch.rename_clashes(table.parameters, new)
     parameters.check_names([*table.parameters, *new])
@@ -227,7 +238,9 @@ def _members(table: ParamTable, group: Group) -> dict[str, Any]:
     return {"params": [param.tensor for param in group.params], **names}
 
 
-def _release(table: ParamTable, batch: Sequence[Parameter], options: dict[str, Any] | None) -> None:
+def _release(
+    table: ParamTable, batch: Sequence[Parameter], options: dict[str, Any] | None, place: int | None
+) -> None:
     # Entries that do nothing stand in for the freezes, so that the others keep their positions.
     entries = [Override(e.on, {}) if isinstance(e, Freeze) else e for e in table.recipe.entries]
     sources: dict[int, Source] = {}
@@ -240,8 +253,9 @@ def _release(table: ParamTable, batch: Sequence[Parameter], options: dict[str, A
     for new, resolved in zip(groups_of(table, assignment), assignment.groups, strict=True):
         alike = (i for i, old in enumerate(groups) if options is None and _declared_alike(old, new))
         if (number := next(alike, None)) is None:
-            groups.append(new)
-            table.param_groups.append(_live(table, new, resolved.extras))
+            number = len(groups) if place is None else place
+            groups.insert(number, new)
+            table.param_groups.insert(number, _live(table, new, resolved.extras))
         else:
             group = groups[number]
             group.params = sorted(group.params + new.params, key=lambda p: order[p.source])
@@ -249,7 +263,7 @@ def _release(table: ParamTable, batch: Sequence[Parameter], options: dict[str, A
     # A checkpoint holds no schedule, so a load could not repeat a call that has one.
     repeatable = not any(map(_has_schedule, (options or {}).values()))
     for parameter in batch:
-        parameter.released = repeatable
+        parameter.released, parameter.options = repeatable, options
     released = set(batch)
     table.frozen = [parameter for parameter in table.frozen if parameter not in released]
     table.idle = table.idle + assignment.idle

@@ -56,7 +56,11 @@ class TorchGroup(Group):
         read, rule = {**values, "lr_scale": 1.0}, self.definition.__name__
         if rule == "rmsprop" and isinstance(read["momentum"], float):
             read["momentum"] = max(read["momentum"], 0.0)
-        elif rule == "adamw" and not read.get("decoupled_weight_decay", True):
+        elif (
+            rule == "adamw"
+            and read["weight_decay"]
+            and not read.get("decoupled_weight_decay", True)
+        ):
             raise RecipeError(
                 "AdamW's decoupled_weight_decay cannot be turned off. Use gw.optim.Adam, whose "
                 "groups can have it either way"
@@ -149,6 +153,13 @@ def is_unused(state: Mapping[str, Any]) -> bool:
     """Whether it was allocated, but has seen no update. torch has no state until then."""
     step = state.get("step")
     return step is not None and plainly(step) == 0
+
+
+def is_blank(state: Mapping[str, Any]) -> bool:
+    """Whether it is unused, and holds nothing that other code has put there."""
+    return is_unused(state) and all(
+        isinstance(value, torch.Tensor) and not _any_nonzero(value) for value in state.values()
+    )
 
 
 def _any_nonzero(buffer: Any) -> bool:

@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gradweld.params.groups import Group
+from gradweld.params.groups import SCHEDULER_TRACES, Group
 
 _TWICE = (
     "the groups' lr is set in proportion to their lr_scale, and gw.Optimizer multiplies by "
@@ -28,15 +28,18 @@ def problem(
         return None
     # For each rule and rate before scaling, the scales of the groups that have it.
     bases: dict[tuple[int, str], set[float]] = {}
-    edited = False
-    for group, scale in zip(groups, scales, strict=True):
+    by_hand = False
+    for group, values, scale in zip(groups, live, scales, strict=True):
         rate = group.numbers["lr", 0]
+        if like_torch and scale == 0 and rate > 0:
+            return _IGNORED
         if isinstance(scale, numbers.Real) and scale and rate > 0:
             bases.setdefault((group.position, f"{rate / scale:.4e}"), set()).add(float(scale))
-            edited = edited or ("lr" not in group.scheduled and rate != group.declared["lr"])
+            scheduled = "lr" in group.scheduled or SCHEDULER_TRACES["lr"] in values
+            by_hand = by_hand or (not scheduled and rate != group.declared["lr"])
     follow = any(len(each) > 1 for each in bases.values())
     if not like_torch:
         return _TWICE if follow else None
     seen = set[float]().union(*bases.values())
-    # With one scale for all, any rate that the loop has set may include it.
-    return None if follow or seen <= {1} or (len(seen) == 1 and edited) else _IGNORED
+    # With one scale for all, a rate that the loop has set by hand may include it.
+    return None if follow or seen <= {1} or (len(seen) == 1 and by_hand) else _IGNORED

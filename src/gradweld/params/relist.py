@@ -35,10 +35,14 @@ def _take_groups(table: ParamTable) -> None:
 
     kept = {parameter.tensor for parameter in listed}
     for tensor in (tensor for tensor in table.tensors if tensor not in kept):
-        if like_torch.is_unused(table.state.get(tensor, {})):
+        if like_torch.is_blank(table.state.get(tensor, {})):
             del table.state[tensor]
     for group, values in zip(groups, live, strict=True):
         group.written = {name: values.get(name, first) for name, first in group.written.items()}
+        if table.named:
+            # A checkpoint is matched by name, so the names must move with their tensors.
+            names = {param.tensor: param.name for param in group.params}
+            values["param_names"] = [names[tensor] for tensor in values["params"]]
         values |= {PROGRESS: vars(table.progress), RULE: group.record()}
     table.parameters, table.idle = listed, []
     table.list_groups(groups)

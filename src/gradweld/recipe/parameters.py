@@ -27,7 +27,8 @@ class Parameter:
     owners: list[type] = field(default_factory=list)
     # The names of its copies on other pipeline stages.
     aliases: list[str] = field(default_factory=list)
-    # If it is frozen, the options of the torch-style group that it came in.
+    # While it is frozen, the options of the torch-style group that it came in. Afterwards, those
+    # of the call that unfroze it.
     options: dict[str, Any] | None = None
     # The recipe freezes it, but it has been unfrozen since, in a way that a load can repeat.
     released: bool = False
@@ -158,6 +159,9 @@ def _read_group(group: Mapping[str, Any]) -> Source:
         raise RecipeError('a parameter group needs the key "params"')
     params = options.pop("params")
     items = [params] if isinstance(params, torch.Tensor) else _ordered(params)
+    if isinstance(params, Iterator) and isinstance(group, dict):
+        # After an error, the caller may mend the dict and pass it again.
+        group["params"] = items
     if "param_names" in options:
         items = list(zip(options.pop("param_names"), items, strict=True))
     return Source([], options, group if isinstance(group, dict) else None, _read_tensors(items))
