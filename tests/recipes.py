@@ -119,7 +119,7 @@ RECIPES = {
     "adafactor": lambda: [gw.clip_norm(0.5), gw.adafactor(lr=0.05, eps=(1e-7, 1e-3)), gw.ema(0.9)],
     "muon": lambda: [
         signs(on=gw.matrices),
-        gw.muon(lr=0.05, momentum=0.5),
+        gw.muon(lr=0.05, momentum=0.5, precision="bfloat16"),
         gw.adamw(lr=0.01),
         gw.max_norm(0.6),
         gw.ema(0.9),
@@ -143,7 +143,6 @@ RECIPES = {
         gw.soap(lr=0.02, eps=1e-2, start=2, every=2, max_dim=5, on="*"),
     ],
     "shampoo": lambda: [
-        gw.accumulate(2),
         gw.shampoo(lr=0.01, eps=1e-3, relative_eps=1e-2, start=2, every=2, block=16, on="*"),
         gw.ema(0.9),
     ],
@@ -154,7 +153,9 @@ RECIPES = {
     ],
     "torch_optimizer": lambda: [
         gw.clip_norm(0.5),
-        gw.torch_optimizer(torch.optim.Adamax, lr=lambda n: 0.02 * 0.9**n, gather=True, on="h*"),
+        gw.torch_optimizer(
+            torch.optim.Adamax, lr=gw.schedules.inverse_time(0.02, 0.1), gather=True, on="h*"
+        ),
         gw.sgd(lr=0.1),
         gw.ema(0.9),
     ],

@@ -79,7 +79,8 @@ def assert_converted(found, source):
             torch.testing.assert_close(value, wanted, rtol=rtol, atol=0)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+# A torch optimizer keeps its state in types of its own.
+@pytest.mark.parametrize("recipe", [name for name in RECIPES if name != "torch_optimizer"])
 def test_a_checkpoint_converts_between_all_state_types(recipe, device):
     runs = {each: build(recipe, each, "auto", device, torch.float32) for each in STATE_TYPES}
     for run in runs.values():

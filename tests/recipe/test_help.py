@@ -32,7 +32,7 @@ def squeezed(text):
 
 def test_help_shows_the_arguments_that_the_decorator_adds():
     expected = """adamw(lr=0.001, betas=(0.9, 0.999), eps=1e-08, weight_decay=0.01, *,
-        amsgrad=False, maximize=False, lr_scale=1.0, on=None)
+        amsgrad=False, maximize=False, lr_scale=1.0, cautious_decay=False, on=None)
         Adam with decoupled weight decay"""
 
     assert squeezed(expected) in squeezed(help_text(gw.adamw))
@@ -54,7 +54,7 @@ def test_help_shows_a_users_own_rule():
         return gain * gw.ops.sign(g)
 
     assert help_text(signed).splitlines()[2:] == [
-        "signed(lr=0.1, gain=2.0, weight_decay=0, *, lr_scale=1.0, on=None)",
+        "signed(lr=0.1, gain=2.0, weight_decay=0, *, lr_scale=1.0, cautious_decay=False, on=None)",
         "    Steps by the gradient's sign.",
     ]
 

@@ -117,7 +117,7 @@ def test_adafactor_keeps_a_row_and_a_column_for_a_matrix():
 def test_several_rules_with_one_checkpoint_are_several_optimizers(backend, device):
     def build(model):
         recipe = [
-            gw.muon(lr=0.02, on="hidden.weight"),
+            gw.muon(lr=0.02, precision="bfloat16", on="hidden.weight"),
             gw.adafactor(on="conv.*"),
             gw.rmsprop(momentum=0.5, on="head.*"),
             gw.adagrad(lr_decay=0.1),

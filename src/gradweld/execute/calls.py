@@ -69,6 +69,10 @@ class Calls:
 
     def _run(self, members: Sequence[CallMember]) -> None:
         """For parameters of one shape, which have the same numbers among their arguments."""
+        if 0 in members[0].operands.format.placement.shape:
+            for member in members:
+                self._keep_nothing(member)
+            return
         jobs = [self._jobs(member) for member in members]
         by_piece = [self._batch(alike) for alike in zip(*jobs, strict=True)]
         for member, results in zip(members, zip(*by_piece, strict=True), strict=True):
@@ -231,6 +235,15 @@ class Calls:
             {n: results[n] for n in member.kept} for results in by_piece
         ]
 
+    def _keep_nothing(self, member: CallMember) -> None:
+        """An empty parameter has nothing to call the function on, and its state stays as it is."""
+        format = member.operands.format
+        for (_, dtype), place in member.tensors:
+            dtype = dtype or real_type(format.dtype)
+            self._buffers.put(
+                place, torch.empty(format.placement.sizes, dtype=dtype, device=format.device)
+            )
+
     def _run_jointly(self, members: Sequence[CallMember]) -> None:
         # The function keeps state of its own, so it must not run in a step that a device skips.
         members = [member for member in members if self._buffers.read(member.gate)]
@@ -253,7 +266,7 @@ class Calls:
 
 def store(command: Store, buffers: Buffers) -> None:
     for (gate, shape, each), active in zip(*command, strict=True):
-        if not (buffers.may_hold(active) and buffers.may_hold(gate)):
+        if 0 in shape or not (buffers.may_hold(active) and buffers.may_hold(gate)):
             continue
         assert each.state.shaped is not None
         targets = views.unpack(each.state.shaped, shape, buffers.tensors[each.target])

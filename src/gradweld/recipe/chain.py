@@ -144,8 +144,13 @@ def trace_view(recipe: Recipe, signature: Signature, name: str) -> Program | Non
     frame = Frame(signature.ndim, Variant(), signature.traits)
     for link in reversed(links_of(recipe, signature)):
         if link.definition.view is not None:
+            # Functions from before such an argument was added do not take it.
+            known = link.definition.arguments
+            arguments = {
+                k: v for k, v in link.arguments.items() if Mark.ADDED not in known[k].marks
+            }
             with _tracing(frame, link, name) as s:
-                weight = returned(link.definition.view(frame.p, s, **link.arguments), "a weight")
+                weight = returned(link.definition.view(frame.p, s, **arguments), "a weight")
             outputs = (("view", weight.node),)
             # Looking at the weights must change no state, whatever the function does in place.
             program = replace(frame.program(), stores=(), small_stores=(), shaped_stores=())

@@ -83,7 +83,11 @@ def operand(node: Node, view: View) -> Node:
     if node.op == "result" and node.args[0].attr.view == view:
         (source,) = node.args
         is_state = source.attr.function is _same and source.args[0].op == "stored"
-        return source.args[0] if is_state else node
+        if is_state:
+            return source.args[0]
+        # Only what kernels read waits in 16 bits.
+        wide = node.attr._replace(dtype=None) if node.kind == "real" else node.attr
+        return ir.make("result", node.args, wide, node.kind, ELEMENT)
     if node.op == "result":
         # Its matrices are other ones, so it must go through the stored tensor's shape.
         return ir.make("to_real", (node,), None, "real", ELEMENT)

@@ -199,6 +199,7 @@ class Value:
             raise AttributeError(f"a traced value is no tensor, and has no .{name}. {_ASSIGN}")
 
         def __iter__(self) -> NoReturn:
+            """Raises, and says how a call gives several results."""
             raise RecipeError(
                 "a traced value cannot be unpacked. If a call's function returns several, say how "
                 "many, as in gw.ops.call(function, x, results=2)"

@@ -157,7 +157,7 @@ def direction(gradient, **options):
     """That of a first step without momentum or decay."""
     weight = nn.Parameter(torch.zeros_like(gradient))
     weight.grad = gradient
-    plain = {"lr": 1.0, "momentum": 0, "weight_decay": 0, "adjust_lr_fn": "none"}
+    plain = {"lr": 1.0, "momentum": 0, "weight_decay": 0, "adjust_lr_fn": "unscaled"}
     gw.Optimizer([weight], [gw.muon(**plain | options)]).step()
     return -weight.detach()
 

@@ -186,6 +186,21 @@ def test_a_skipped_step_reaches_no_decomposition(rule, monkeypatch, backend):
     assert len(caught) == 1
 
 
+def test_after_accumulate_it_counts_updates_and_not_calls(rule):
+    weights, reference = (make_parameters([(5, 4), (0, 3)]) for _ in range(2))
+    start = flat(weights)
+    opt = gw.Optimizer(weights, [gw.accumulate(2, average=False), rule()])
+    for call in range(23):
+        set_gradients(weights, call // 2)
+        weights["p0"].grad *= 1 if call == 22 else 0.5
+        opt.step()
+    opt.flush()
+
+    drive(reference, [rule()], 12)
+
+    assert_same_change(weights, reference, start)
+
+
 def test_a_parameter_that_misses_gradients_follows_its_own_count(rule):
     weights, alone = make_parameters([(5, 4), (5, 4)]), make_parameters([(5, 4)])
     start = flat(alone)

@@ -16,7 +16,7 @@ from gradweld.trace.value import Number, Value
 from gradweld.transforms.matrix.polar import TABLES, Table, polar
 
 _ADDED = Mark.ADDED
-Scaling = Literal["original", "match_rms_adamw", "spectral_norm", "unit_rms", "none", None]
+Scaling = Literal["original", "match_rms_adamw", "spectral_norm", "unit_rms", "unscaled", None]
 Precision = Literal["auto", "bfloat16", "float16", "float32", "float64"]
 Coefficients = str | tuple[tuple[float, float, float], ...] | None
 
@@ -111,7 +111,7 @@ def _scale(kind: Scaling, rows: Value, columns: Value) -> Number:
         return ops.sqrt(ops.maximum(1, rows / columns))
     if kind == "spectral_norm":
         return ops.sqrt(rows / columns)
-    if kind == "none":
+    if kind == "unscaled":
         return 1.0
     return (0.2 if kind == "match_rms_adamw" else 1) * ops.sqrt(ops.maximum(rows, columns))
 
