@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-SUITES = ("core", "overhead", "footprint", "rules", "precision", "sharded", "scale")
+SUITES = ("core", "overhead", "footprint", "rules", "matrices", "precision", "sharded", "scale")
 
 
 def hardware(device: str) -> str:

@@ -32,6 +32,8 @@ RULES: dict[str, tuple[Any, list[tuple[int, int]]]] = {
     "lion": (gw.lion(1e-4), [(3, 2)]),
     "lamb": (gw.lamb(1e-4), [(4, 0), (4, 3)]),
     "lars": (gw.lars(1e-4), [(2, 0), (3, 2)]),
+    "ademamix": (gw.ademamix(1e-4), [(5, 4)]),
+    "prodigy": (gw.prodigy(1.0), [(4, 0), (6, 5)]),
     "schedule_free_adamw": (gw.schedule_free_adamw(1e-4), [(4, 3)]),
 }
 PEERS: dict[str, tuple[str, Callable[[Any], torch.optim.Optimizer], float]] = {
@@ -69,7 +71,6 @@ def run(device: str) -> None:
             del theirs
     _fast_weights(device)
     _own_rule(device)
-    _muon(device)
 
 
 def _fast_weights(device: str) -> None:
@@ -89,11 +90,3 @@ def _own_rule(device: str) -> None:
     result = race({"own": ours, "built-in": twin}, 21, device)
     detail = result.times("own", "built-in")
     report("A user's Lion: speed / built-in", result.ratio("built-in", "own"), "x", detail)
-
-
-def _muon(device: str) -> None:
-    block = workloads.transformer(256, 1, 1, 1)
-    shapes = {name: shape for name, shape in block.items() if "h." in name and len(shape) == 2}
-    theirs = torch.optim.Muon(workloads.parameters(shapes, device).values())
-    contenders = {"gradweld": unguarded(shapes, device, gw.muon()).step, "torch": theirs.step}
-    report_speedup("muon, one block of width 256", race(contenders, 40, device), "torch", 1)

@@ -105,6 +105,39 @@ def test_saved_on_2_ranks_it_goes_on_with_1_and_then_4(
     worlds[4].run(last_leg, on_four, range(8, 11), tmp_path, flatten, tied)
 
 
+def matrix_leg(layout, steps, folder, flatten):
+    """With state of other shapes, shared state, and a torch optimizer's own."""
+
+    def start(layout, seed):
+        alone = Layout(make_model(seed=seed), keywords={"group": "local"})
+        split = alone if layout is None else spread(layout, seed=seed)
+        recipe = [
+            gw.soap(start=2, every=2, eps=1e-4, on="*.up.weight"),
+            # torch cannot flatten a torch optimizer's state, which is one object.
+            [] if flatten else gw.torch_optimizer(torch.optim.Adam, gather=True, on="*.down.*"),
+            gw.prodigy(d0=1e-3, d_coef=3.0),
+        ]
+        return split, split.optimizer(recipe)
+
+    options = StateDictOptions(flatten_optimizer_state_dict=flatten)
+    (split, opt), (unbroken, unbroken_opt) = start(layout, steps.start), start(None, 0)
+    if steps.start:
+        load(split, opt, folder / str(steps.start), options)
+    split.train(opt, map(batch, steps))
+    unbroken.train(unbroken_opt, map(batch, range(steps.stop)))
+    dcp.save(state_of(split, opt, options), checkpoint_id=folder / str(steps.stop))
+
+    assert_same_change(weights(split.model), unbroken.model.state_dict(), make_model().state_dict())
+
+
+@shares_worlds
+@pytest.mark.parametrize("flatten", [False, True])
+def test_a_matrix_rule_goes_from_shards_to_one_process_and_back(worlds, tmp_path, flatten):
+    worlds[2].run(matrix_leg, "fsdp", range(3), tmp_path, flatten)
+    matrix_leg(None, range(3, 5), tmp_path, flatten)
+    worlds[2].run(matrix_leg, "fsdp", range(5, 7), tmp_path, flatten)
+
+
 @shares_worlds
 def test_a_tied_weight_goes_from_one_pipeline_to_another(worlds, tmp_path):
     worlds[2].run(leg, "1f1b", range(4), tmp_path, True, True)

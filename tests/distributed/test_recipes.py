@@ -15,6 +15,12 @@ from tests.distributed.worlds import on_ranks, slow
 from tests.recipes import RECIPES, shrink_columns, signs, unit_momentum
 
 
+def state_of(opt, p):
+    state = dict(opt.state.get(p, {}))
+    inner, _ = state.pop("torch_state", ({}, {}))
+    return whole(state | {f"torch's {key}": value for key, value in inner.items()})
+
+
 def check_sharded(name, **options):
     model, reference = models.twins()
     fully_shard(model, mesh=mesh(), **options)
@@ -32,7 +38,7 @@ def check_sharded(name, **options):
     start = models.make_net().state_dict()
     assert_same_change(weights(model), reference.state_dict(), start)
     for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
-        found, wanted = whole(opt.state.get(ours, {})), whole(reference_opt.state.get(theirs, {}))
+        found, wanted = state_of(opt, ours), state_of(reference_opt, theirs)
         # What `accumulate` holds is weighted by items here, and by calls there.
         assert found.keys() == wanted.keys()
         if "accumulate" not in name:
@@ -118,6 +124,38 @@ def test_in_other_layouts(layout, name):
     start = make_model(tied=tied).state_dict()
     assert_same_change(weights(split.model), reference.state_dict(), start)
     assert opt.report.updates == reference_opt.report.updates
+
+
+@gw.gradient
+def noisy(g, p, s):
+    return g + 1e-3 * gw.ops.randn()
+
+
+MATRIX_RULES = {
+    "muon": lambda: [gw.view(rows=2, on="*.up.weight"), gw.muon(lr=0.02, normuon=0.9)],
+    "soap": lambda: [gw.soap(every=2)],
+    "shampoo": lambda: [gw.shampoo(every=2)],
+    "galore": lambda: [noisy(), gw.galore(lr=0.02, rank=3, every=3)],
+}
+
+
+@pytest.mark.parametrize("name", MATRIX_RULES)
+@in_layouts("ddp", "fsdp", slow("fsdp_tensor_parallel"), slow("1f1b"))
+def test_matrix_rules_at_their_defaults(layout, name):
+    split, reference = spread(layout), make_model()
+    batches = [language.batch(step) for step in range(9)]
+    recipe = [*MATRIX_RULES[name](), gw.adamw(lr=0.01)]
+
+    split.train(split.optimizer(recipe), batches)
+    train_alone(reference, gw.Optimizer(reference, recipe, group="local"), batches)
+
+    assert_same_change(weights(split.model), reference.state_dict(), make_model().state_dict())
+
+
+@in_layouts("fsdp")
+def test_a_torch_optimizer_is_refused_on_shards(layout):
+    with pytest.raises(gw.RecipeError, match="it is sharded.*gather=True"):
+        spread(layout).optimizer([gw.torch_optimizer(torch.optim.Adam)])
 
 
 @in_layouts("fsdp")

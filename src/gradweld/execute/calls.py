@@ -53,8 +53,7 @@ class Calls:
         for member in members:
             format = member.operands.format
             numbers = [self._buffers.read(s.at) for s in member.sources if s.kind == "number"]
-            kinds = tuple(source.kind for source in member.sources)
-            key = format.placement.shape, real_type(format.dtype), format.device, kinds, *numbers
+            key = format.placement.shape, real_type(format.dtype), format.device, *numbers
             alike.setdefault(key, []).append(member)
         for each in alike.values():
             device = each[0].operands.format.device

@@ -15,15 +15,16 @@ from gradweld.program.values import Values
 
 
 def calls(batches: Sequence[Batch], r: int, values: Values, places: Places) -> list[Call]:
-    """One command for each function, whatever batches share it, after those that it depends on."""
-    found: dict[tuple[int, Any], list[CallMember]] = {}
+    """Each comes after those that it depends on. A joint call is one command for all batches."""
+    found: dict[tuple[int, Any, Any], list[CallMember]] = {}
     for batch in batches:
         nodes = batch.plan.rounds[r].calls
         depths: dict[Node, int] = {}
         for node in nodes:
             depths[node] = 1 + max((depths.get(n, 0) for n in ir.walk(node.args)), default=0)
             members = _members(batch, node, r, values, places)
-            found.setdefault((depths[node], node.attr), []).extend(members)
+            key = depths[node], node.attr, None if node.attr.joint else (batch, node)
+            found.setdefault(key, []).extend(members)
     return [Call(key[1], found[key]) for key in sorted(found, key=lambda key: key[0])]
 
 

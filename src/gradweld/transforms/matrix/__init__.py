@@ -1,1 +1,1 @@
-"""Rules that work on whole matrices. They use only what docs/matrix-rules.md gives to users."""
+"""Rules that work on whole matrices. They are written as docs/matrix-rules.md describes."""

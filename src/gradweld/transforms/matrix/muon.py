@@ -7,12 +7,13 @@ import torch
 
 from gradweld import ops
 from gradweld.errors import RecipeError
+from gradweld.ir import node as ir
 from gradweld.recipe.arguments import Mark, NonNegative, Range
 from gradweld.recipe.selectors import matrices
 from gradweld.recipe.stages import rule
 from gradweld.recipe.state import State
 from gradweld.trace.frame import StateView
-from gradweld.trace.value import Number, Value
+from gradweld.trace.value import Number, Value, real
 from gradweld.transforms.matrix.polar import TABLES, Table, polar
 
 _ADDED = Mark.ADDED
@@ -87,10 +88,9 @@ def muon(
 def _lerp(start: Value, end: Value, weight: Number) -> Value:
     """torch's lerp to the last bit, which the rounding to bf16 and the iteration would magnify.
 
-    torch rounds the weight to the tensors' type before it subtracts 1. A `where` on the elements
-    makes the kernel do the same, and not take that difference in fp64.
+    torch rounds the weight to the tensors' type before it subtracts 1, so the kernel must too.
     """
-    return ops.lerp(start, end, ops.where(end == 0, weight, weight))
+    return ops.lerp(start, end, Value(ir.spread(real(weight))))
 
 
 def _table(given: Any) -> Table:

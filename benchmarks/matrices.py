@@ -1,0 +1,77 @@
+"""The matrix rules on the twelve matrices of two transformer blocks of width 384."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import pytorch_optimizer
+import torch
+
+import gradweld as gw
+from benchmarks import workloads
+from benchmarks.harness import Step, race, report_speedup
+
+WIDTH = 384
+# Q, K, V and the output, and the two of the MLP.
+_BLOCK = [(WIDTH, WIDTH)] * 4 + [(4 * WIDTH, WIDTH), (WIDTH, 4 * WIDTH)]
+SHAPES = {f"matrix.{number}": shape for number, shape in enumerate(2 * _BLOCK)}
+# The steps from one decomposition to the next, for gradweld and its peers alike.
+PERIOD = 10
+
+
+def run(device: str) -> None:
+    features = torch.cpu.get_capabilities()
+    native = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    target = (1.2 if native else 4) if device == "cpu" else None
+    contenders = {"gradweld": _ours(gw.muon(), device), "torch": _theirs(torch.optim.Muon, device)}
+    report_speedup("muon", race(contenders, 40, device), "torch", target)
+
+    peers: dict[str, Any] = {
+        "soap": (
+            gw.soap(every=PERIOD),
+            lambda params: pytorch_optimizer.SOAP(params, precondition_frequency=PERIOD),
+        ),
+        "shampoo": (
+            gw.shampoo(every=PERIOD),
+            lambda params: pytorch_optimizer.ScalableShampoo(
+                params,
+                block_size=1024,
+                start_preconditioning_step=5,
+                preconditioning_compute_steps=PERIOD,
+                shape_interpretation=False,
+                use_svd=True,
+            ),
+        ),
+    }
+    for name, (rule, build) in peers.items():
+        steps = {"gradweld": _ours(rule, device), "pytorch_optimizer": _theirs(build, device)}
+        result = race({key: _period(step) for key, step in steps.items()}, 3, device)
+        report_speedup(f"{name}, {PERIOD} steps", result, "pytorch_optimizer")
+
+
+def _ours(rule: Any, device: str) -> Step:
+    parameters = workloads.parameters(SHAPES, device)
+    return _on_new_gradients(gw.Optimizer(parameters, [rule]))
+
+
+def _theirs(build: Callable[[Any], torch.optim.Optimizer], device: str) -> Step:
+    return _on_new_gradients(build(list(workloads.parameters(SHAPES, device).values())))
+
+
+def _on_new_gradients(optimizer: torch.optim.Optimizer) -> Step:
+    """With one gradient, the factors would have low rank and decompose unusually fast."""
+    params = optimizer.param_groups[0]["params"]
+    gradients = itertools.cycle([[torch.randn_like(p) for p in params] for _ in range(5)])
+
+    def step() -> None:
+        for p, gradient in zip(params, next(gradients), strict=True):
+            p.grad = gradient
+        optimizer.step()
+
+    return step
+
+
+def _period(step: Step) -> Step:
+    return lambda: [step() for _ in range(PERIOD)]
