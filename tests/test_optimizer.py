@@ -1,5 +1,6 @@
 """What trainers and other hosts expect of any torch.optim.Optimizer."""
 
+import gc
 import pickle
 
 import pytest
@@ -282,3 +283,16 @@ def test_saving_a_model_inside_a_window_stores_nothing_of_the_optimizer():
     assert_identical(loaded, list(model.parameters()))
     # torch saves a tensor's attributes with it, and equal values say nothing of those.
     assert not any(vars(p) for p in loaded)
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_the_garbage_collector_is_left_as_it_was(enabled):
+    (gc.enable if enabled else gc.disable)()
+    try:
+        model = make_net()
+        train(model, gw.Optimizer(model, [gw.sgd()]), 1)
+        with pytest.raises(gw.RecipeError):
+            gw.Optimizer(model, [])
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()

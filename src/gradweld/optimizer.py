@@ -21,6 +21,7 @@ from gradweld.checkpoint.save import save
 from gradweld.distributed import construction, pipeline
 from gradweld.engine import Engine
 from gradweld.errors import RecipeError
+from gradweld.execute import collector
 from gradweld.gradients import others
 from gradweld.gradients.window import checked_weight
 from gradweld.observe import explain, listing
@@ -93,8 +94,9 @@ class Optimizer(torch.optim.Optimizer):
         backend: Literal["auto", "llvm", "triton", "torch"] = "auto",
     ) -> None:
         module = model if isinstance(model, torch.nn.Module) else None
-        sources, topology = construction.begin(model, group, stages)
-        with topology.all_or_none():
+        with collector.paused():
+            sources, topology = construction.begin(model, group, stages)
+        with topology.all_or_none(), collector.paused():
             settings = Settings(
                 average,
                 loss_scale,

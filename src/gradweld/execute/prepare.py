@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from gradweld.execute import collector
 from gradweld.execute.device import DeviceExecutor
 from gradweld.execute.executor import Executor, SharedCounter, Sources
 from gradweld.params.param import TrainedParam
@@ -25,7 +26,8 @@ Exports = dict[tuple[int, int], dict[str, torch.Tensor]]
 def step(table: ParamTable, variant: Variant, first: int | None, count: int) -> Executor:
     """For `count` parameters from number `first` on, or for all. The table's cache keeps it."""
     params, traced = table.params[first or 0 : (first or 0) + count], table.traces.of(variant)
-    made = executor(table, params, program(table, params, traced, table.settings.backend))
+    with collector.paused():
+        made = executor(table, params, program(table, params, traced, table.settings.backend))
     table.cache.executors[variant, first] = made
     return made
 

@@ -158,9 +158,9 @@ def releasing(table: ParamTable, batches: Sequence[Release]) -> Iterator[list[Tr
 def begin(table: ParamTable, params: Sequence[TrainedParam]) -> None:
     """Lets transforms change the weights of parameters that they have just taken on."""
     with torch.no_grad():
-        for param in (param for param in params if param.format is not None):
-            for position in param.chain:
-                table.recipe.transforms[position].definition.begin(param.tensor, param.state)
+        for position, transform in table.recipe.with_begin.items():
+            for param in (p for p in params if p.format is not None and position in p.chain):
+                transform.definition.begin(param.tensor, param.state)
 
 
 def assign(table: ParamTable, sources: Sequence[Source]) -> Assignment:

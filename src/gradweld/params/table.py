@@ -247,13 +247,15 @@ class ParamTable:
     def initial(self, param: TrainedParam, signature: Signature) -> dict[str, Any]:
         """The values of the state that does not start at zero."""
         starts: dict[str, Any] = {}
+        if not (self.recipe.with_initial or self.traces.special_starts):
+            return starts
         for position in self.recipe.with_initial.keys() & param.chain:
             link = next(link for link in self.traces.links(signature) if link.position == position)
             values = self.others.get(position) or self.groups[param.group]
             arguments = {**values.declared, **values.at(0)}
             found = link.definition.initial(arguments, param.source, self.settings.seed)
             starts |= {link.states[name].key: value for name, value in found.items()}
-        for state in self.traces.special_starts[signature]:
+        for state in self.traces.special_starts.get(signature, ()):
             starts[state.key] = self._start(param, state)
         return starts
 

@@ -48,8 +48,9 @@ class Traces:
             self.states[signature] = tuple(dict.fromkeys(s for p in programs for s in p.states))
         # The state that does not simply start at zero.
         self.special_starts = {
-            signature: [state for state in states if state.start or state.shared]
+            signature: special
             for signature, states in self.states.items()
+            if (special := [state for state in states if state.start or state.shared])
         }
 
     def of(self, variant: Variant) -> Traced:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from gradweld.recipe.parameters import Parameter
-from gradweld.recipe.selectors import ByClassName, ByName, Selector, _Combined, _Not
+from gradweld.recipe.selectors import ByClassName, ByName, Selector, _Combined, _Not, everything
 
 # Takes a parameter, and the numbers of the lists of patterns that match it.
 _Test = Callable[[Parameter, set[int]], bool]
@@ -29,6 +29,9 @@ class Matcher:
         self._lists: list[tuple[int, list[ByName]]] = []
         self._tests = [self._test(position, each) for position, each in enumerate(selectors)]
         self._always = [i for i, selector in enumerate(selectors) if not _needs_name(selector)]
+        # The answer for every parameter, if no selector tells any apart.
+        plain = all(selector is everything for selector in selectors)
+        self._for_all = tuple(range(len(selectors))) if plain else None
         self._classes = [
             (position, leaf)
             for position, selector in enumerate(selectors)
@@ -46,6 +49,8 @@ class Matcher:
 
     def matching(self, parameter: Parameter, used: set[tuple[Any, ...]]) -> tuple[int, ...]:
         """The selectors' positions. Each pattern that matches goes into `used`, with its own."""
+        if self._for_all is not None:
+            return self._for_all
         hits = set()
         for number, leaf in self._candidates(parameter):
             if leaf.matches(parameter):

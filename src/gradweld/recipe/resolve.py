@@ -87,6 +87,7 @@ class Recipe:
         self.needs_sparse = {i for i, t in self.transforms.items() if t.definition.needs_sparse}
         self.periodic = self._overriding("due")
         self.with_initial = self._overriding("initial")
+        self.with_begin = self._overriding("begin")
         self._choosy = self._overriding("accept")
         self._freezes = {i: e for i, e in enumerate(self.entries) if isinstance(e, Freeze)}
         self._matcher = Matcher([entry.on for entry in self.entries])

@@ -59,6 +59,9 @@ def span(tensor: torch.Tensor) -> int:
 
 
 def outruns_storage(tensor: torch.Tensor) -> bool:
-    end = int(tensor.storage_offset()) * tensor.element_size() + span(tensor)
+    if not (size := tensor.nbytes):
+        return False
+    offset = int(tensor.storage_offset())
+    end = (size if tensor.is_contiguous() else span(tensor)) + (offset and offset * tensor.itemsize)
     # torch's symbolic zeros have a storage of the full size, at address 0.
-    return tensor.numel() > 0 and (end > tensor.untyped_storage().nbytes() or not tensor.data_ptr())
+    return end > tensor.untyped_storage().nbytes() or not tensor.data_ptr()
