@@ -19,7 +19,7 @@ from gradweld.recipe.arguments import Argument, nearest
 from gradweld.recipe.directives import freeze, override
 from gradweld.recipe.resolve import Entry
 from gradweld.recipe.selectors import ByClassName, Selector, matrices, select, vectors
-from gradweld.recipe.transform import Definition, Stage, Transform, blamed
+from gradweld.recipe.transform import Definition, Stage, blamed
 from gradweld.transforms.torch_optimizer import torch_optimizer
 
 _SCHEDULES = {name: getattr(schedules, name) for name in schedules.__all__ if name.islower()}
@@ -140,7 +140,9 @@ def _entry(name: str, given: Any, known: Mapping[str, Definition], where: str) -
 
 def _torch_optimizer(given: Any, known: Mapping[str, Any], where: str) -> Entry:
     """Its class is one of `torch.optim`, or one that `transforms=` names."""
-    classes = {name: kind for name, kind in (vars(torch.optim) | known).items() if _is_class(kind)}
+    classes = {
+        name: kind for name, kind in {**vars(torch.optim), **known}.items() if _is_class(kind)
+    }
     given = dict(given) if isinstance(given, dict) else {"optimizer": given}
     if (key := next((key for key in given if _find(key, ["optimizer"])), None)) is None:
         raise RecipeError(f"{where}: it needs a class, as in optimizer: NAdam")

@@ -154,7 +154,7 @@ def test_matrix_rules_at_their_defaults(layout, name):
 
 @in_layouts("fsdp")
 def test_a_torch_optimizer_is_refused_on_shards(layout):
-    with pytest.raises(gw.RecipeError, match="it is sharded.*gather=True"):
+    with pytest.raises(gw.RecipeError, match=r"it is sharded.*gather=True"):
         spread(layout).optimizer([gw.torch_optimizer(torch.optim.Adam)])
 
 

@@ -1,7 +1,6 @@
 """A tensor under a view moves as its matrices would if each were a parameter."""
 
 import pytest
-import torch
 from torch import nn
 
 import gradweld as gw

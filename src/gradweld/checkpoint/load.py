@@ -64,7 +64,8 @@ def load(table: ParamTable, saved: Saved, strict: bool, hyperparameters: bool) -
             stacklevel=3,
         )
     # A distributed checkpoint gives only the state that was asked for, but all the saved names.
-    names = {name for g in saved.groups if is_sequence(n := g.get("param_names")) for name in n}
+    lists = filter(is_sequence, (group.get("param_names", ()) for group in saved.groups))
+    names = {name for each in lists for name in each}
     unseen = names - {entry.name for entry in saved.entries}
     if frozen := [parameter.name for parameter in table.frozen if parameter.name in unseen]:
         warnings.warn(

@@ -1,21 +1,18 @@
-"""Running torch functions on whole matrices, with those of one shape as one batch.
-
-An argument or a result is a stack with an entry for each matrix of a piece, a list of such stacks,
-or a number.
-"""
+"""Running a `Call`: gathering its arguments, batching equal matrices, and keeping its results."""
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import math
+from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from gradweld.errors import RecipeError
-from gradweld.execute import eager
+from gradweld.execute import eager, stacked
 from gradweld.execute.buffers import Buffers
-from gradweld.ir.call import Argument, Task
+from gradweld.ir.call import Task
 from gradweld.lower import reference
 from gradweld.params.param import TrainedParam
 from gradweld.plan.passes import real_type
@@ -40,8 +37,7 @@ class Calls:
         self._call, self._members = command
         self._buffers = buffers
         self._params = params
-        # False once the function has turned out not to work under `torch.vmap`.
-        self._can_map = True
+        self._function = stacked.StackedFunction(self._call)
 
     def __call__(self) -> None:
         may_hold = self._buffers.may_hold
@@ -73,7 +69,8 @@ class Calls:
                 self._keep_nothing(member)
             return
         jobs = [self._jobs(member) for member in members]
-        by_piece = [self._batch(alike) for alike in zip(*jobs, strict=True)]
+        limit = _limit(members[0].operands.format.device)
+        by_piece = [self._batch(alike, limit) for alike in zip(*jobs, strict=True)]
         for member, results in zip(members, zip(*by_piece, strict=True), strict=True):
             self._keep(member, results)
 
@@ -110,98 +107,19 @@ class Calls:
             return parts
         return [dtensor.whole(dtensor.like(weight, part.contiguous())) for part in parts]
 
-    def _batch(self, jobs: Sequence[_Job]) -> list[list[Any]]:
+    def _batch(self, jobs: Sequence[_Job], limit: int) -> list[list[Any]]:
         """The results for each of these equal pieces."""
-        (count, shape), first = jobs[0].piece, jobs[0].arguments
-        device = next((tensor.device for tensor in _tensors_in(first)), torch.device("cpu"))
-        size, total = max(1, _limit(device) // max(torch.Size(shape).numel(), 1)), count * len(jobs)
+        count, shape = jobs[0].piece
+        size, total = max(1, limit // math.prod(shape)), count * len(jobs)
         names = [job.name for job in jobs for _ in range(count)]
-        columns = list(zip(*(job.arguments for job in jobs), strict=True))
         parts = []
         # Only a single stack of many matrices is ever larger than the limit.
         for start in range(0, total, size):
             own = slice(start, start + size) if total > size else slice(None)
-            parts.append(self._guarded(lambda own=own: _stacked(columns, own), names[own]))  # type: ignore[misc]
-        results = parts[0] if len(parts) == 1 else _joined(list(zip(*parts, strict=True)))
-        return [_each(results, lambda x, i=i: x[i : i + count]) for i in range(0, total, count)]  # type: ignore[misc]
-
-    def _guarded(self, arguments: Callable[[], list[Any]], names: Sequence[str]) -> list[Any]:
-        """`arguments` gives new copies each time, so that the function may change them in place."""
-        if not self._call.otherwise:
-            return self._apply(arguments, names)
-        if (results := self._attempt(arguments, names)) is not None:
-            return results
-        given = arguments()
-        each = [
-            self._rescued(_each(given, lambda x, i=i: x[i : i + 1]), n) for i, n in enumerate(names)
-        ]  # type: ignore[misc]
-        return _joined(list(zip(*each, strict=True)))
-
-    def _rescued(self, given: list[Any], name: str) -> list[Any]:
-        """The results for one matrix of a batch in which some have failed."""
-        dtype = next(t.dtype for t in _tensors_in(given) if t.is_floating_point())
-        for wide in dict.fromkeys([dtype, torch.float64]):
-            results = self._attempt(lambda wide=wide: _converted(given, wide), [name], dtype)  # type: ignore[misc]
-            if results is not None:
-                return results
-        warnings.warn(
-            f"{self._call.name} failed on {name}, also in fp64. Its last good result is kept",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-        return [given[argument.number] for argument in self._call.otherwise]
-
-    def _attempt(
-        self,
-        arguments: Callable[[], list[Any]],
-        names: Sequence[str],
-        dtype: torch.dtype | None = None,
-    ) -> list[Any] | None:
-        try:
-            results = self._apply(arguments, names)
-        except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
-            return None
-        results = results if dtype is None else _converted(results, dtype)
-        return results if all(t.isfinite().all() for t in _tensors_in(results)) else None
-
-    def _apply(self, arguments: Callable[[], list[Any]], names: Sequence[str]) -> list[Any]:
-        given = arguments()
-        try:
-            if self._call.batched:
-                return self._plain(*given)
-            if len(names) > 1 and self._can_map:
-                try:
-                    return self._mapped(given)
-                except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
-                    raise
-                except (RuntimeError, ValueError):
-                    # As when it branches on a value. A real error comes again in the loop.
-                    self._can_map, given = False, arguments()
-            each = [self._plain(*_each(given, lambda x, i=i: x[i])) for i in range(len(names))]  # type: ignore[misc]
-            return _joined(list(zip(*(_each(r, lambda x: x[None]) for r in each), strict=True)))
-        except Exception as error:
-            error.add_note(f"in the call of {self._call.name} on {', '.join(dict.fromkeys(names))}")
-            raise
-
-    def _mapped(self, given: list[Any]) -> list[Any]:
-        dims = tuple(None if isinstance(argument, float) else 0 for argument in given)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "There is a performance drop")
-            return list(torch.vmap(self._plain, dims)(*given))
-
-    def _plain(self, *given: Any) -> list[Any]:
-        call = self._call
-        found = call.function(*_filled(call.arguments, given))
-        results = [found] if call.results == 1 else found
-        if not isinstance(results, tuple | list) or len(results) != call.results:
-            raise RecipeError(f"{call.name} must return {call.results} results")
-        for result in results:
-            if not all(map(torch.is_tensor, result if isinstance(result, list) else [result])):
-                raise RecipeError(
-                    f"each result of {call.name} must be a tensor, or a list of them for state "
-                    f"with a list of shapes; got {type(result).__name__}. For several, pass results="
-                )
-        return list(results)
+            given = [stacked.rows(job.arguments, own) for job in jobs]
+            parts.append(self._function(partial(stacked.joined, given), names[own]))
+        results = parts[0] if len(parts) == 1 else stacked.joined(parts)
+        return [stacked.rows(results, slice(i, i + count)) for i in range(0, total, count)]
 
     def _keep(self, member: CallMember, by_piece: Sequence[list[Any]]) -> None:
         """Checks the results' shapes now, since the write must not fail."""
@@ -250,9 +168,12 @@ class Calls:
         given = {}
         for member in members:
             (job,) = self._jobs(member)
-            given[member.operands.number] = _each(job.arguments, lambda x: x[0])
+            given[member.operands.number] = stacked.rows(job.arguments, 0)
         tasks = [
-            Task(param, _filled(self._call.arguments, given[number]) if number in given else None)
+            Task(
+                param,
+                stacked.filled(self._call.arguments, given[number]) if number in given else None,
+            )
             for number in dict.fromkeys(member.operands.number for member in self._members)
             for param in [self._params[number]]
         ]
@@ -270,8 +191,8 @@ def store(command: Store, buffers: Buffers) -> None:
         assert each.state.shaped is not None
         targets = views.unpack(each.state.shaped, shape, buffers.tensors[each.target])
         for stacks, results in zip(targets, buffers.tensors[each.source], strict=True):
-            found = _tensors_in(results[each.result])
-            for target, value in zip(_tensors_in(stacks), found, strict=True):
+            found = stacked.tensors_in(results[each.result])
+            for target, value in zip(stacked.tensors_in(stacks), found, strict=True):
                 if not buffers.on_host[gate]:
                     value = torch.where(buffers.values[gate] != 0, value, target)
                 target.copy_(value)
@@ -279,48 +200,6 @@ def store(command: Store, buffers: Buffers) -> None:
 
 def _limit(device: torch.device) -> int:
     return _ON_CPU if device.type == "cpu" else _ON_DEVICE
-
-
-def _filled(template: Any, given: Sequence[Any]) -> Any:
-    if isinstance(template, Argument):
-        return given[template.number]
-    return tuple(_filled(part, given) for part in template) if type(template) is tuple else template
-
-
-def _each(values: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    if isinstance(values, list):
-        return [_each(value, change) for value in values]
-    return change(values) if isinstance(values, torch.Tensor) else values
-
-
-def _tensors_in(values: Any) -> Iterator[torch.Tensor]:
-    if isinstance(values, list):
-        for value in values:
-            yield from _tensors_in(value)
-    elif isinstance(values, torch.Tensor):
-        yield values
-
-
-def _converted(values: list[Any], dtype: torch.dtype) -> list[Any]:
-    converted = _each(
-        values, lambda x: x.to(dtype if x.is_floating_point() else x.dtype, copy=True)
-    )
-    return list(converted)
-
-
-def _stacked(columns: Sequence[Sequence[Any]], rows: slice) -> list[Any]:
-    return _joined([[_each(value, lambda x: x[rows]) for value in column] for column in columns])
-
-
-def _joined(columns: Sequence[Sequence[Any]]) -> list[Any]:
-    """For each column, its stacks as one new stack."""
-
-    def join(column: Sequence[Any]) -> Any:
-        if isinstance(column[0], list):
-            return _joined(list(zip(*column, strict=True)))
-        return torch.cat(list(column)) if isinstance(column[0], torch.Tensor) else column[0]
-
-    return list(map(join, columns))
 
 
 def _shapes(stacks: Any) -> Any:

@@ -61,7 +61,7 @@ def call(
 
 
 def read(state: State) -> Value:
-    """State with a shape of its own. It is the result of a call, so that kernels can read it too."""
+    """State with a shape of its own, as the result of a call, so that kernels can read it too."""
     assert state.shaped is not None
     return call(_same, [Value(state.node)], state.shaped.view, batched=True)[0]
 

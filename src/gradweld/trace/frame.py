@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import Enum
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from gradweld.errors import RecipeError
 from gradweld.ir import node as ir
@@ -309,10 +309,10 @@ class StateView:
         for access in self._states.values() if error is None else ():
             access.close()
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Value:
         # Not as methods, since a transform may have state with these names.
         if name in ("due", "when") and name not in self._states:
-            return getattr(self, f"_{name}")
+            return getattr(self, f"_{name}")  # type: ignore[no-any-return]
         if name.startswith("__"):
             raise AttributeError(name)
         return self._frame.step if name == "step" else self._declared(name).read()
@@ -337,6 +337,9 @@ class StateView:
         """True on the parameter's update number `start`, and on every `every`-th after it."""
         since = self._frame.step - start
         return self._when((since >= 0) & (since % every == 0))
+
+    if TYPE_CHECKING:
+        when, due = _when, _due
 
     def _fresh(self) -> StateView:
         """Another view, for a second trace of the same function."""

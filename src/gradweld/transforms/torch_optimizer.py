@@ -48,7 +48,7 @@ def torch_optimizer(
     known = inspect.signature(optimizer).parameters
     open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values())
     extra = sorted(arguments.keys() - known.keys() - {"gather", "lr_scale"}) if open_ended else []
-    return _definition(optimizer, tuple(extra))(on=on, **arguments)
+    return _definition(optimizer, tuple(extra))(on=on, **arguments)  # type: ignore[arg-type]
 
 
 class _TorchRule(Rule):

@@ -1,5 +1,7 @@
 """SOAP, Shampoo and GaLore at their defaults. The authors' variants have recorded runs."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -137,14 +139,13 @@ def test_extreme_gradients_write_no_nan(rule, size, odd):
 
 
 def failing(monkeypatch, dtypes):
+    def decompose(original, x):
+        if x.dtype in dtypes:
+            raise torch.linalg.LinAlgError("it did not converge")
+        return original(x)
+
     for name in "eigh", "qr":
-
-        def decompose(x, original=getattr(torch.linalg, name)):
-            if x.dtype in dtypes:
-                raise torch.linalg.LinAlgError("it did not converge")
-            return original(x)
-
-        monkeypatch.setattr(torch.linalg, name, decompose)
+        monkeypatch.setattr(torch.linalg, name, partial(decompose, getattr(torch.linalg, name)))
 
 
 def test_a_decomposition_that_fails_is_made_in_fp64(rule, monkeypatch):

@@ -44,8 +44,8 @@ def galore(
     """GaLore (Zhao et al., 2024): AdamW within the gradient's top `rank` singular directions.
 
     The directions lie on a matrix's short side. They are found on the first update and on every
-    `every`-th after it, and the moments are carried over to them. The step is multiplied by `scale`.
-    A vector takes AdamW's step, with no projection and no `scale`.
+    `every`-th after it, and the moments are carried over to them. The step is multiplied by
+    `scale`. A vector takes AdamW's step, with no projection and no `scale`.
 
     `original=True` is the authors' code, which leaves the moments as they are under new directions.
     """

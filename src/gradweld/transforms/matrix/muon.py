@@ -51,10 +51,11 @@ def muon(
     """Muon (Jordan et al., 2024): steps along the orthogonalised momentum.
 
     The arguments up to `adjust_lr_fn` are torch's. `coefficients` replaces `ns_coefficients` and
-    `ns_steps` by a table of (a, b, c), or by the name of one, such as "polar_express". `summed=True`
-    adds gradients to the momentum in place of averaging them. `normuon=0.95` evens out the rows by
-    a moving mean of their squares with that decay (NorMuon; Li et al., 2025). `gram` and `precision`
-    pin the form and the type of the products, which are otherwise the fastest.
+    `ns_steps` by a table of (a, b, c), or by the name of one, such as "polar_express".
+    `summed=True` adds gradients to the momentum in place of averaging them. `normuon=0.95` evens
+    out the rows by a moving mean of their squares with that decay (NorMuon; Li et al., 2025).
+    `gram` and `precision` pin the form and the type of the products, which are otherwise the
+    fastest.
 
     A tensor of more than two dimensions is either flattened to (outputs, rest), as suits a
     convolution, or is a stack of matrices such as experts (`stacked=True`). By default, three

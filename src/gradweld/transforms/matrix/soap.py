@@ -1,6 +1,7 @@
 """SOAP: Adam in the eigenbasis of the gradients' Gram matrices."""
 
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import torch
 
@@ -76,7 +77,7 @@ def soap(
         direction, s.rotated_sq, s.factors = ops.call(
             _rotated_adam, g, s.exp_avg, *state, *adam, beta, max_dim, results=3, batched=True
         )
-        renew = None
+        renew: Callable[..., Any] | None = None
         if not original and s.when(s.step == start):
             renew = _first_bases
         elif s.due(every, start=every + (1 if original else start)):
