@@ -15,8 +15,9 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 from gradweld import averaging, backward
 from gradweld.checkpoint import legacy, pickling
+from gradweld.checkpoint.findings import Loaded
 from gradweld.checkpoint.format import Saved
-from gradweld.checkpoint.load import Loaded, load
+from gradweld.checkpoint.load import load
 from gradweld.checkpoint.save import save
 from gradweld.distributed import construction, pipeline
 from gradweld.engine import Engine

@@ -45,6 +45,17 @@ def step(opt, seed, idle=()):
     opt.step()
 
 
+def build(cls, params=None, **options):
+    momentum = {"momentum": 0.9} if cls.__name__ == "SGD" else {}
+    return cls(weights() if params is None else params, **{"lr": 0.01, **momentum, **options})
+
+
+def steps(opt, seeds):
+    for seed in range(seeds) if isinstance(seeds, int) else seeds:
+        step(opt, seed)
+    return opt
+
+
 def tolerance(opt):
     # torch keeps these rules' scalars in fp32, and the two sides round them at different points.
     if type(opt).__name__ in ("ASGD", "NAdam"):
