@@ -1,0 +1,176 @@
+"""The preset's numbers, and its result as an ordinary recipe."""
+
+import copy
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import gradweld as gw
+from tests.models import assert_identical, flat
+from tests.presets.cases import CASES, byte_model, plain
+
+
+def demo():
+    return CASES["demo"].make()
+
+
+def train(model, opt, steps):
+    for _ in range(steps):
+        plain(model).backward()
+        opt.step()
+        opt.zero_grad()
+
+
+def rules(width=32, depth=1, **keywords):
+    """The arguments of Muon, of the head's AdamW and of the other AdamW."""
+    with torch.device("meta"):
+        model = byte_model.ByteModel(width, depth)
+    return [entry.arguments for entry in gw.presets.transformer(model, **keywords)[-3:]]
+
+
+def peaks(steps, **keywords):
+    return [rule["lr"](steps // 4) for rule in rules(steps=steps, **keywords)]
+
+
+def test_it_is_a_flat_list_whose_print_does_not_grow_with_the_depth():
+    shallow, deep = (gw.presets.transformer(byte_model.ByteModel(8, n), steps=9) for n in (2, 12))
+    assert type(deep) is list
+    names = [repr(entry).partition("(")[0] for entry in deep]
+    assert names == ["clip_norm", "view", "muon", "adamw", "adamw"]
+    assert repr(deep[1]) == "view(rows=3, on='blocks.*.qkv.weight')"
+    assert repr(deep) == repr(shallow)
+
+
+def test_it_can_be_sliced_and_extended():
+    model = demo()
+    recipe = gw.presets.transformer(model, steps=10)
+    more = [gw.freeze("embed.*"), gw.override(lr_scale=0.0, on="blocks.0.*"), gw.ema(0.9)]
+    opt = gw.Optimizer(model, [gw.clip_value(1.0), *recipe[1:], *more])
+    before = copy.deepcopy(model)
+    train(model, opt, 2)
+
+    assert_identical(flat(model.embed), flat(before.embed))
+    assert_identical(flat(model.blocks[0]), flat(before.blocks[0]))
+    assert not torch.equal(flat(model.blocks[1]), flat(before.blocks[1]))
+
+
+@pytest.mark.parametrize("how", ["pickle", "state_dict"])
+def test_a_run_resumes_bit_for_bit(how):
+    model = demo()
+    opt = gw.Optimizer(model, gw.presets.transformer(model, steps=6))
+    train(model, opt, 3)
+    if how == "pickle":
+        twin, resumed = pickle.loads(pickle.dumps((model, opt)))
+    else:
+        twin = copy.deepcopy(model)
+        resumed = gw.Optimizer(twin, gw.presets.transformer(twin, steps=6))
+        resumed.load_state_dict(copy.deepcopy(opt.state_dict()))
+    train(model, opt, 3)
+    train(twin, resumed, 3)
+    assert_identical(flat(twin), flat(model))
+
+
+@pytest.mark.parametrize("width", [32, 128])
+def test_each_block_of_a_fused_weight_takes_a_step_as_large_as_the_rate(width):
+    """Real gradients have a low rank, which is what makes an iteration in bf16 diverge."""
+    model = byte_model.ByteModel(width, depth=1)
+    recipe = gw.presets.transformer(model, steps=20)
+    opt, block = gw.Optimizer(model, recipe), model.blocks[0]
+    for _ in range(8):
+        before = copy.deepcopy(block)
+        train(model, opt, 1)
+        changes = [*(block.qkv.weight - before.qkv.weight).chunk(3)]
+        changes.append(block.mlp[3].weight - before.mlp[3].weight)
+        for change in changes:
+            size = torch.linalg.matrix_norm(change, 2) / recipe[2].arguments["lr"](0)
+            assert 0.6 < size < 2.5
+
+
+@pytest.mark.parametrize("steps", [1, 2, 7, 150, 1000, 10**6])
+def test_every_update_has_a_rate_and_the_schedules_end_at_steps(steps):
+    for rule in rules(steps=steps):
+        rate = rule["lr"]
+        assert min(rate(0), rate(steps - 1)) > 0
+        assert rate(steps - 1) <= 4 * rate(steps // 4) / steps
+        assert rate(steps) == rate(steps + 5) == 0
+
+
+def test_one_keyword_scales_all_rates():
+    for usual, scaled in zip(rules(steps=1000), rules(steps=1000, lr_scale=0.25), strict=True):
+        for n in 0, 5, 300, 999:
+            assert scaled["lr"](n) == pytest.approx(usual["lr"](n) / 4, rel=0.01)
+        assert {**scaled, "lr": 0} == {**usual, "lr": 0}
+
+
+def test_the_heads_rate_and_the_decay_fall_with_the_width():
+    (muon, head, rest), wide = peaks(10**5, width=1024), peaks(10**5, width=4096)
+    assert wide == pytest.approx([muon, head / 4, rest], rel=0.01)
+    decays = [rules(width, steps=10**5)[0]["weight_decay"] for width in (1024, 4096)]
+    assert decays[1] == pytest.approx(decays[0] / 4, rel=0.01)
+
+
+def test_short_runs_have_less_momentum_and_long_ones_the_published_settings():
+    momenta = [rules(steps=steps)[0]["momentum"] for steps in (10, 150, 1000, 10**4, 10**7)]
+    assert 0.8 == momenta[0] == momenta[1] < momenta[2] < momenta[3] == momenta[4] == 0.95
+    muon, _, rest = peaks(10**5)
+    assert (muon, rest) == (0.02, 0.008)
+    assert peaks(150)[0] > muon
+
+
+def test_only_muon_decays():
+    muon, *others = rules(steps=100)
+    assert muon["weight_decay"] > 0
+    assert muon["cautious_decay"]
+    assert [rule["weight_decay"] for rule in others] == [0, 0]
+
+
+def test_a_weight_that_is_unfrozen_later_is_trained():
+    model = demo().requires_grad_(False)
+    model.head.requires_grad_(True)
+    opt = gw.Optimizer(model, gw.presets.transformer(model, steps=10))
+    train(model, opt, 1)
+    weight = model.blocks[0].qkv.weight.requires_grad_(True)
+    train(model, opt, 1)
+    assert opt.state[weight]["momentum_buffer"].any()
+
+
+def test_it_runs_no_forward_pass_and_draws_no_random_number():
+    model = demo()
+    for module in model.modules():
+        module.forward = None
+    state = torch.get_rng_state()
+    gw.presets.transformer(model, steps=10)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("steps", value) for value in (0, -1, 2.5, True, "10", None)]
+    + [("lr_scale", value) for value in (0, -1.0, float("nan"), float("inf"), "1", None)],
+)
+def test_a_bad_number_is_refused(key, value):
+    with pytest.raises(gw.RecipeError, match=f"{key} must be"):
+        gw.presets.transformer(demo(), **{"steps": 10, key: value})
+
+
+def test_what_has_no_structure_to_read_is_refused():
+    with pytest.raises(gw.RecipeError, match="needs the model itself"):
+        gw.presets.transformer(demo().parameters(), steps=10)
+    with pytest.raises(gw.RecipeError, match="Run one batch first"):
+        gw.presets.transformer(nn.Sequential(nn.LazyLinear(4)), steps=10)
+    for model in nn.Linear(4, 4), nn.GELU():
+        with pytest.raises(gw.RecipeError, match="Pass hidden="):
+            gw.presets.transformer(model, steps=10)
+
+
+def test_it_imports_no_model_library():
+    code = (
+        "import sys, torch, gradweld as gw\n"
+        "gw.presets.transformer(torch.nn.TransformerEncoderLayer(8, 2), steps=9)\n"
+        "assert not sys.modules.keys() & {'transformers', 'peft'}"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=60)
