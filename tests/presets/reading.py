@@ -21,7 +21,9 @@ def found_roles(model, recipe):
             if rule.definition is gw.adamw:
                 role = "outer" if "on=" in repr(rule) else "rest"
             else:
-                role = "adapter" if group.values["adjust_lr_fn"] == "none" else ("hidden", *layout)
+                role = (
+                    "adapter" if group.values["adjust_lr_fn"] == "unscaled" else ("hidden", *layout)
+                )
             assert not views or role[0] == "hidden"
             roles[member.parameter.name] = role
     return roles

@@ -10,8 +10,9 @@ import torch
 from torch import nn
 
 import gradweld as gw
+from tests.examples.test_demo import byte_model, corpus
 from tests.models import assert_identical, flat
-from tests.presets.cases import CASES, byte_model, plain
+from tests.presets.cases import CASES, plain
 
 
 def demo():
@@ -77,14 +78,19 @@ def test_a_run_resumes_bit_for_bit(how):
 @pytest.mark.parametrize("width", [32, 128])
 def test_each_block_of_a_fused_weight_takes_a_step_as_large_as_the_rate(width):
     """Real gradients have a low rank, which is what makes an iteration in bf16 diverge."""
-    model = byte_model.ByteModel(width, depth=1)
+    model = byte_model.ByteModel(width, depth=2)
     recipe = gw.presets.transformer(model, steps=20)
-    opt, block = gw.Optimizer(model, recipe), model.blocks[0]
+    opt = gw.Optimizer(model, recipe)
+    windows = corpus.windows(corpus.passages(corpus.read_text(), model.context), seed=0)
     for _ in range(8):
-        before = copy.deepcopy(block)
-        train(model, opt, 1)
-        changes = [*(block.qkv.weight - before.qkv.weight).chunk(3)]
-        changes.append(block.mlp[3].weight - before.mlp[3].weight)
+        before = copy.deepcopy(model.blocks)
+        byte_model.summed_loss(model, next(windows)[0])[0].backward()
+        opt.step()
+        opt.zero_grad()
+        changes = []
+        for new, old in zip(model.blocks, before, strict=True):
+            changes += (new.qkv.weight - old.qkv.weight).chunk(3)
+            changes.append(new.mlp[3].weight - old.mlp[3].weight)
         for change in changes:
             size = torch.linalg.matrix_norm(change, 2) / recipe[2].arguments["lr"](0)
             assert 0.6 < size < 2.5

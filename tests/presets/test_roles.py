@@ -164,7 +164,9 @@ def test_a_matrix_of_unclear_use_needs_the_keyword():
 
 
 def test_weights_with_an_axis_for_the_heads_are_not_taken_for_experts():
-    model = hf.XLNetModel(hf.XLNetConfig(vocab_size=50, d_model=32, n_layer=1, n_head=4, d_inner=64))
+    model = hf.XLNetModel(
+        hf.XLNetConfig(vocab_size=50, d_model=32, n_layer=1, n_head=4, d_inner=64)
+    )
     with pytest.raises(gw.RecipeError, match=r"rel_attn\.., of shape \(32, 4, 8\).*Pass hidden="):
         roles_of(model)
 

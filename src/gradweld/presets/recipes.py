@@ -70,7 +70,7 @@ def transformer(
     present = set(found.roles.values())
     if Role.ADAPTER in present:
         # Muon's usual factor would make the step of B grow as the root of width / rank.
-        recipe.append(override(adjust_lr_fn="none", on=on(Role.ADAPTER)))
+        recipe.append(override(adjust_lr_fn="unscaled", on=on(Role.ADAPTER)))
 
     betas = _rounded(1 - by_length(0.3, 0.1)), 0.95
     if Role.OUTER in present:

@@ -128,7 +128,7 @@ def _blocks(root: Node) -> list[Node]:
     listed = list(_listed_blocks(root))
     # A block that stands alone is known by its class.
     classes = {type(block.module) for block in listed if not block.is_container} - {nn.Module}
-    known = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer, *classes)
+    known: tuple[type, ...] = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer, *classes)
     others = (node for node in root.walk() if node not in listed)
     return listed + [n for n in others if isinstance(n.module, known) and _is_block(n, True)]
 
