@@ -1,6 +1,6 @@
 """gradweld: the update step of PyTorch training as one fused, declared recipe."""
 
-from gradweld import compat, ops, optim, schedules
+from gradweld import compat, ops, optim, presets, schedules
 from gradweld.checkpoint import legacy as _legacy
 from gradweld.config import from_config
 from gradweld.errors import CheckpointError, NonFiniteError, RecipeError
@@ -105,6 +105,7 @@ __all__ = [
     "optim",
     "override",
     "plot",
+    "presets",
     "prodigy",
     "radam",
     "restored",

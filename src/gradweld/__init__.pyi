@@ -11,7 +11,7 @@ from torch import Tensor
 from gradweld.recipe.arguments import NumberOrSchedule
 from gradweld.recipe.selectors import On
 from gradweld.recipe.transform import Transform
-from gradweld import compat, ops, optim, schedules
+from gradweld import compat, ops, optim, presets, schedules
 from gradweld.config import from_config
 from gradweld.errors import CheckpointError, NonFiniteError, RecipeError
 from gradweld.observe.plot import plot
@@ -76,6 +76,7 @@ __all__ = [
     "optim",
     "override",
     "plot",
+    "presets",
     "prodigy",
     "radam",
     "restored",

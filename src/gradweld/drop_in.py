@@ -17,15 +17,15 @@ from gradweld.recipe.transform import Definition
 class DropIn(Optimizer):
     _rule: ClassVar[Definition]
 
-    def _start(self, given: dict[str, Any]) -> None:
-        """`given` is the constructor's `locals()`."""
+    def _start(self, given: dict[str, Any], **fixed: Any) -> None:
+        """`given` is the constructor's `locals()`, and `fixed` has more arguments of the rule."""
         rule = self._rule
         values = {key: value for key, value in given.items() if key in rule.arguments}
         flags = {key: given[key] for key in FLAGS if key in given}
         params, options = given["params"], given["options"]
         params = list(params) if isinstance(params, Iterator) else params
         with before_ranks(params, options.get("group"), options.get("stages")):
-            recipe, is_list = [rule(**values)], isinstance(params, list | tuple)
+            recipe, is_list = [rule(**values, **fixed)], isinstance(params, list | tuple)
             if is_list and params and type(self).add_param_group is not DropIn.add_param_group:
                 params = self._through_subclass(params, values | flags)
             for group in [flags, *(params if is_list else ())]:

@@ -369,4 +369,4 @@ class Muon(DropIn):
         adjust_lr_fn: str | None = None,
         **options: Any,
     ) -> None:
-        self._start(locals() | {"gram": False, "precision": "bfloat16"})
+        self._start(locals(), gram=False, precision="bfloat16")

@@ -8,7 +8,10 @@ import re
 from pathlib import Path
 
 LISTING = Path(__file__).parent / "api.txt"
-CORE = ["gradweld", *(f"gradweld.{name}" for name in ("ops", "optim", "schedules", "compat"))]
+CORE = [
+    "gradweld",
+    *(f"gradweld.{name}" for name in ("ops", "optim", "schedules", "compat", "presets")),
+]
 _OPERATOR = re.compile(
     "__(r?(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor)|[lg][te]|neg|abs|invert"
     "|call|getitem|iter|len)__"

@@ -103,9 +103,8 @@ class GroupsToLoad:
                 )
                 del update[key]
             elif value != ours[key] and not _was_driven(first, key):
-                self._findings.differences[
-                    f"{name}'s {key} is {show(value)}, not {show(ours[key])}"
-                ] = None
+                difference = f"{name}'s {key} is {show(value)}, not {show(ours[key])}"
+                self._findings.differences[difference] = None
         return update
 
 

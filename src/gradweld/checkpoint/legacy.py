@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from gradweld.checkpoint import pickling
-from gradweld.checkpoint.load import Loaded
+from gradweld.checkpoint.findings import Loaded
 from gradweld.observe.explain import Explanation
 from gradweld.observe.report import Report
 from gradweld.observe.stats import ParameterStats, Stats

@@ -62,8 +62,6 @@ def transformer(
             cautious_decay=True,
             coefficients="polar_express",
             normuon=0.95,
-            # In bf16 the Gram form can diverge under this table, on gradients of low rank.
-            gram=False,
             on=on(Role.HIDDEN, Role.ADAPTER),
         )
     )

@@ -14,7 +14,7 @@ from functools import cached_property
 import torch
 from torch import nn
 
-from gradweld.recipe.parameters import _REPLICATORS, _WRAPPER_SEGMENTS, is_convolution
+from gradweld.recipe.parameters import REPLICATORS, WRAPPER_SEGMENTS, is_convolution
 
 _HEAD_COUNT = re.compile(r"(num_|n_?)?(attention_|attn_|q_)?heads?")
 _ATTENTION = re.compile("attention|attn", re.IGNORECASE)
@@ -109,7 +109,7 @@ def number(owner: object, *names: str) -> int | None:
 def _unwrapped(module: nn.Module) -> nn.Module:
     """Without DDP, torch.compile and activation checkpointing around it."""
     for name, child in module.named_children():
-        if name in _WRAPPER_SEGMENTS or isinstance(module, _REPLICATORS):
+        if name in WRAPPER_SEGMENTS or isinstance(module, REPLICATORS):
             return _unwrapped(child)
     return module
 

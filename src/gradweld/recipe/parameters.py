@@ -12,8 +12,8 @@ from torch import nn
 from gradweld.errors import RecipeError
 from gradweld.ir import noise
 
-_WRAPPER_SEGMENTS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
-_REPLICATORS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+WRAPPER_SEGMENTS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+REPLICATORS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
 @dataclass(eq=False)
@@ -115,7 +115,7 @@ def check_names(parameters: Sequence[Parameter]) -> None:
 
 def clean(names: Sequence[str]) -> list[str]:
     """Drops wrapper segments from names that came without their module."""
-    paths = [[s for s in name.split(".") if s not in _WRAPPER_SEGMENTS] for name in names]
+    paths = [[s for s in name.split(".") if s not in WRAPPER_SEGMENTS] for name in names]
     # Only DDP puts "module." before every name.
     replicated = all(len(path) > 1 and path[0] == "module" for path in paths)
     return [".".join(path[replicated:]) for path in paths]
@@ -127,10 +127,10 @@ def find(module: nn.Module, name: str) -> torch.Tensor | None:
     if not rest and head in module._parameters:
         return module._parameters[head]
     if rest and (child := module._modules.get(head)) is not None:
-        if not isinstance(module, _REPLICATORS):
+        if not isinstance(module, REPLICATORS):
             return find(child, rest)
     for key, inner in module._modules.items():
-        if inner is not None and (key in _WRAPPER_SEGMENTS or isinstance(module, _REPLICATORS)):
+        if inner is not None and (key in WRAPPER_SEGMENTS or isinstance(module, REPLICATORS)):
             return find(inner, name)
     return None
 
@@ -149,7 +149,7 @@ def _in_module(module: nn.Module, prefix: str) -> Iterator[_Entry]:
             # weight_norm and its kin move a layer's own weight into a container.
             yield from ((n, t, type(module)) for n, t, _ in _in_module(child, f"{prefix}{name}."))
         else:
-            wrapper = name in _WRAPPER_SEGMENTS or isinstance(module, _REPLICATORS)
+            wrapper = name in WRAPPER_SEGMENTS or isinstance(module, REPLICATORS)
             yield from _in_module(child, prefix if wrapper else f"{prefix}{name}.")
 
 

@@ -213,18 +213,32 @@ def test_the_type_of_the_products(precision, least, most):
     assert least < error.norm() / expected.norm() < most
 
 
-@pytest.mark.parametrize("power", [0, 0.5, 1, 2.5, 30])
-@pytest.mark.parametrize("table", ["jordan", "polar_express"])
-def test_the_gram_form_stays_bounded_in_bf16(table, power):
-    left, right = (torch.linalg.qr(randn((rows, 128), rows)).Q for rows in (128, 320))
-    gradient = (left * torch.arange(1, 129.0) ** -power @ right.T).float()
+@pytest.mark.parametrize(
+    ("precision", "shape", "gram"),
+    [
+        ("float32", (128, 320), True),
+        ("float32", (128, 190), False),
+        ("float32", (100, 320), False),
+        ("bfloat16", (128, 320), False),
+    ],
+)
+def test_the_gram_form_is_the_default_where_it_is_faster_and_stable(precision, shape, gram):
+    gradient = randn(shape, 0, torch.float32)
 
-    found = direction(gradient, coefficients=table, precision="bfloat16")
+    found = direction(gradient, precision=precision)
 
-    assert not found.equal(
-        direction(gradient, coefficients=table, precision="bfloat16", gram=False)
-    )
-    assert torch.linalg.matrix_norm(found, 2) < 1.5
+    assert found.equal(direction(gradient, precision=precision, gram=False)) is not gram
+
+
+def test_the_gram_form_never_runs_in_bf16():
+    gradient = randn((12, 30), 0, torch.float32)
+    with pytest.raises(gw.RecipeError, match="diverges in bf16"):
+        direction(gradient, precision="bfloat16", gram=True)
+
+    # The result alone waits in bf16.
+    expected = direction(gradient, precision="float32", gram=True).bfloat16().float()
+
+    assert direction(gradient, gram=True).equal(expected)
 
 
 @pytest.mark.parametrize("given", ["polar", (1.0, 2.0, 3.0), [(1.0, 2.0)]], ids=str)

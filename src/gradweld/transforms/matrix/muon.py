@@ -63,6 +63,10 @@ def muon(
     """
     if len(shape := ops.shape()) < 2:
         raise RecipeError("it needs matrices. Write on=gw.matrices, and add a rule for the rest")
+    if gram and precision == "bfloat16":
+        raise RecipeError(
+            'the Gram form diverges in bf16. Write precision="float16", or leave it out'
+        )
     if summed:
         s.momentum_buffer = momentum * s.momentum_buffer + g
         update = g + momentum * s.momentum_buffer if nesterov else s.momentum_buffer

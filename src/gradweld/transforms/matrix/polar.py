@@ -65,7 +65,13 @@ def polar(
     # G is then the smaller of the two Gram matrices.
     tall = x.shape[-2] > x.shape[-1]
     x = x.mT if tall else x
+    is_long = x.shape[-1] > 1.5 * x.shape[-2] and x.shape[-2] >= _SMALLEST_GRAM
     dtype = _fastest(x.dtype, x.device) if precision == "auto" else getattr(torch, precision)
+    wants_gram = is_long if gram is None else gram
+    if wants_gram and precision == "auto" and dtype is torch.bfloat16 and (gram or not x.is_cpu):
+        dtype = torch.float32 if x.is_cpu else torch.float16
+    # In bf16 the Gram form diverges on real gradients, which have many tiny singular values.
+    gram = wants_gram and dtype is not torch.bfloat16
     if safety is None:
         # The range of fp16 cannot hold a gradient before it is normalised.
         x = x if dtype is torch.float16 else x.to(dtype)
@@ -73,8 +79,6 @@ def polar(
     else:
         x = x / (safety * _norm(x) + eps).clamp(min=torch.finfo(x.dtype).tiny)
     x = x.to(dtype)
-    if gram is None:
-        gram = x.shape[-1] > 1.5 * x.shape[-2] and x.shape[-2] >= _SMALLEST_GRAM
     # Rounding makes the Gram matrix drift from XX', so it is formed anew after a few steps.
     starts = [0, *range(2, len(steps), 3)] if gram else range(len(steps))
     for start, stop in zip(starts, [*starts[1:], len(steps)], strict=False):
