@@ -109,6 +109,7 @@ def test_it_updates_as_the_recipe_written_by_hand(loader, backend, device):
         ("clip_norm: inf", gw.clip_norm(float("inf"))),
         ("clip_norm: {step: [1, 1e2]}", gw.clip_norm(gw.schedules.step(1, 100))),
         ("muon: {adjust_lr_fn: None, stacked: 'true'}", gw.muon(stacked=True)),
+        ("view: {rows: 3e0}", gw.view(rows=3)),
         ("muon: {adjust_lr_fn: Match_RMS_AdamW}", gw.muon(adjust_lr_fn="match_rms_adamw")),
         ("sparse: {density: 1e-1, method: SET, until: 1e3}", gw.sparse(0.1, "set", until=1000)),
         ("tf_adam: 1e-2", gw.compat.tf_adam(0.01)),

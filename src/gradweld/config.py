@@ -15,7 +15,7 @@ import torch
 import gradweld
 from gradweld import compat, schedules
 from gradweld.errors import RecipeError
-from gradweld.recipe.arguments import Argument, nearest
+from gradweld.recipe.arguments import Argument, Mark, nearest
 from gradweld.recipe.directives import freeze, override
 from gradweld.recipe.resolve import Entry
 from gradweld.recipe.selectors import ByClassName, Selector, matrices, select, vectors
@@ -168,7 +168,8 @@ def _value(data: Any, argument: Argument, where: str) -> Any:
         return tuple(_value(item, argument, f"{where}[{i}]") for i, item in enumerate(data))
     if isinstance(data, dict):
         return data if argument.is_object else _schedule(data, where)
-    value = _scalar(data, argument.whole)
+    counts = Mark.AS_GIVEN in argument.marks and type(argument.default) is int
+    value = _scalar(data, argument.whole or counts)
     if isinstance(data, str):
         words = [choice for choice in argument.choices or () if isinstance(choice, str)]
         if words and (_find(data, words) or value not in (argument.choices or ())):

@@ -275,19 +275,25 @@ def _sizes(x: torch.Tensor) -> tuple[torch.Tensor, ...]:
 
 
 def _in_each_matrix(op: Callable[..., Any], x: Number, over: Over, dim: int) -> Value | None:
-    """The reduction as a call, where the stored tensor is not the matrix."""
-    frame = current()
-    if not frame.per_matrix or over == "global" or real(x).extent == ir.SCALAR:
+    """The reduction as a call, where x need not have the shape of the stored tensor."""
+    frame, node = current(), real(x)
+    if over == "global" or node.extent == ir.SCALAR:
         return None
-    if _kept(over, dim) and not -2 <= dim < 2:
-        raise RecipeError(f"dim={dim} does not exist in a matrix")
-    dims = (-1 - dim % 2,) if over == "unit" else (-2, -1)
-    return calls.call(_reduced, (Value(real(x)), op, dims), frame.view, batched=True)[0]
+    if not (frame.per_matrix or calls.is_made_of_results(node, frame.view)):
+        return None
+    kept = dim if _kept(over, dim) else None
+    return calls.call(_reduced, (Value(node), op, kept), frame.view, batched=True)[0]
 
 
-def _reduced(x: torch.Tensor, op: Callable[..., torch.Tensor], dims: tuple[int, ...]) -> Any:
-    matrices = x.reshape(len(x), *[1] * (3 - x.ndim), *x.shape[1:])
-    return op(matrices, dim=dims, keepdim=True)
+def _reduced(x: torch.Tensor, op: Callable[..., torch.Tensor], kept: int | None) -> Any:
+    """For a stack. A vector is one unit."""
+    x = x[:, None] if x.ndim < 2 else x
+    dims = list(range(1, x.ndim))
+    if kept is not None and len(dims) > 1:
+        if not -len(dims) <= kept < len(dims):
+            raise RecipeError(f"dim={kept} does not exist in a matrix of {tuple(x.shape[1:])}")
+        del dims[kept]
+    return op(x, dim=dims, keepdim=True)
 
 
 def _squares(x: ir.Node, over: Over, kept: tuple[int, ...]) -> Value:

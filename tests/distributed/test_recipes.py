@@ -17,7 +17,7 @@ from tests.recipes import RECIPES, shrink_columns, signs, unit_momentum
 
 def state_of(opt, p):
     state = dict(opt.state.get(p, {}))
-    inner, _ = state.pop("torch_state", ({}, {}))
+    inner, *_ = state.pop("torch_state", [{}])
     return whole(state | {f"torch's {key}": value for key, value in inner.items()})
 
 

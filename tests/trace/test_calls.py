@@ -244,11 +244,12 @@ def two(x):
     ("state", "function", "message"),
     [
         ({}, lambda g, p, s: sum(ops.call(two, g)), r"results=2"),
+        ({}, lambda g, p, s: g @ g, "run by gw.ops.call"),
         ({}, lambda g, p, s: ops.call(two, torch.ones(2)), "got a Tensor"),
         ({}, lambda g, p, s: g if s.when(ops.norm(g) > 1) else p, "condition on s.step"),
         ({}, lambda g, p, s: ops.norm(g, "global") if s.due(2) else g, "inside a branch"),
         ({}, lambda g, p, s: sum(s.due(n) for n in range(2, 8)), "more than 16"),
-        ({"x": gw.State(())}, assigning(lambda g, s: g), "x is one number"),
+        ({"x": gw.State(())}, assigning(lambda g, s: g), "x is one number for the parameter"),
         ({"x": gw.State((), shared=True)}, assigning(lambda g, s: s.step), "differs between"),
         ({"x": gw.State(lambda n: (n,))}, assigning(lambda g, s: 0), r"cannot take \(4, 3\)"),
         ({"x": gw.State(lambda m, n: m)}, assigning(lambda g, s: 0), "a tuple of sizes"),
@@ -307,3 +308,40 @@ def test_a_constraint_and_a_gradient_transform_can_call():
     gw.Optimizer(weights, [whiten(), gw.sgd(lr=0.5), orthogonal()]).step()
 
     torch.testing.assert_close(p.detach(), expected)
+
+
+@pytest.mark.parametrize("view", [[], [gw.view(rows=2)]], ids=["whole", "under a view"])
+def test_a_reduction_of_a_small_value_counts_each_entry_once(view):
+    @gw.rule(state={"rows": gw.State(lambda m, n: (m, 1), start=1.0), "left": SQUARE}, lr=1.0)
+    def rule(g, p, s):
+        s.left = 2
+        three = ops.call(lambda x: x.new_ones(3), g)
+        return (ops.sum(s.rows) + ops.norm(s.left)) / ops.shape()[0] + ops.sum(three)
+
+    assert change([rule(), *view], [(4, 6)]).tolist() == pytest.approx([1 + 2 + 3] * 24)
+
+
+def test_equal_arguments_are_separate_copies_and_constants_keep_their_types():
+    @gw.rule(lr=1.0)
+    def rule(g, p, s):
+        kinds = [ops.call(lambda x, c: x * 0 + len(repr(c)), g, c) for c in (1, 1.0, True)]
+        return ops.call(lambda a, b: a.fill_(100) + b, kinds[0], kinds[0]) + kinds[1] + kinds[2]
+
+    assert change(rule()).tolist() == pytest.approx([100 + 1 + 3 + 4] * 12)
+
+
+def test_global_reductions_that_differ_between_parameters_are_refused():
+    @gw.rule
+    def rule(g, p, s):
+        extra = ops.sum(p, "global") if len(ops.shape()) > 1 else 0
+        return g / (ops.sum(abs(g), "global") + extra)
+
+    with pytest.raises(gw.RecipeError, match="more reductions"):
+        change(rule(lr=0.1), [(4, 3), (3,)])
+
+
+def test_an_override_cannot_split_shared_state():
+    recipe = [gw.prodigy(), gw.override(d_coef=0.1, on=gw.vectors)]
+
+    with pytest.raises(gw.RecipeError, match="one number for all its parameters from d_coef"):
+        change(recipe, [(4, 3), (3,)])

@@ -44,3 +44,26 @@ def test_a_drop_in_ignores_the_key_as_torch_does():
         results.append(weights["p0"])
 
     torch.testing.assert_close(*results)
+
+
+def test_on_some_parameters_it_leaves_a_rules_global_sums_whole():
+    results = []
+    for overrides in [], [gw.override(cautious_decay=True, on=gw.vectors)]:
+        weights = make_parameters([(6, 5), (4,)])
+        opt = gw.Optimizer(weights, [gw.prodigy(d0=0.01), *overrides])
+        for _ in range(8):
+            set_gradients(weights, 0)
+            opt.step()
+        results.append([state["d"] for state in opt.state.values()])
+
+    assert results[0][0] > 0.01
+    torch.testing.assert_close(*results)
+
+
+def test_it_is_refused_where_a_global_sum_depends_on_the_decay():
+    @gw.rule
+    def normalised(g, p, s, weight_decay=0.1):
+        return g / gw.ops.norm(g + weight_decay * p, "global")
+
+    with pytest.raises(gw.RecipeError, match="depends on the decay"):
+        gw.Optimizer(make_parameters([(3,)]), [normalised(lr=0.1, cautious_decay=True)])

@@ -38,7 +38,26 @@ class Normalised(torch.optim.Optimizer):
                 p -= group["lr"] * p.grad / norm / group["calls"] ** group["power"]
 
 
+class Wilful(torch.optim.Optimizer):
+    """It changes its own values, counts outside any parameter's state, and decays idle weights."""
+
+    def __init__(self, params, lr=0.1, p=0.5, shape=torch.tanh):
+        super().__init__(params, {"lr": lr, "p": p * 2})
+        self.shape = shape
+
+    @torch.no_grad()
+    def step(self):
+        self.state["calls"] = self.state.get("calls", 0) + 1
+        for group in self.param_groups:
+            group["p"] *= 0.9
+            for p in group["params"]:
+                p.mul_(0.99)
+                if p.grad is not None:
+                    p -= group["lr"] * group["p"] * self.shape(p.grad) / self.state["calls"]
+
+
 CLASSES = {
+    "wilful": (Wilful, {"shape": torch.sin}),
     "SGD": (torch.optim.SGD, {"momentum": 0.9, "dampening": 0.5}),
     "AdamW": (torch.optim.AdamW, {"betas": [0.8, 0.9], "amsgrad": True}),
     "Adagrad": (torch.optim.Adagrad, {"initial_accumulator_value": 0.1}),
@@ -126,6 +145,40 @@ def test_a_parameter_without_a_gradient_sits_the_step_out():
             train(each, opt, [step])
 
     assert_same_change(model, reference, start)
+
+
+def test_overrides_of_any_type_leave_it_one_optimizer():
+    model, reference = twins()
+    start = flat(model)
+    recipe = [gw.torch_optimizer(Normalised, power=0.5), gw.override(power=0, on="head.*")]
+    rest = [p for name, p in reference.named_parameters() if "head" not in name]
+    groups = [{"params": rest}, {"params": reference.head.parameters(), "power": 0}]
+
+    train(model, gw.Optimizer(model, recipe), 3)
+    train(reference, Normalised(groups, power=0.5), 3)
+
+    assert_same_change(model, reference, start)
+
+
+def test_it_never_writes_to_a_parameter_that_takes_no_part():
+    model = make_net()
+    opt = gw.Optimizer(model, [gw.torch_optimizer(Wilful)])
+    train(model, opt, 1)
+    model.conv.requires_grad_(False)
+    before = flat(model.conv)
+
+    train(model, opt, 2)
+
+    assert flat(model.conv).equal(before)
+
+
+def test_what_would_change_a_classs_meaning_is_refused():
+    model = make_net()
+    with pytest.raises(gw.RecipeError, match="may look at all its parameters"):
+        gw.Optimizer(model, [gw.torch_optimizer(Wilful)], update_in_backward=True)
+    opt = gw.Optimizer(model, [gw.torch_optimizer(torch.optim.SparseAdam, lr=lambda n: 0.1 * n)])
+    with pytest.raises(gw.RecipeError, match="Give the warm-up a start="):
+        train(model, opt, 1)
 
 
 def test_from_a_config():

@@ -133,7 +133,7 @@ class Calls:
                 if _shapes(results[store.result]) != _shapes(target):
                     raise RecipeError(
                         f"{store.state.key} of {owner} is {_shapes(target)}, but {name} gives "
-                        f"{_shapes(results[store.result])} for it"
+                        f"{_shapes(results[store.result])} for it. Compute it inside a call"
                     )
         for (number, dtype), place in member.tensors:
             stacks = [results[number] for results in by_piece]
@@ -168,15 +168,10 @@ class Calls:
         given = {}
         for member in members:
             (job,) = self._jobs(member)
-            given[member.operands.number] = stacked.rows(job.arguments, 0)
-        tasks = [
-            Task(
-                param,
-                stacked.filled(self._call.arguments, given[number]) if number in given else None,
-            )
-            for number in dict.fromkeys(member.operands.number for member in self._members)
-            for param in [self._params[number]]
-        ]
+            values = stacked.rows(job.arguments, 0)
+            given[member.operands.number] = stacked.filled(member.arguments, values)
+        numbers = dict.fromkeys(member.operands.number for member in self._members)
+        tasks = [Task(self._params[number], given.get(number)) for number in numbers]
         results = self._call.function(tasks) if given else {}
         for member in active:
             param = self._params[member.operands.number]

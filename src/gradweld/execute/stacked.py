@@ -101,9 +101,17 @@ class StackedFunction:
 
 def filled(template: Any, given: Sequence[Any]) -> Any:
     """A call's arguments, with each `Argument` replaced by its value."""
-    if isinstance(template, Argument):
-        return given[template.number]
-    return tuple(filled(part, given) for part in template) if type(template) is tuple else template
+    used: set[int] = set()
+
+    def fill(part: Any) -> Any:
+        if not isinstance(part, Argument):
+            return tuple(map(fill, part)) if type(part) is tuple else part
+        # Equal values are one argument, and the function may change either in place.
+        value, is_repeat = given[part.number], part.number in used
+        used.add(part.number)
+        return _each([value], torch.clone)[0] if is_repeat else value
+
+    return fill(template)
 
 
 def rows(values: list[Any], index: int | slice | None) -> list[Any]:

@@ -39,6 +39,8 @@ def _refuse_unfit(table: ParamTable) -> None:
             rule = table.groups[param.group].definition.__name__
             reason = f"{rule} updates {param.name} only after {param.partner.name}"
         for node in ir.walk(table.traces.of(Variant()).programs[param.signature][0].roots):
+            if node.op == "call" and node.attr.joint:
+                reason = f"{node.attr.name} may look at all its parameters at once"
             if node.op == "total" and node.attr != guard.NORM:
                 transform = table.recipe.transforms[node.attr.key[0]]
                 reason = f'{transform!r} reduces over all tensors (clip_norm has per="tensor")'

@@ -57,6 +57,8 @@ class Call(NamedTuple):
     # The function is called once for all parameters, with a list of `Task`s, and gives a dict of
     # results by parameter.
     joint: bool = False
+    # Tells apart constants that compare as equal, such as 1, 1.0 and True.
+    text: str = ""
 
     @property
     def name(self) -> str:

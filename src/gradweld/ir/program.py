@@ -105,6 +105,8 @@ class Program:
     # Shared state is written for parameters that take no part too. Each node keeps the old value
     # unless some parameter does.
     shared_stores: Named = ()
+    # How many global reductions each transform has made, by its position and their op.
+    totals: tuple[tuple[tuple[int, str], int], ...] = ()
 
     @property
     def write_inputs(self) -> list[Node]:

@@ -222,6 +222,13 @@ class ParamTable:
                 signatures.append(known[key])
         names = self.pipeline.signatures | dict(examples.values())
         traces = Traces(self.recipe, self.settings, names, self.topology.alone)
+        for position, argument, index in traces.shared_arguments() if traces.special_starts else ():
+            alike = (group for group in groups if group.position == position)
+            if len({group.numbers.get((argument, index)) for group in alike}) > 1:
+                raise RecipeError(
+                    f"{self.recipe.transforms[position].definition.__name__} computes one number "
+                    f"for all its parameters from {argument}, which an override has made differ"
+                )
         params = (param for group in groups for param in group.params)
         for param, signature in zip(params, signatures, strict=True):
             if param.tensor.dtype.is_complex and param.tensor.requires_grad:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from gradweld.errors import RecipeError
@@ -74,6 +74,23 @@ class Traces:
         programs = {signature: [view] if view else [] for signature, view in traced.items()}
         return Traced(programs, Planner(Timeline(filter(None, traced.values()), late_scale=False)))
 
+    def shared_arguments(self) -> set[tuple[int, str, int]]:
+        """The arguments that shared state is computed from, outside any reduction."""
+        programs = (p for each in self.of(Variant()).programs.values() for p in each)
+        stored = [node for program in programs for _, node in program.shared_stores]
+        inputs = (n.attr for n in ir.walk(stored, lambda n: n.op != "total") if n.op == "input")
+        return {key[1:] for key in inputs if key[0] == "argument"}
+
+    def _check_totals(self, programs: Iterable[Program]) -> None:
+        """A transform's global reductions are matched between parameters by their order."""
+        counts: dict[tuple[int, str], int] = {}
+        for key, count in (item for program in programs for item in program.totals):
+            if counts.setdefault(key, count) != count:
+                raise RecipeError(
+                    f'{self._recipe.transforms[key[0]]!r} makes more reductions with over="global" '
+                    "for some parameters than for others. Make the same ones for all"
+                )
+
     def _trace(self, variant: Variant) -> Traced:
         traced: dict[tuple[Signature, bool, int], Program] = {}
         for signature, name in self._signatures.items():
@@ -82,6 +99,7 @@ class Traces:
                 own = variant._replace(fresh=fresh)
                 for branch, program in enumerate(chain.trace(self._recipe, signature, own, name)):
                     traced[signature, fresh, branch] = program
+        self._check_totals(traced.values())
         guarded = self._settings.guarded
         if variant.fresh and (
             guarded or all(guard.is_free(p) for (_, fresh, _), p in traced.items() if fresh)

@@ -16,16 +16,16 @@ from gradweld.program.values import Values
 
 def calls(batches: Sequence[Batch], r: int, values: Values, places: Places) -> list[Call]:
     """Each comes after those that it depends on. A joint call is one command for all batches."""
-    found: dict[tuple[int, Any, Any], list[CallMember]] = {}
+    found: dict[tuple[int, Any], tuple[Any, list[CallMember]]] = {}
     for batch in batches:
         nodes = batch.plan.rounds[r].calls
         depths: dict[Node, int] = {}
         for node in nodes:
             depths[node] = 1 + max((depths.get(n, 0) for n in ir.walk(node.args)), default=0)
             members = _members(batch, node, r, values, places)
-            key = depths[node], node.attr, None if node.attr.joint else (batch, node)
-            found.setdefault(key, []).extend(members)
-    return [Call(key[1], found[key]) for key in sorted(found, key=lambda key: key[0])]
+            key = depths[node], node.attr.function if node.attr.joint else (batch, node)
+            found.setdefault(key, (node.attr, []))[1].extend(members)
+    return [Call(*found[key]) for key in sorted(found, key=lambda key: key[0])]
 
 
 def stores(batches: Sequence[Batch], places: Places) -> list[Store]:
@@ -60,6 +60,7 @@ def _members(batch: Batch, node: Node, r: int, values: Values, places: Places) -
             sweep.kernel,
             gates[row],
             [each[row] for each in sources],
+            node.attr.arguments,
             int(places.of(batch, node)[row]),
             kept,
             [(n.attr, own[row]) for n, own in read],

@@ -133,6 +133,8 @@ class CallMember(NamedTuple):
     kernel: Kernel
     gate: int
     sources: Sequence[Source]
+    # See `ir.call.Call`. The members of a joint call may differ in their constants.
+    arguments: tuple[Any, ...]
     # The results with the numbers in `kept` stay at this place, for later calls and for stores.
     place: int
     kept: frozenset[int]

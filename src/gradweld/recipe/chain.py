@@ -96,7 +96,15 @@ def trace(recipe: Recipe, signature: Signature, variant: Variant, name: str) -> 
             "which parameters may take at different times. Move it before the branch"
         )
     accumulates = any(link.definition.holds for link in links)
-    return [replace(frame.program(), accumulates=accumulates) for frame in frames]
+    programs = [replace(frame.program(), accumulates=accumulates) for frame in frames]
+    for program in programs:
+        keys = [node.attr.key for node in ir.walk(program.roots) if node.op == "total"]
+        if len(set(keys)) < len(keys):
+            raise RecipeError(
+                f"on {name}, cautious_decay needs the rule's direction without decay, but a "
+                'reduction with over="global" depends on the decay'
+            )
+    return programs
 
 
 def _branches(

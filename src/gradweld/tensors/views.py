@@ -107,7 +107,8 @@ def filled(shaped: Shaped, shape: Shape, start: Any) -> torch.Tensor:
     state = torch.empty(stored_shape(shaped, shape), dtype=torch.float64, device="cpu")
     for stacks in unpack(shaped, shape, state):
         for stack in stacks if isinstance(stacks, list) else [stacks]:
-            stack.copy_(start(*stack.shape[1:]))
+            for each in stack:
+                each.copy_(start(*each.shape))
     return state
 
 

@@ -51,7 +51,7 @@ def call(
         raise RecipeError(
             "otherwise= takes traced values, such as the state that a result replaces"
         )
-    attr = Call(function, given, results, view, batched, kept, joint)
+    attr = Call(function, given, results, view, batched, kept, joint, repr(given))
     node = ir.make("call", tuple(nodes), attr, "real", ELEMENT)
     kind: ir.Kind = "bool" if dtype is torch.bool else "real"
     return [
@@ -91,13 +91,13 @@ def operand(node: Node, view: View) -> Node:
     if node.op == "result":
         # Its matrices are other ones, so it must go through the stored tensor's shape.
         return ir.make("to_real", (node,), None, "real", ELEMENT)
-    if not _is_made_of_results(node, view):
+    if not is_made_of_results(node, view):
         return ir.spread(node)
     # A kernel could not do this arithmetic if the results have shapes of their own.
     return call(_elementwise(node.op), list(map(Value, node.args)), view)[0].node
 
 
-def _is_made_of_results(node: Node, view: View) -> bool:
+def is_made_of_results(node: Node, view: View) -> bool:
     nodes = ir.walk([node], lambda n: n.extent is ELEMENT and n.op != "result")
     leaves = [n for n in nodes if n.op == "result" or n.extent or (not n.args and n.extent is None)]
     return bool(leaves) and all(n.op == "result" and n.args[0].attr.view == view for n in leaves)
@@ -105,6 +105,10 @@ def _is_made_of_results(node: Node, view: View) -> bool:
 
 def _same(x: Any) -> Any:
     return x
+
+
+# As errors and `explain()` name it.
+_same.__name__ = "a formula"
 
 
 def _filled(x: Any, number: float) -> Any:
@@ -124,4 +128,5 @@ def _elementwise(op: str) -> Callable[..., torch.Tensor]:
         given[:conditions] = [each != 0 for each in given[:conditions]]
         return meaning.on_tensors(op, given, real)
 
+    arithmetic.__name__ = _same.__name__
     return arithmetic

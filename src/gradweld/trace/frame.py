@@ -79,7 +79,7 @@ class Frame:
         # How many global reductions each transform has made, by its position and their op.
         self.totals: dict[tuple[int, str], int] = {}
         self._choices = choices
-        self._position = 0
+        self.position = 0
         self._lanes = 0
         self._any_active: dict[State, Value] = {}
 
@@ -112,10 +112,15 @@ class Frame:
     def write(self, state: State, value: Number) -> None:
         node = truth(value) if state.storage == "mask" else real(value)
         if state.extent == SCALAR and node.extent != SCALAR:
-            raise RecipeError(f"{state.key} is one number. Reduce the value, as by gw.ops.mean")
+            raise RecipeError(
+                f"{state.key} is one number for the parameter, and the value is not. Reduce it, or "
+                "keep a number for each matrix with gw.State((1, 1))"
+            )
+        if state.shaped is not None and node.extent == SCALAR:
+            node = calls.stored(Value(node), state)
         if state.shared:
             self._check_shared(state, node)
-            count = total((self._position, state.key), "sum", ir.const(1.0))
+            count = total((self.position, state.key), "sum", ir.const(1.0))
             self._any_active[state] = Value(count) > 0
         self.states[state] = Value(node)
 
@@ -125,7 +130,7 @@ class Frame:
             if not all(map(_is_known_early, ir.walk([condition]))):
                 raise RecipeError(
                     "s.when and s.due take a condition on s.step and the transform's arguments. "
-                    "For one on values, write gw.ops.where(condition, a, b)"
+                    "For one on values write gw.ops.where, and decide on sizes inside a call"
                 )
             asked = len(self.branches)
             self.branches[condition] = asked < len(self._choices) and self._choices[asked]
@@ -133,7 +138,7 @@ class Frame:
 
     def matrices(self) -> View:
         """The view for a call. From here on, the transform counts as one on matrices."""
-        self.on_matrices.add(self._position)
+        self.on_matrices.add(self.position)
         return self.view
 
     def new_lane(self) -> int:
@@ -143,10 +148,10 @@ class Frame:
 
     @contextmanager
     def rehearsing(self) -> Iterator[None]:
-        """What is traced inside changes no state, and leaves its noise to be drawn again."""
-        states, lanes = dict(self.states), self._lanes
+        """What is traced inside changes no state, and is numbered as its repetition will be."""
+        before = dict(self.states), dict(self.totals), self._lanes
         yield
-        self.states, self._lanes = states, lanes
+        self.states, self.totals, self._lanes = before
 
     def size(self, *dims: int) -> Value:
         """The product of the whole tensor's sizes along `dims`."""
@@ -155,24 +160,24 @@ class Frame:
     @property
     def due(self) -> bool:
         """Whether it is the turn of the transform that is being traced."""
-        return self._position in self.variant.due
+        return self.position in self.variant.due
 
     def sum_along(self, x: Value, dim: int) -> Value:
         return Value(ir.reduce("sum", real(x), tuple(d for d in range(self.ndim) if d != dim)))
 
     def output(self, name: str, value: Value) -> None:
         """Makes `value` available to the current transform's `deliver`."""
-        self.outputs[self._position, name] = value.node
+        self.outputs[self.position, name] = value.node
 
     def total_key(self, op: str) -> Hashable:
         """Numbers a transform's global reductions alike in every program that it is part of."""
-        key = (self._position, op)
+        key = (self.position, op)
         self.totals[key] = self.totals.get(key, 0) + 1
         return (*key, self.totals[key])
 
     @contextmanager
     def tracing(self, position: int, view: View, per_matrix: bool) -> Iterator[None]:
-        self._position, self.view, self.per_matrix = position, view, per_matrix
+        self.position, self.view, self.per_matrix = position, view, per_matrix
         token = _current.set(self)
         try:
             yield
@@ -204,6 +209,7 @@ class Frame:
             gate=self.gate.node,
             shaped_stores=tuple(shaped),
             shared_stores=tuple(shared),
+            totals=tuple(self.totals.items()),
         )
 
     def _check_shared(self, state: State, node: Node) -> None:
@@ -224,7 +230,7 @@ def _unchanged(state: State) -> Value:
 def _is_known_early(node: Node) -> bool:
     """Whether the host has it before a step reads any tensor."""
     if node.op == "input":
-        return node is STEP.node or node.attr[0] in ("argument", "size")
+        return node is STEP.node or node.attr[0] == "argument"
     return node.extent == SCALAR and node.op != "total"
 
 

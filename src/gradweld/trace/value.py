@@ -13,7 +13,9 @@ from gradweld.errors import RecipeError
 from gradweld.ir import node as ir
 from gradweld.ir.node import SCALAR, Node
 
-_ASSIGN = "Use operators and gw.ops, and assign the result, as in s.m = beta * s.m + g"
+_ASSIGN = (
+    "Use operators and gw.ops, and assign the result, as in s.m = beta * s.m + g, or gw.ops.call"
+)
 
 
 class Storage:
@@ -197,6 +199,11 @@ class Value:
 
         def __getattr__(self, name: str) -> NoReturn:
             raise AttributeError(f"a traced value is no tensor, and has no .{name}. {_ASSIGN}")
+
+        def __matmul__(self, other: object) -> NoReturn:
+            raise RecipeError("a matrix product goes in a torch function, run by gw.ops.call")
+
+        __rmatmul__ = __matmul__
 
         def __iter__(self) -> NoReturn:
             """Raises, and says how a call gives several results."""

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import torch
 
@@ -25,8 +26,7 @@ from gradweld.tensors import dtensor
 from gradweld.trace import calls
 from gradweld.trace.frame import Frame, StateView
 
-# In a parameter's state: (the class's state for it, the keys that the class has put in its group).
-# A tuple, since a distributed checkpoint then saves it as one object, whatever it holds.
+# The key of a `_Kept` in a parameter's state. A distributed checkpoint saves a tuple as one object.
 _KEY = "torch_state"
 
 
@@ -48,16 +48,30 @@ def torch_optimizer(
     known = inspect.signature(optimizer).parameters
     open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values())
     extra = sorted(arguments.keys() - known.keys() - {"gather", "lr_scale"}) if open_ended else []
-    return _definition(optimizer, tuple(extra))(on=on, **arguments)  # type: ignore[arg-type]
+    if optimizer.state_dict is not torch.optim.Optimizer.state_dict:
+        warnings.warn(
+            f"{optimizer.__name__} has a state_dict() of its own, which is not called. A "
+            "checkpoint holds only its `state` and its groups",
+            stacklevel=2,
+        )
+    # Where the default is a function, a function is no schedule.
+    functions = (
+        key for key, p in known.items() if p.default is not p.empty and callable(p.default)
+    )
+    objects = tuple((key, arguments.pop(key, known[key].default)) for key in functions)
+    return _definition(optimizer, tuple(extra), objects)(on=on, **arguments)  # type: ignore[arg-type]
 
 
 class _TorchRule(Rule):
     implied = {"lr": REQUIRED, "lr_scale": 1.0}  # noqa: RUF012
     public_name = "torch_optimizer"
     optimizer: type[torch.optim.Optimizer]
+    objects: tuple[tuple[str, Any], ...]
 
     def as_given(self, arguments: Arguments) -> Arguments:
-        return {"optimizer": self.optimizer, **arguments}
+        known = inspect.signature(self.optimizer).parameters
+        objects = {key: value for key, value in self.objects if value is not known[key].default}
+        return {"optimizer": self.optimizer, **objects, **arguments}
 
     def accept(self, arguments: Arguments, parameter: Parameter) -> None:
         if dtensor.is_distributed(parameter.tensor) and not arguments["gather"]:
@@ -74,7 +88,8 @@ class _TorchRule(Rule):
         own = {key: value for key, value in arguments.items() if key not in ("gather", "lr_scale")}
         own["lr"] = own["lr"] * arguments["lr_scale"]
         given = frame.gate, frame.p, frame.g, *own.values()
-        (frame.p,) = calls.call(_Step(self.optimizer, tuple(own)), given, View(), joint=True)
+        step = _Step(self.optimizer, frame.position, tuple(own), self.objects)
+        (frame.p,) = calls.call(step, given, View(), joint=True)
 
     def _parameters(self) -> list[inspect.Parameter]:
         return [
@@ -83,12 +98,17 @@ class _TorchRule(Rule):
 
 
 @functools.cache
-def _definition(optimizer: type[torch.optim.Optimizer], extra: tuple[str, ...]) -> _TorchRule:
+def _definition(
+    optimizer: type[torch.optim.Optimizer],
+    extra: tuple[str, ...],
+    objects: tuple[tuple[str, Any], ...],
+) -> _TorchRule:
     """A rule whose arguments are the keywords of the class's constructor."""
     keyword, as_given = inspect.Parameter.KEYWORD_ONLY, Annotated[Any, Mark.AS_GIVEN]
     given = list(inspect.signature(optimizer).parameters.values())[1:]
     defaults = {p.name: p.default for p in given if p.kind in (p.POSITIONAL_OR_KEYWORD, keyword)}
     defaults = {"lr": REQUIRED} | defaults | dict.fromkeys(extra, REQUIRED)
+    defaults = {key: value for key, value in defaults.items() if key not in dict(objects)}
     if defaults["lr"] is None:
         defaults["lr"] = REQUIRED
 
@@ -97,7 +117,7 @@ def _definition(optimizer: type[torch.optim.Optimizer], extra: tuple[str, ...]) 
 
     function.__name__ = optimizer.__name__
     function.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-        [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in _TorchRule.leading]
+        [inspect.Parameter(f"_{name}", inspect.Parameter.POSITIONAL_ONLY) for name in "gps"]
         + [
             inspect.Parameter(
                 name, keyword, default=default, annotation=NonNegative if name == "lr" else as_given
@@ -107,8 +127,21 @@ def _definition(optimizer: type[torch.optim.Optimizer], extra: tuple[str, ...]) 
         + [inspect.Parameter("gather", keyword, default=False)]
     )
     definition = _TorchRule(function)
-    definition.optimizer = optimizer
+    definition.optimizer, definition.objects = optimizer, objects
     return definition
+
+
+class _Kept(NamedTuple):
+    """What a parameter's state holds of the class's optimizer. It is saved as a plain tuple."""
+
+    state: dict[str, Any]
+    # Its group, without the parameters.
+    group: dict[str, Any]
+    # The recipe's values for that group, as they last were and as the class was built with.
+    last: dict[str, Any]
+    first: dict[str, Any]
+    # The entries of the class's `state` that belong to no parameter.
+    others: dict[Any, Any]
 
 
 @dataclass(frozen=True)
@@ -116,7 +149,10 @@ class _Step:
     """The call's function. A task's arguments are its gate, weight, gradient and group's values."""
 
     optimizer: type[torch.optim.Optimizer]
+    # The transform's place in the recipe, since each transform has an optimizer of its own.
+    position: int
     keys: tuple[str, ...]
+    objects: tuple[tuple[str, Any], ...]
 
     @property
     def __name__(self) -> str:
@@ -127,47 +163,100 @@ class _Step:
         active = {param: given[1:] for param, given in tasks if given is not None and given[0]}
         if not active:
             return {}
-        inner, stand_ins = self._inner([param for param, _ in tasks], active)
-        groups = {p: group for group in inner.param_groups for p in group["params"]}
-        for param, (weight, gradient, *values) in active.items():
-            p, (state, kept) = stand_ins[param], param.state.get(_KEY) or ({}, {})
-            p.data, p.grad = weight.contiguous(), None
-            p.grad = gradient.contiguous()
-            groups[p].update(kept, **dict(zip(self.keys, values, strict=True)))
-            if param.state.get(_KEY):
-                inner.state[p] = state
-        inner.step()
-        results = {}
-        for param, p in stand_ins.items():
-            if param in active or param.state.get(_KEY):
-                own = {k: v for k, v in groups[p].items() if k != "params" and k not in self.keys}
-                state = inner.state[p] if param in active else param.state[_KEY][0]
-                param.state[_KEY] = state, own
-            results[param] = p.detach()
-            # The stand-in gives its memory back until the next step.
-            p.grad, p.data = None, param.local.detach()
-        return {param: results[param] for param in active}
+        weights = {param: _weight(param, active) for param, _ in tasks}
+        values = {
+            param.group: dict(zip(self.keys, given[2:], strict=True))
+            for param, given in active.items()
+        }
+        inner = self._inner(weights, values)
+        results = inner.step(weights, {param: given[1] for param, given in active.items()}, values)
+        for param in weights:
+            param.state[_KEY] = tuple(inner.kept(param, self._plain))
+        return results
 
-    def _inner(
-        self, params: Sequence[Any], active: Mapping[Any, Sequence[Any]]
-    ) -> tuple[torch.optim.Optimizer, dict[Any, torch.Tensor]]:
+    def _plain(self, group: Mapping[str, Any]) -> dict[str, Any]:
+        """A checkpoint cannot hold the functions among the class's arguments."""
+        left_out = {"params", *dict(self.objects)}
+        return {key: value for key, value in group.items() if key not in left_out}
+
+    def _inner(self, weights: Mapping[Any, torch.Tensor], values: Mapping[int, Any]) -> _Inner:
         """The class's optimizer for these parameters. It is built anew after a load."""
-        inner, stand_ins, states = params[0].scratch.get(self, (None, {}, []))
-        current = [param.state for param in params]
-        if inner is None or list(stand_ins) != params or any(map(_differs, states, current)):
-            stand_ins, groups = {}, dict[int, list[torch.Tensor]]()
-            for param in params:
-                whole = active[param][0] if param in active else dtensor.whole(param.tensor)
-                wide = torch.promote_types(whole.dtype, torch.float32)
-                stand_ins[param] = torch.nn.Parameter(whole.to(wide))
-                groups.setdefault(param.group, []).append(stand_ins[param])
-            values = dict(zip(self.keys, next(iter(active.values()))[2:], strict=True))
-            # Many classes refuse to be built with the rate of 0 at which a warm-up starts.
-            values["lr"] = values["lr"] or 1e-3
-            inner = self.optimizer([{"params": each} for each in groups.values()], **values)
-            params[0].scratch[self] = inner, stand_ins, current
-        return inner, stand_ins
+        params = list(weights)
+        inner: _Inner | None = params[0].scratch.get(self)
+        if inner is None or not inner.serves(params):
+            saved = {p: _Kept(*p.state[_KEY]) for p in params if p.state.get(_KEY)}
+            build = functools.partial(self.optimizer, **dict(self.objects))
+            inner = params[0].scratch[self] = _Inner(build, weights, values, saved)
+        return inner
 
 
-def _differs(a: object, b: object) -> bool:
-    return a is not b
+class _Inner:
+    """An optimizer of the class, with a stand-in for each parameter."""
+
+    def __init__(
+        self,
+        build: Callable[..., torch.optim.Optimizer],
+        weights: Mapping[Any, torch.Tensor],
+        values: Mapping[int, dict[str, Any]],
+        saved: Mapping[Any, _Kept],
+    ) -> None:
+        self._states = {param: param.state for param in weights}
+        self._stand_ins = {param: torch.nn.Parameter(weight) for param, weight in weights.items()}
+        groups: dict[int, dict[str, Any]] = {}
+        for param, stand_in in self._stand_ins.items():
+            groups.setdefault(param.group, {"params": []})["params"].append(stand_in)
+        self._first = next(iter(saved.values())).first if saved else next(iter(values.values()))
+        try:
+            self._optimizer = build(list(groups.values()), **self._first)
+        except (ValueError, ZeroDivisionError) as error:
+            if self._first["lr"]:
+                raise
+            raise RecipeError(
+                f"the class cannot be built with the rate of 0 at which its schedule starts "
+                f"({error}). Give the warm-up a start= above 0"
+            ) from error
+        self._groups = dict(zip(groups, self._optimizer.param_groups, strict=True))
+        self._last = dict.fromkeys(groups, self._first)
+        for param, kept in saved.items():
+            if kept.state:
+                self._optimizer.state[self._stand_ins[param]] = kept.state
+            self._optimizer.state.update(kept.others)
+            self._groups[param.group].update(kept.group)
+            self._last[param.group] = kept.last
+
+    def serves(self, params: Sequence[Any]) -> bool:
+        return list(self._states) == params and all(p.state is self._states[p] for p in params)
+
+    def step(
+        self,
+        weights: Mapping[Any, torch.Tensor],
+        gradients: Mapping[Any, torch.Tensor],
+        values: Mapping[int, dict[str, Any]],
+    ) -> dict[Any, torch.Tensor]:
+        """The new weights of those that have a gradient."""
+        for number, now in values.items():
+            # Only what has changed, since a class may put values of its own in their place.
+            last, self._last[number] = self._last[number], now
+            self._groups[number].update({k: v for k, v in now.items() if v != last[k]})
+        for param, stand_in in self._stand_ins.items():
+            stand_in.data = weights[param]
+            stand_in.grad = gradients[param].contiguous() if param in gradients else None
+        self._optimizer.step()
+        results = {param: self._stand_ins[param].detach() for param in gradients}
+        for stand_in in self._stand_ins.values():
+            stand_in.grad, stand_in.data = None, stand_in.new_empty(0)
+        return results
+
+    def kept(self, param: Any, plain: Callable[[Mapping[str, Any]], dict[str, Any]]) -> _Kept:
+        state, group = self._optimizer.state, plain(self._groups[param.group])
+        is_first = param is next(iter(self._states))
+        others = {k: v for k, v in state.items() if not torch.is_tensor(k)} if is_first else {}
+        own = state.get(self._stand_ins[param], {})
+        return _Kept(own, group, self._last[param.group], self._first, others)
+
+
+def _weight(param: Any, active: Mapping[Any, Sequence[Any]]) -> torch.Tensor:
+    """A copy even if it takes no part, so that the class can never write to the model."""
+    whole: torch.Tensor = active[param][0] if param in active else dtensor.whole(param.tensor)
+    wide = torch.promote_types(whole.dtype, torch.float32)
+    return whole.to(wide, copy=param not in active).contiguous()

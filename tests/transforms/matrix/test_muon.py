@@ -176,7 +176,7 @@ def test_a_table_acts_on_the_singular_values(steps, shape, gram):
 
 @pytest.mark.parametrize(
     ("name", "spread"),
-    [("jordan", 0.35), ("you", 0.05), ("polar_express", 0.15), ("deepseek", 0.01)],
+    [("jordan", 0.35), ("you", 0.05), ("Polar-Express", 0.15), ("deepseek", 0.01)],
 )
 def test_each_named_table_brings_the_singular_values_near_1(name, spread):
     found = torch.linalg.svdvals(direction(randn((16, 40), 0), coefficients=name))

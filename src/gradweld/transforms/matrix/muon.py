@@ -1,6 +1,7 @@
 """Muon and NorMuon: the momentum, orthogonalised."""
 
 import numbers
+import re
 from typing import Annotated, Any, Literal
 
 import torch
@@ -76,6 +77,8 @@ def muon(
 
     steps: Any = (ns_coefficients,) * ns_steps
     if coefficients is not None:
+        if ns_steps != 5:
+            raise RecipeError("ns_steps has no effect beside coefficients, whose length decides")
         steps, usual = _table(coefficients)
         safety = usual if safety is None else safety
     iteration = steps, safety, eps, gram, precision
@@ -99,8 +102,9 @@ def _lerp(start: Value, end: Value, weight: Number) -> Value:
 
 
 def _table(given: Any) -> Table:
-    if isinstance(given, str) and given in TABLES:
-        return TABLES[given]
+    for name, table in TABLES.items() if isinstance(given, str) else ():
+        if re.sub("[-_]", "", given.lower()) == name.replace("_", ""):
+            return table
     steps = given if isinstance(given, tuple) else [()]
     triples = all(isinstance(step, tuple) and len(step) == 3 for step in steps)
     if not (triples and all(isinstance(x, numbers.Real) for step in steps for x in step)):
