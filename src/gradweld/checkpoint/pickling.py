@@ -153,7 +153,7 @@ def _table(saved: Mapping[str, Any], rule: Definition | None) -> ParamTable:
     group, stages = (Ranks(axes, ranks["device"]) for axes in (ranks["axes"], ()))
     wrappers = Wrappers(ranks["ddp"], ranks["fsdp"])
     topology = Topology(tuple(ranks["given"]), wrappers, group, stages, *ranks["facts"])
-    entries: list[Any] = recipes.entries(saved["recipe"])
+    entries: list[Any] = list(map(recipes.completed, recipes.entries(saved["recipe"])))
     recipe = Recipe(entries if rule is None else [replace(entries[0], definition=rule)])
     table = ParamTable(recipe, Settings(**settings), saved["model"], topology, rule is not None)
 
@@ -161,7 +161,8 @@ def _table(saved: Mapping[str, Any], rule: Definition | None) -> ParamTable:
     groups: list[Group] = []
     params: list[tuple[TrainedParam, int | None]] = []
     for plain in saved["groups"]:
-        made = table.new_group(plain["rule"], plain["declared"])
+        declared = {**recipe.rules[plain["rule"]].arguments, **plain["declared"]}
+        made = table.new_group(plain["rule"], declared)
         made.written, made.borrowed = plain["written"], plain["borrowed"]
         for source, chain, partner in plain["params"]:
             made.params.append(TrainedParam(len(params), given[source], chain, len(groups)))

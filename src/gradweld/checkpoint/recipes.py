@@ -11,7 +11,7 @@ from gradweld.recipe import selectors
 from gradweld.recipe.directives import Freeze, Override
 from gradweld.recipe.resolve import Entry
 from gradweld.recipe.selectors import Selector
-from gradweld.recipe.transform import Definition
+from gradweld.recipe.transform import Definition, Transform
 
 # These tags, and the order of each class's fields, are part of the format.
 _CLASSES: dict[str, Any] = {
@@ -41,6 +41,15 @@ class Entries(list[Entry]):
 
 def entries(saved: list[Any]) -> list[Entry]:
     return list(map(_rebuilt, saved))
+
+
+def completed(entry: Entry) -> Entry:
+    """With the defaults of the arguments that its transform has gained since it was pickled."""
+    if not isinstance(entry, Transform):
+        return entry
+    known, given = entry.definition.arguments, entry.arguments
+    arguments = {name: given.get(name, spec.default) for name, spec in known.items()}
+    return dataclasses.replace(entry, arguments=arguments)
 
 
 def _plain(thing: Any) -> Any:

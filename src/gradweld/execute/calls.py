@@ -21,7 +21,7 @@ from gradweld.tensors import dtensor, layout, views
 
 # The most elements in one argument of a batch, unless a single matrix has more. This bounds a
 # call's scratch memory. A CPU is faster with a batch that stays in its cache.
-_ON_CPU, _ON_DEVICE = 2**21, 2**26
+_ON_CPU, _ON_DEVICE = 2**19, 2**26
 
 
 class _Job(NamedTuple):

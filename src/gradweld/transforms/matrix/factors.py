@@ -26,6 +26,8 @@ def averaged(factor: torch.Tensor, new: torch.Tensor, beta: float) -> torch.Tens
     """The moving average, or the sum for a beta of 1. A term that has overflowed is left out."""
     result = new.mul_(1 - beta if beta < 1 else 1).add_(factor, alpha=beta)
     finite = result.diagonal(dim1=-2, dim2=-1).sum(-1).isfinite()
+    if finite.is_cpu and finite.all():
+        return result
     return torch.where(finite[:, None, None], result, factor)
 
 

@@ -1,7 +1,6 @@
 """SOAP: Adam in the eigenbasis of the gradients' Gram matrices."""
 
-from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 
@@ -25,6 +24,7 @@ def _squares(*shape: int, max_dim: int) -> list[tuple[int, int]]:
     state={
         "exp_avg": State(),
         "exp_avg_sq": State(),
+        "rotated_avg": State(lambda *shape: shape),
         "rotated_sq": State(lambda *shape: shape),
         "factors": State(_squares),
         "bases": State(_squares, start=torch.eye),
@@ -68,24 +68,20 @@ def soap(
 
     count = s.step - 1 if original else s.step
     on_root, on_direction = factors.corrections(betas, count, original)
-    s.exp_avg = ops.lerp(s.exp_avg, g, 1 - betas[0])
     if is_vector:
+        s.exp_avg = ops.lerp(s.exp_avg, g, 1 - betas[0])
         s.exp_avg_sq = betas[1] * s.exp_avg_sq + (1 - betas[1]) * g * g
         direction = s.exp_avg / (ops.sqrt(s.exp_avg_sq) * on_root + eps)
     else:
-        state, adam = (s.rotated_sq, s.factors, s.bases), (betas[1], on_root, eps)
-        direction, s.rotated_sq, s.factors = ops.call(
-            _rotated_adam, g, s.exp_avg, *state, *adam, beta, max_dim, results=3, batched=True
+        state, adam = (s.rotated_avg, s.rotated_sq, s.factors, s.bases), (betas, on_root, eps)
+        direction, s.rotated_avg, s.rotated_sq, s.factors = ops.call(
+            _rotated_adam, g, *state, *adam, beta, max_dim, results=4, batched=True
         )
-        renew: Callable[..., Any] | None = None
-        if not original and s.when(s.step == start):
-            renew = _first_bases
-        elif s.due(every, start=every + (1 if original else start)):
-            renew = _refined
-        if renew is not None:
-            old = s.bases, s.rotated_sq
-            s.bases, s.rotated_sq = ops.call(
-                renew, s.factors, *old, max_dim, original, results=2, otherwise=old, batched=True
+        is_first = not original and s.when(s.step == start)
+        if is_first or s.due(every, start=every + (1 if original else start)):
+            old, how = (s.bases, s.rotated_avg, s.rotated_sq), (max_dim, is_first, original)
+            s.bases, s.rotated_avg, s.rotated_sq = ops.call(
+                _renewed, s.factors, *old, *how, results=3, otherwise=old, batched=True
             )
     return factors.with_decay(direction * (lr * on_direction), p, lr * weight_decay, original)
 
@@ -99,30 +95,49 @@ def _with_gradient(old: Tensors, g: torch.Tensor, beta: float, max_dim: int) -> 
     return [factors.averaged(factor, factors.gram(g, axis), beta) for factor, axis in pairs]
 
 
+def _rotated(x: torch.Tensor, bases: Tensors, max_dim: int, back: bool = False) -> torch.Tensor:
+    for axis, basis in zip(_axes(x, max_dim), bases, strict=True):
+        x = factors.multiplied(x, axis, basis.mT if back else basis)
+    return x
+
+
 def _rotated_adam(
     g: torch.Tensor,
     momentum: torch.Tensor,
     squares: torch.Tensor,
     old: Tensors,
     bases: Tensors,
-    beta2: float,
+    betas: tuple[float, float],
     on_root: float,
     eps: float,
     factor_beta: float,
     max_dim: int,
-) -> tuple[torch.Tensor, torch.Tensor, Tensors]:
-    """The direction, the new second moment and the new factors."""
-
-    def rotated(x: torch.Tensor, back: bool = False) -> torch.Tensor:
-        for axis, basis in zip(_axes(g, max_dim), bases, strict=True):
-            x = factors.multiplied(x, axis, basis.mT if back else basis)
-        return x
-
-    turned = rotated(g)
-    squares.mul_(beta2).addcmul_(turned, turned, value=1 - beta2)
-    direction = rotated(rotated(momentum) / squares.sqrt().mul_(on_root).add_(eps), back=True)
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, Tensors]:
+    """The direction, the new moments and the new factors."""
+    turned = _rotated(g, bases, max_dim)
+    momentum.lerp_(turned, 1 - betas[0])
+    squares.mul_(betas[1]).addcmul_(turned, turned, value=1 - betas[1])
+    direction = _rotated(momentum / squares.sqrt().mul_(on_root).add_(eps), bases, max_dim, True)
     # Only now, since a gradient that has shaped its own basis is rotated to mere rounding noise.
-    return direction, squares, _with_gradient(old, g, factor_beta, max_dim)
+    return direction, momentum, squares, _with_gradient(old, g, factor_beta, max_dim)
+
+
+def _renewed(
+    given: Tensors,
+    old: Tensors,
+    momentum: torch.Tensor,
+    squares: torch.Tensor,
+    max_dim: int,
+    is_first: bool,
+    original: bool,
+) -> tuple[Tensors, torch.Tensor, torch.Tensor]:
+    """New bases, and the moments in them."""
+    given = given if original else list(map(factors.without_ties, given))
+    axes = _axes(squares, max_dim)
+    new, squares = (
+        _first_bases(given, squares, axes) if is_first else _refined(given, old, squares, axes)
+    )
+    return new, _rotated(_rotated(momentum, old, max_dim, back=True), new, max_dim), squares
 
 
 def _eigenvectors(given: Tensors) -> Tensors:
@@ -130,12 +145,12 @@ def _eigenvectors(given: Tensors) -> Tensors:
 
 
 def _first_bases(
-    given: Tensors, _: Tensors, squares: torch.Tensor, max_dim: int, original: bool
+    given: Tensors, squares: torch.Tensor, axes: list[int]
 ) -> tuple[Tensors, torch.Tensor]:
     """The second moment keeps its sum along each axis, and divides it as the eigenvalues do."""
     bases = []
-    for factor, axis in zip(given, _axes(squares, max_dim), strict=True):
-        values, vectors = factors.eigen(factors.without_ties(factor))
+    for factor, axis in zip(given, axes, strict=True):
+        values, vectors = factors.eigen(factor)
         shares = _along(values.abs() / values.abs().sum(-1, keepdim=True), axis, squares)
         squares = squares.sum(axis, keepdim=True) * shares
         bases.append(vectors)
@@ -143,12 +158,12 @@ def _first_bases(
 
 
 def _refined(
-    given: Tensors, bases: Tensors, squares: torch.Tensor, max_dim: int, original: bool
+    given: Tensors, bases: Tensors, squares: torch.Tensor, axes: list[int]
 ) -> tuple[Tensors, torch.Tensor]:
     """One step of the power iteration, with the vectors sorted by their estimated eigenvalues."""
     refined = []
-    for factor, basis, axis in zip(given, bases, _axes(squares, max_dim), strict=True):
-        product = (factor if original else factors.without_ties(factor)) @ basis
+    for factor, basis, axis in zip(given, bases, axes, strict=True):
+        product = factor @ basis
         order = (basis * product).sum(-2).argsort(dim=-1, descending=True, stable=True)
         squares = squares.take_along_dim(_along(order, axis, squares), axis)
         refined.append(torch.linalg.qr(product.take_along_dim(order[:, None], -1)).Q)
