@@ -80,7 +80,7 @@ def breaks(old, new):
 
 
 def _parameters(text):
-    signature = inspect.signature(eval(f"lambda {text[:-1]}: None"))
+    signature = inspect.signature(eval(f"lambda {text[:-1]}: None", {"inf": float("inf")}))
     return {name: (p.kind, p.default) for name, p in signature.parameters.items()}
 
 

@@ -17,9 +17,10 @@ from gradweld.observe.explain import Explanation
 from gradweld.observe.report import Report
 from gradweld.observe.stats import ParameterStats, Stats
 from gradweld.settings import DynamicScale
+from gradweld.transforms.matrix.muon import muon
 
-# For each module that is gone, its classes: a name for a record, or the class that took its place.
-_MODULES: dict[str, list[str | type]] = {
+# For each module that is gone, what it held: a name for a record, or the thing that took its place.
+_MODULES: dict[str, list[Any]] = {
     "ranks": [],
     "ranks.peers": ["Peers", "Team"],
     "ranks.wrappers": ["Wrappers"],
@@ -37,6 +38,7 @@ _MODULES: dict[str, list[str | type]] = {
     "step.state": ["Slot"],
     "step.stats": [ParameterStats, Stats],
     "step.window": ["Claim", "Window"],
+    "transforms.muon": [muon],
 }
 
 
