@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -22,9 +22,8 @@ class DropIn(Optimizer):
         rule = self._rule
         values = {key: value for key, value in given.items() if key in rule.arguments}
         flags = {key: given[key] for key in FLAGS if key in given}
-        params, options = given["params"], given["options"]
-        params = list(params) if isinstance(params, Iterator) else params
-        with before_ranks(params, options.get("group"), options.get("stages")):
+        options = given["options"]
+        with before_ranks(given["params"], options.get("group"), options.get("stages")) as params:
             recipe, is_list = [rule(**values, **fixed)], isinstance(params, list | tuple)
             if is_list and params and type(self).add_param_group is not DropIn.add_param_group:
                 params = self._through_subclass(params, values | flags)

@@ -35,6 +35,9 @@ NEED_ALL_GRADIENTS = {
     "lamb_standardized",
     "fast_weights",
     "rigl",
+    "soap_and_galore",
+    "prodigy_and_ademamix",
+    "torch_optimizer",
 }
 FIT = {name: recipe for name, recipe in RECIPES.items() if name not in NEED_ALL_GRADIENTS} | {
     "per_tensor": lambda: [
@@ -43,6 +46,8 @@ FIT = {name: recipe for name, recipe in RECIPES.items() if name not in NEED_ALL_
         gw.lamb(lr=gw.schedules.warmup_linear(0.05, 1, 10, start=0.02)),
         gw.ema(0.9),
     ],
+    "soap_and_galore_unclipped": lambda: RECIPES["soap_and_galore"]()[1:],
+    "ademamix": lambda: [gw.gradient_ema(0.5), gw.ademamix(lr=0.01, alpha_warmup=3)],
     "accumulated": lambda: [gw.accumulate(3), gw.sgd(lr=0.1, momentum=0.5)],
     "partly_accumulated": lambda: [gw.accumulate(3, on="h*"), gw.sgd(lr=0.1, momentum=0.5)],
 }
@@ -185,8 +190,11 @@ def test_a_torch_scheduler_drives_it(backend, device):
 @pytest.mark.parametrize("recipe", sorted(NEED_ALL_GRADIENTS))
 def test_a_recipe_that_needs_all_gradients_is_refused_with_the_reason(recipe):
     model = make_net()
+    reason = r'clip_norm.*over all tensors. Give it per="tensor"'
+    if recipe == "prodigy_and_ademamix":
+        reason = "prodigy.*over all tensors$"
 
-    with pytest.raises(gw.RecipeError, match=r"update_in_backward.*clip_norm.*over all tensors"):
+    with pytest.raises(gw.RecipeError, match=f"update_in_backward.*{reason}"):
         gw.Optimizer(model, RECIPES[recipe](), update_in_backward=True)
 
     loss_on(model, batch(0)).backward()

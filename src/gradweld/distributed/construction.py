@@ -18,25 +18,25 @@ from gradweld.recipe.parameters import Source
 def begin(model: Any, group: Any, stages: Any) -> tuple[list[Source], Topology]:
     """Reads the parameters and finds the ranks. `Topology.all_or_none` must come next."""
     module = model if isinstance(model, torch.nn.Module) else None
-    # Iterators are read into lists, so that their tensors can be seen again after an error.
-    listed: list[Any] = []
-    with before_ranks(listed if isinstance(model, Iterator) else model, group, stages):
-        if isinstance(model, Iterator):
-            listed.extend(model)
-            model = listed
-            _list_groups(model)
+    with before_ranks(model, group, stages) as listed:
         Wrappers.find(module).reshard()
-        sources = parameters.collect(model)
+        sources = parameters.collect(listed)
         tensors = [parameter.tensor for source in sources for parameter in source.parameters]
         return sources, Topology.find(module, tensors, group, stages)
 
 
 @contextmanager
-def before_ranks(model: Any, group: Any, stages: Any) -> Iterator[None]:
-    """On an error, tells whichever ranks can be found from what is usable of the arguments."""
+def before_ranks(model: Any, group: Any, stages: Any) -> Iterator[Any]:
+    """On an error, tells whichever ranks can be found from what is usable of the arguments.
+
+    Gives `model` with lists in place of its iterators, whose tensors can then be seen again.
+    """
     try:
+        if isinstance(model, Iterator):
+            items, model = model, []
+            model.extend(items)
         _list_groups(model)
-        yield
+        yield model
     except BaseException as error:
         module = model if isinstance(model, torch.nn.Module) else None
         # A wrong `group` is left out, since the model's wrappers may name the same ranks.

@@ -43,7 +43,9 @@ def _refuse_unfit(table: ParamTable) -> None:
                 reason = f"{node.attr.name} may look at all its parameters at once"
             if node.op == "total" and node.attr != guard.NORM:
                 transform = table.recipe.transforms[node.attr.key[0]]
-                reason = f'{transform!r} reduces over all tensors (clip_norm has per="tensor")'
+                reason = f"{transform!r} reduces over all tensors"
+                if "per" in transform.arguments:
+                    reason += '. Give it per="tensor"'
     if reason:
         raise RecipeError(
             f"update_in_backward=True cannot wait for all the gradients, but {reason}"
