@@ -58,7 +58,7 @@ clean:
 $(OLDEST)/ready: pyproject.toml constraints-oldest.txt
 	$(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/python $(INSTALL) --constraint constraints-oldest.txt --editable . \
-		expecttest pytest pytest-xdist scikit-learn tqdm
+		expecttest omegaconf pytest pytest-xdist scikit-learn tqdm
 	@touch $@
 
 $(BIN)/python:

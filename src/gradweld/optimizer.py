@@ -191,7 +191,7 @@ class Optimizer(torch.optim.Optimizer):
         mean over all the items of the window, however they were split. The last three arguments
         are those of `Tensor.backward`.
         """
-        self._engine.peers.require("a weight")
+        _eagerly(self._engine.peers.require)("a weight")
         if inputs is not None and not isinstance(inputs, torch.Tensor | Mapping):
             inputs = tuple(inputs)
         options = {"retain_graph": retain_graph, "create_graph": create_graph, "inputs": inputs}
@@ -203,7 +203,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def add_weight(self, weight: float | torch.Tensor) -> None:
         """Declares that the backward pass just made was of a loss summed over `weight` items."""
-        self._engine.peers.require("a weight")
+        _eagerly(self._engine.peers.require)("a weight")
         _eagerly(backward.add_weight)(self._engine, checked_weight(weight))
 
     def unscale(self) -> None:

@@ -160,7 +160,8 @@ def test_sparse_gradients(name):
             for place, p in enumerate(pairs.listed(opt)):
                 rows = torch.tensor([[seed % 2, 1, 1]])
                 entries = pairs.values((3, p.shape[1]), 10 * seed + place)
-                p.grad = torch.sparse_coo_tensor(rows, entries, p.shape, check_invariants=True)
+                with torch.sparse.check_sparse_tensor_invariants():
+                    p.grad = torch.sparse_coo_tensor(rows, entries, p.shape)
             opt.step()
         for state in opt.state.values():
             state |= {k: v.to_dense() for k, v in state.items() if getattr(v, "is_sparse", False)}
