@@ -37,7 +37,7 @@ test-slow: .venv/has-test
 test-oldest: $(OLDEST)/ready
 	$(OLDEST)/bin/python -m pytest -q -n 2 --dist loadgroup $(OLDEST_TESTS) \
 		--deselect tests/lower/triton/test_compiled.py::test_nothing_spills \
-		-k "not tensor_parallel and not (added_later and Adagrad)" $(ARGS)
+		-k "not tensor_parallel and not ((added_later or stay_alike) and Adagrad)" $(ARGS)
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .
