@@ -98,8 +98,7 @@ def unscale(engine: Engine) -> None:
     if window.is_true:
         return
     found, own_weight = engine.true_scale(lambda: _checked_scale(engine))
-    topology = table.topology
-    factor = found.factors(table.settings.average, topology.replicas or topology.group.size)[0]
+    factor = found.factors(table.settings.average, table.topology.averaged_over)[0]
     factor = factor if found.arrived else 1.0
     others.make_true(table.tensors, factor)
     if window.passes is not None:

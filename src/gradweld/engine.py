@@ -141,7 +141,7 @@ class Engine:
                 self._check_absent(executor.has_gradient)
             if status is not None:
                 self._describe_step(status, variant, gradients, scale, executor)
-            executor.measure(scale, topology.replicas or topology.group.size, status)
+            executor.measure(scale, topology.averaged_over, status)
             if first is None and (self.observer or self.outcomes.monitor):
                 self._observe(variant, gradients, scale, executor)
             with uninterrupted():

@@ -234,15 +234,14 @@ def shape() -> tuple[Value, ...]:
     """The sizes of the matrix, as a function in `call` sees them. Its length is a plain number."""
     frame = current()
     view, ndim = frame.matrices(), frame.ndim
-    cut = view._replace(stacked=False).regroups(ndim)
-    if ndim < 2 or not (view.stacked or view.flatten or cut):
+    if ndim < 2 or not (view.stacked or view.flatten or view.cuts):
         return tuple(map(frame.size, range(ndim)))
     if isinstance(view.rows, tuple) or isinstance(view.columns, tuple):
         return tuple(call(_sizes, Value(ir.spread(ir.const(0))), results=2, batched=True))
     first = ndim - 2 if view.stacked else 0
     sizes = [frame.size(first), frame.size(*range(first + 1, ndim))]
     rows, columns = reversed(sizes) if view.transposed else sizes
-    return (rows / view.rows, columns / view.columns) if cut else (rows, columns)
+    return (rows / view.rows, columns / view.columns) if view.cuts else (rows, columns)
 
 
 def rand() -> Value:

@@ -39,7 +39,7 @@ class Saved:
             )
         keys = [key for group in self.groups for key in group["params"]]
         # The keys of `state`, and of the dicts in it, that other code than gradweld has put there.
-        self.other_keys = {key for group in self.groups for key in _recorded(group, "other_keys")}
+        self.other_keys = {key for group in self.groups for key in recorded(group, "other_keys")}
         # How far the largest `step` was ahead of the count of updates, as after a warm start.
         self.extra_steps: int = max(
             (g.get(RULE, {}).get("extra_steps", 0) for g in self.groups), default=0
@@ -67,11 +67,11 @@ class Saved:
         frozen = {parameter.name: parameter for parameter in table.frozen}
         batches = []
         for place, group in enumerate(self.groups):
-            names = _recorded(group, "released")
+            names = recorded(group, "released")
             if batch := [frozen[name] for name in names if name in frozen]:
                 alone, values = (
                     len(names) == len(group["params"]),
-                    _recorded(group, "released_with"),
+                    recorded(group, "released_with"),
                 )
                 batches.append(Release(batch, dict(values) if alone else None, place))
         return batches
@@ -173,7 +173,7 @@ def _sections(checkpoint: Any) -> tuple[Sequence[Mapping[str, Any]], Mapping[Any
     return groups, states
 
 
-def _recorded(group: Mapping[str, Any], key: str) -> Any:
+def recorded(group: Mapping[str, Any], key: str) -> Any:
     return group.get(RULE, {}).get(key, ())
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from gradweld.checkpoint.findings import Findings, labels
-from gradweld.checkpoint.format import Entry, Saved
+from gradweld.checkpoint.format import Entry, Saved, recorded
 from gradweld.checkpoint.groups import GroupsToLoad
 from gradweld.errors import CheckpointError, RecipeError
 from gradweld.ir.node import SCALAR
@@ -17,7 +17,7 @@ from gradweld.params import like_torch
 from gradweld.params.lent import is_alias
 from gradweld.params.param import ParamFormat, TrainedParam
 from gradweld.params.state import StateStore, Writes, count_in, fill
-from gradweld.params.table import RULE, ParamTable
+from gradweld.params.table import ParamTable
 from gradweld.params.tracked import Entries
 from gradweld.plan import codecs
 from gradweld.recipe.chain import Signature
@@ -234,7 +234,7 @@ def _moved(value: Any, weight: torch.Tensor) -> Any:
 
 def _refuse_cast_codes(param: TrainedParam, entry: Entry, saved: Mapping[str, Any]) -> None:
     """torch casts saved int8 codes to the dtype that it has to fill, as if they were values."""
-    if entry.name in entry.group[RULE].get("int8", ()) if RULE in entry.group else False:
+    if entry.name in recorded(entry.group, "int8"):
         if not any(getattr(value, "dtype", None) is torch.int8 for value in saved.values()):
             raise CheckpointError(
                 f"the state of {param.name} was saved as int8 and has been cast on the way, by "

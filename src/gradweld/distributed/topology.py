@@ -78,6 +78,11 @@ class Topology:
             replicas = ranks.size // max((mesh.size() for mesh in meshes), default=1)
         return cls((group, stages), wrappers, ranks, pipeline, known, replicas, local_under_ddp)
 
+    @property
+    def averaged_over(self) -> int:
+        """The number of ranks of whose gradients `.grad` is the mean."""
+        return self.replicas or self.group.size
+
     def may_lack_ddp(self) -> bool:
         """Whether the present world may hold a DDP that was not seen. It is cheap."""
         if not self._is_open or (world := dist.group.WORLD) is None:

@@ -43,7 +43,7 @@ class Passes:
     def factor(self, weight: Any, loss_scale: float, average: bool) -> Any:
         """What makes gradients true that have this loss scale and this mean weight per replica."""
         scale = GradientScale(weight, loss_scale, scaled=True, needs_weight=False, arrived=True)
-        return scale.factors(average, self.topology.replicas or self.topology.group.size)[0]
+        return scale.factors(average, self.topology.averaged_over)[0]
 
 
 def is_one(weight: Any) -> bool:

@@ -21,10 +21,14 @@ class View(NamedTuple):
     rows: int | tuple[int, ...] = 1
     columns: int | tuple[int, ...] = 1
 
+    @property
+    def cuts(self) -> bool:
+        """Whether it transposes the matrices or divides them into blocks."""
+        return (self.transposed, self.rows, self.columns) != (False, 1, 1)
+
     def regroups(self, ndim: int) -> bool:
         """Whether a reduction over each matrix differs from one over the stored tensor."""
-        cuts = (self.transposed, self.rows, self.columns) != (False, 1, 1)
-        return cuts or (self.stacked and ndim > 2)
+        return self.cuts or (self.stacked and ndim > 2)
 
 
 class Shaped(NamedTuple):

@@ -138,7 +138,7 @@ def _blocks(cut: int | tuple[int, ...], length: int, axis: str) -> _Blocks:
 
 
 def _cuts(view: View, shape: Shape) -> bool:
-    return len(shape) > 1 and view._replace(stacked=False).regroups(len(shape))
+    return len(shape) > 1 and view.cuts
 
 
 def _stack_of(view: View, shape: Shape) -> tuple[int, Shape]:

@@ -23,7 +23,7 @@ def coupled(g: Value, p: Value, weight_decay: Number | None, maximize: bool = Fa
     return g if weight_decay is None else g + weight_decay * p
 
 
-def _update_moments(g: Value, s: StateView, betas: tuple[Number, Number]) -> None:
+def update_moments(g: Value, s: StateView, betas: tuple[Number, Number]) -> None:
     s.exp_avg = ops.lerp(s.exp_avg, g, 1 - betas[0])
     s.exp_avg_sq = betas[1] * s.exp_avg_sq + (1 - betas[1]) * g * g
 
@@ -31,7 +31,7 @@ def _update_moments(g: Value, s: StateView, betas: tuple[Number, Number]) -> Non
 def adam_direction(
     g: Value, s: StateView, betas: tuple[Number, Number], eps: Number, amsgrad: bool = False
 ) -> Value:
-    _update_moments(g, s, betas)
+    update_moments(g, s, betas)
     second = s.exp_avg_sq
     if amsgrad:
         s.max_exp_avg_sq = second = ops.maximum(s.max_exp_avg_sq, second)
@@ -230,7 +230,7 @@ def nadam(
     `exp_avg_sq`, and the product of the momenta so far as `mu_product`.
     """
     g = coupled(g, p, None if decoupled_weight_decay else weight_decay, maximize)
-    _update_moments(g, s, betas)
+    update_moments(g, s, betas)
     now, coming = (betas[0] * (1 - 0.96 ** (t * momentum_decay) / 2) for t in (s.step, s.step + 1))
     s.mu_product *= now
     blend = g * ((1 - now) / (1 - s.mu_product))
@@ -256,7 +256,7 @@ def radam(
     and `exp_avg_sq`.
     """
     g = coupled(g, p, None if decoupled_weight_decay else weight_decay, maximize)
-    _update_moments(g, s, betas)
+    update_moments(g, s, betas)
     faded = betas[1] ** s.step
     most = 2 / (1 - betas[1]) - 1
     samples = most - 2 * s.step * faded / (1 - faded)

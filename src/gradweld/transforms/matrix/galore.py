@@ -10,6 +10,7 @@ from gradweld.recipe.state import State
 from gradweld.trace.frame import StateView
 from gradweld.trace.value import Value
 from gradweld.transforms.matrix import factors
+from gradweld.transforms.rules import update_moments
 
 Tensors = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
@@ -51,8 +52,7 @@ def galore(
     """
     on_root, on_direction = factors.corrections(betas, s.step, original)
     if len(ops.shape()) < 2:
-        s.exp_avg = ops.lerp(s.exp_avg, g, 1 - betas[0])
-        s.exp_avg_sq = betas[1] * s.exp_avg_sq + (1 - betas[1]) * g * g
+        update_moments(g, s, betas)
         direction = s.exp_avg / (ops.sqrt(s.exp_avg_sq) * on_root + eps)
     else:
         state = s.basis, s.projected_avg, s.projected_sq

@@ -14,6 +14,7 @@ from gradweld.recipe.state import State
 from gradweld.trace.frame import StateView
 from gradweld.trace.value import Value
 from gradweld.transforms.matrix import factors
+from gradweld.transforms.rules import update_moments
 
 Tensors = list[torch.Tensor]
 
@@ -60,8 +61,7 @@ def shampoo(
     `betas` and `eps` are Adam's. `relative_eps=0` is the authors' code, in which a factor of low
     rank magnifies rounding noise.
     """
-    s.exp_avg = ops.lerp(s.exp_avg, g, 1 - betas[0])
-    s.exp_avg_sq = betas[1] * s.exp_avg_sq + (1 - betas[1]) * g * g
+    update_moments(g, s, betas)
     on_root, debiased = factors.corrections(betas, s.step, original=False)
     momentum = s.exp_avg * debiased
     adam = momentum / (ops.sqrt(s.exp_avg_sq) * on_root + eps)

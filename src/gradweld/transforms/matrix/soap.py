@@ -12,6 +12,7 @@ from gradweld.recipe.state import State
 from gradweld.trace.frame import StateView
 from gradweld.trace.value import Number, Value
 from gradweld.transforms.matrix import factors
+from gradweld.transforms.rules import update_moments
 
 Tensors = list[torch.Tensor]
 
@@ -69,8 +70,7 @@ def soap(
     count = s.step - 1 if original else s.step
     on_root, on_direction = factors.corrections(betas, count, original)
     if is_vector:
-        s.exp_avg = ops.lerp(s.exp_avg, g, 1 - betas[0])
-        s.exp_avg_sq = betas[1] * s.exp_avg_sq + (1 - betas[1]) * g * g
+        update_moments(g, s, betas)
         direction = s.exp_avg / (ops.sqrt(s.exp_avg_sq) * on_root + eps)
     else:
         state, adam = (s.rotated_avg, s.rotated_sq, s.factors, s.bases), (betas, on_root, eps)
