@@ -100,3 +100,31 @@ def test_a_run_resumed_at_update_80_of_100_has_the_unbroken_runs_rate():
 
     assert resumed[1].param_groups[0]["lr"] == unbroken[1].param_groups[0]["lr"]
     assert_identical(resumed[0].state_dict(), unbroken[0].state_dict())
+
+
+def test_until_holds_a_schedule_at_its_last_value():
+    held = schedules.until(schedules.inverse_time(6.0, 1.0), 2)
+
+    assert [held(n) for n in range(5)] == [6, 3, 2, 2, 2]
+    assert repr(pickle.loads(pickle.dumps(held))) == "until(inverse_time(6.0, decay=1.0), total=2)"
+    with pytest.raises(gw.RecipeError, match="function of the update count"):
+        schedules.until(0.1, 2)
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        schedules.warmup_cosine(1, 2, 7.5, end=0.25),
+        schedules.warmup_linear(1, 2, 5, per_epoch=3),
+        schedules.warmup_stable_decay(1, 2, 10, 3),
+        schedules.polynomial(1, 4),
+        schedules.milestones(1, [9, 3], per_epoch=2),
+        schedules.piecewise([1, 2, 3], [2, 5]),
+        schedules.until(schedules.step(1, 1), 6),
+    ],
+    ids=repr,
+)
+def test_a_schedule_knows_its_last_change(schedule):
+    end = schedules.last_change(schedule)
+
+    assert schedule(end - 1) != schedule(end) == schedule(end + 1) == schedule(10**6)

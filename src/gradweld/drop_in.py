@@ -59,6 +59,5 @@ class DropIn(Optimizer):
 
 
 def _refuse_unsupported(flags: Mapping[str, Any]) -> None:
-    for key in ("capturable", "differentiable"):
-        if flags.get(key):
-            raise RecipeError(f"{key}=True is not supported. Use torch.optim for that")
+    if flags.get("differentiable"):
+        raise RecipeError("differentiable=True is not supported. Use torch.optim for that")

@@ -13,9 +13,11 @@ from typing import Any
 
 import numpy as np
 
+from gradweld import replays
 from gradweld.distributed.consensus import Fault, RankStatus
 from gradweld.errors import RecipeError
-from gradweld.execute import prepare
+from gradweld.execute import cuda, prepare
+from gradweld.execute.captured import refusal
 from gradweld.execute.executor import Executor
 from gradweld.execute.signals import uninterrupted
 from gradweld.gradients import collect, others
@@ -78,6 +80,9 @@ class Engine:
 
     def step(self, fresh: bool = True) -> None:
         """Without `fresh`, it leaves `.grad` alone and applies only what was accumulated."""
+        if cuda.is_capturing():
+            self._capture()
+            return
         table, status = self.table, None
         # `sharing.held()`, without its calls. A small step takes only a few microseconds.
         sharing.holders.append(thread := get_ident())
@@ -112,7 +117,37 @@ class Engine:
             raise
         finally:
             sharing.holders.remove(thread)
+        if self.outcomes.replays is not None:
+            self.outcomes.tell_graphs()
         self.outcomes.announce()
+
+    def _capture(self) -> None:
+        """Records the step into the CUDA graph that is being captured. It updates nothing yet."""
+        table, outcomes = self.table, self.outcomes
+        with cuda.outside_capture():
+            self.refuse_if_swapped("step()")
+            self.refuse_capturing_hooks()
+            self.refresh(advance=False)
+            gradients = self.window.gradients()
+            replays.refuse_unfit(table, gradients, outcomes.monitor is not None)
+        scale = self.scale_of(gradients)
+        with cuda.outside_capture():
+            table.check_tensors(0, len(table.params))
+            gradients = table.bind(gradients)
+            scale.arrived = table.cache.tensors.gradients.found > 0
+            if not scale.arrived:
+                raise refusal("a step without gradients", "Capture the backward pass before it")
+            outcomes.tell_graphs()
+            program = replays.program_for(table)
+            graphs = outcomes.replays or replays.Replays(table, program)
+            executor = graphs.prepare(program, gradients)
+        replays.record(executor, scale)
+        outcomes.replays = graphs
+        self._end_window(scale)
+
+    def refuse_capturing_hooks(self) -> None:
+        if self.hooks is not None:
+            raise refusal("update_in_backward=True", "Turn that off")
 
     def run(
         self,
@@ -193,11 +228,13 @@ class Engine:
             if self.hooks is not None:
                 self.hooks.partial = None
             self.outcomes.reset_report()
+        self.outcomes.tell_graphs()
 
     def refresh(self, advance: bool) -> None:
         """Takes in the last step's outcome, and outside edits. See `ParamTable.refresh`."""
-        if self.outcomes.pending is not None:
-            self.outcomes.settle()
+        outcomes = self.outcomes
+        if outcomes.pending is not None or outcomes.replays is not None:
+            (outcomes.settle_before_step if advance else outcomes.settle)()
         self.follow_groups()
         if advance:
             self.table.refresh(advance)
@@ -230,6 +267,7 @@ class Engine:
         if self.hooks is not None:
             self.hooks.renumber()
         self.attach_hooks()
+        self.outcomes.tell_graphs()
 
     def scale_of(self, gradients: Gradients) -> GradientScale:
         """Checks that these gradients may be used, and says what units they are in."""
@@ -334,12 +372,15 @@ class Engine:
         skipped = self.outcomes.add(call)
         # After an error the window stays open, for the caller to mend or to clear.
         if call.variant.fresh and not (skipped and self.table.settings.nonfinite == "raise"):
-            if self.window.passes is not None:
-                self.window.passes.mean_weight = call.scale.weight
-            self.window.end()
-            self.borrowed.end_step()
-            if self.hooks is not None:
-                self.hooks.resume()
+            self._end_window(call.scale)
+
+    def _end_window(self, scale: GradientScale) -> None:
+        if self.window.passes is not None:
+            self.window.passes.mean_weight = scale.weight
+        self.window.end()
+        self.borrowed.end_step()
+        if self.hooks is not None:
+            self.hooks.resume()
 
     def loss_scale(self) -> float:
         if self.table.settings.dynamic is not None:
@@ -365,6 +406,8 @@ class Engine:
         """An outside GradScaler skips by not calling `step`. The report must not be the old one."""
         if not self.scaler_waiting:
             return
+        # Or the step before would be counted later, and its report would replace this one.
+        self.outcomes.settle()
         pairs = zip(self.table.params, self.window.gradients(), strict=True)
         present = [(param, gradient) for param, gradient in pairs if gradient is not None]
         culprit = next((p.name for p, g in present if not g.to_dense().isfinite().all()), None)
@@ -384,6 +427,8 @@ class Engine:
 
     def _begin_in_backward(self) -> tuple[Variant, GradientScale]:
         self.refuse_if_swapped("a backward pass that updates")
+        if cuda.is_capturing():
+            self.refuse_capturing_hooks()
         self.peers.find()
         self.refresh(advance=True)
         return self._variant(fresh=True), self._scale(*self.running)

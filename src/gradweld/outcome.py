@@ -17,6 +17,7 @@ from gradweld.execute.executor import Executor
 from gradweld.observe.monitor import Monitor
 from gradweld.observe.report import Report
 from gradweld.params.progress import Progress
+from gradweld.replays import Replays
 from gradweld.scaling import GradientScale
 from gradweld.settings import Settings
 from gradweld.trace.frame import Variant
@@ -37,6 +38,11 @@ class Outcomes:
     def __init__(self, settings: Settings, progress: Progress, monitor: Monitor | None) -> None:
         self.monitor = monitor
         self.pending: Pending | None = None
+        # The CUDA graphs that have captured a step, and those that have been switched off since.
+        self.replays: Replays | None = None
+        self._retired: list[Replays] = []
+        # An error of an earlier step, which waits for the end of the step that found it.
+        self.late: NonFiniteError | None = None
         self.warned: set[str] = set()
         self._settings = settings
         self._guarded = settings.guarded
@@ -62,7 +68,7 @@ class Outcomes:
     def add(self, call: Pending) -> bool:
         """Counts the call, unless that would wait for a device. True if it was skipped."""
         for executor in call.executors:
-            if executor.asynchronous:
+            if executor.asynchronous and self.replays is None:
                 self.pending = call
                 return False
         return self._count(call)
@@ -72,6 +78,30 @@ class Outcomes:
             call, self.pending = self.pending, None
             self._count(call)
             self.announce()
+        if self.replays is not None and (news := self.replays.pull()) is not None:
+            self.report = news.last
+            if news.culprit is not None:
+                self._tell_of_skip(news.culprit, "That replay changed nothing")
+
+    def settle_before_step(self) -> None:
+        """An error now would lose this step's batch, so `announce` raises it after the step."""
+        try:
+            self.settle()
+        except NonFiniteError as error:
+            error.add_note("This is about an earlier step. The one that raised it has been made")
+            self.late = error
+
+    def tell_graphs(self) -> None:
+        """Call it after the host has changed the counts or the state."""
+        if self.replays is not None and not self.replays.push():
+            self._retired.append(self.replays)
+            self.replays = None
+            warnings.warn(
+                "the weights, the state or the groups were replaced after a CUDA graph captured "
+                "the step, so its replays change nothing from now on. Capture the step again",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
     def _count(self, call: Pending) -> bool:
         """It neither warns nor raises, so that it cannot stop halfway."""
@@ -118,16 +148,20 @@ class Outcomes:
 
     def announce(self) -> None:
         """Tells the monitor and the user of the call that was just counted."""
-        if not self._unannounced:
-            return
-        executors, self._unannounced, report = self._unannounced, (), self.report
-        if self.monitor is not None:
-            self.monitor.record(report, executors)
-        if not report.skipped:
-            return
+        if self._unannounced:
+            executors, self._unannounced, report = self._unannounced, (), self.report
+            if self.monitor is not None:
+                self.monitor.record(report, executors)
+            if report.skipped:
+                partly = "It was left out, and others were updated"
+                self._tell_of_skip(report.culprit, partly if report.updated else "Nothing changed")
+        if self.late is not None:
+            error, self.late = self.late, None
+            raise error
+
+    def _tell_of_skip(self, culprit: str | None, kept: str) -> None:
         settings, progress = self._settings, self._progress
-        problem = f"the gradient of {report.culprit} is not finite"
-        kept = "It was left out, and others were updated" if report.updated else "Nothing changed"
+        problem = f"the gradient of {culprit} is not finite"
         if settings.nonfinite == "raise":
             raise NonFiniteError(f"{problem}. {kept}")
         if progress.skips_in_a_row > settings.max_skips:

@@ -24,6 +24,7 @@ __all__ = [
     "piecewise",
     "polynomial",
     "step",
+    "until",
     "warmup_cosine",
     "warmup_linear",
     "warmup_stable_decay",
@@ -41,6 +42,9 @@ class Schedule:
 
     def __post_init__(self) -> None:
         for key, value in self._arguments.items():
+            if key == "schedule":
+                self._require(callable(value), "schedule must be a function of the update count")
+                continue
             for item in value if isinstance(value, tuple) else [value]:
                 number = isinstance(item, numbers.Real) and not isinstance(item, bool)
                 self._require(number and math.isfinite(item), f"{key} must be finite numbers")
@@ -162,6 +166,26 @@ def polynomial(
     return schedule._require(total > 0, "total must be above 0")
 
 
+def until(
+    schedule: Callable[[int], float], total: int, *, per_epoch: int | None = None
+) -> Schedule:
+    """Any schedule up to the count `total`, and from then on its value at `total`.
+
+    A CUDA graph reads its rates from a table, so it needs a schedule with such an end.
+    """
+    ended = Schedule("until", _until, {"schedule": schedule, "total": total}, per_epoch)
+    return ended._require(total == int(total), "total must be a whole number")
+
+
+def last_change(schedule: Callable[[int], Any]) -> int | None:
+    """A number of updates from which on the value stays the same, or None if none is known."""
+    if not isinstance(schedule, Schedule):
+        return None
+    arguments = schedule._arguments
+    end = max(arguments["at"], default=0) if "at" in arguments else arguments.get("total")
+    return None if end is None else math.ceil(end) * (schedule._per_epoch or 1)
+
+
 def _warmup(
     name: str,
     formula: Callable[..., float],
@@ -227,3 +251,7 @@ def _inverse_time(n: int, value: float, decay: float) -> float:
 
 def _polynomial(n: int, value: float, total: float, power: float, end: float) -> float:
     return end if n >= total else end + (value - end) * math.pow(1 - n / total, power)
+
+
+def _until(n: int, schedule: Callable[[int], float], total: int) -> float:
+    return schedule(min(n, int(total)))

@@ -284,10 +284,10 @@ def test_the_defaults_build_another_optimizer(name):
 
 def test_a_refused_group_can_be_mended_and_given_again():
     a, b, *_ = weights()
-    groups = [{"params": iter([a]), "capturable": True}]
-    with pytest.raises(gw.RecipeError, match="capturable"):
+    groups = [{"params": iter([a]), "differentiable": True}]
+    with pytest.raises(gw.RecipeError, match="differentiable"):
         gw.optim.Adam(groups, lr=0.5)
-    del groups[0]["capturable"]
+    del groups[0]["differentiable"]
     opt, group = gw.optim.Adam(groups, lr=0.1), {"params": iter([b]), "betas": (1.0, 0.9)}
     with pytest.raises(gw.RecipeError, match="betas"):
         opt.add_param_group(group)

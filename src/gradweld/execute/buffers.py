@@ -7,7 +7,25 @@ from typing import Any
 import numpy as np
 import torch
 
+from gradweld.execute import cuda
 from gradweld.program.commands import StepProgram
+
+
+class DevicePointers:
+    """A device's copy of the pointers."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+        # The bytes that were last sent.
+        self.held = b""
+
+    def update(self, pointers: np.ndarray) -> None:
+        if (wanted := pointers.tobytes()) != self.held:
+            # A graph's temporaries never move, so its replays need not repeat this copy.
+            with cuda.outside_capture():
+                source = cuda.pinned(torch.from_numpy(pointers), self.tensor.device)
+                self.tensor.copy_(source, non_blocking=True)
+            self.held = wanted
 
 
 class Buffers:
@@ -23,8 +41,7 @@ class Buffers:
                 self.values = self.values.to(program.device, copy=True)
         self._copies = {} if program.device is None else {program.device: self.values}
         self.pointers = np.zeros(places, np.int64)
-        # For each device, the pointers as they were last sent to it, and that copy.
-        self.uploaded: dict[torch.device, tuple[bytes, torch.Tensor]] = {}
+        self.device_pointers: dict[torch.device, DevicePointers] = {}
         # Filled only during a run, and only if a command runs in torch.
         self.tensors: list[Any] = []
         # What `Export` commands gave: (the parameter's place, the output's name, this rank's part).
@@ -36,6 +53,13 @@ class Buffers:
             with torch.inference_mode(False):
                 self._copies[device] = torch.zeros_like(self.values, device=device)
         return self._copies[device]
+
+    def pointers_on(self, device: torch.device) -> DevicePointers:
+        if device not in self.device_pointers:
+            with torch.inference_mode(False):
+                room = torch.empty(len(self.pointers), dtype=torch.int64, device=device)
+            self.device_pointers[device] = DevicePointers(room)
+        return self.device_pointers[device]
 
     def put(self, place: int, tensor: torch.Tensor) -> None:
         self.tensors[place] = tensor

@@ -36,6 +36,7 @@ from gradweld.program.commands import (
     Store,
     Sweep,
 )
+from gradweld.program.values import joined
 from gradweld.scaling import GradientScale
 from gradweld.settings import Settings
 from gradweld.tensors import dtensor
@@ -82,7 +83,7 @@ class Executor:
     ) -> None:
         self.program = program
         self.params = params
-        self._average = settings.average
+        self._average, self._backend = settings.average, settings.backend
         first = params[0].number if params else 0
         own, table = slice(first, first + len(params)), sources.tensors
         self._tensors, self._kept = (
@@ -110,9 +111,10 @@ class Executor:
         self._loads = [(_plain(target), _plain(source)) for target, source in loads]
         self._stores = [(_plain(a), _plain(b)) for a, b in zip(counters, new, strict=True)]
         self._shared = sources.shared
-        self._noise = {lane: host[slot.range] for lane, slot in inputs.noise.items()}
-        names = [param.source.identity(settings.seed) for param in params] if self._noise else []
-        self._identities = np.array(names, np.uint64)
+        self._keys = joined([slot.positions() for slot in inputs.noise.values()])
+        names = [param.source.identity(settings.seed) for param in params] if inputs.noise else []
+        identities = np.array(names, np.uint64)
+        self._seeds = joined([noise.seeds(identities, lane) for lane in inputs.noise])
         self._summary = _plain(host[outputs.summary.range])
         self.squares = host[outputs.squares.range]
         self.reports = {name: host[slot.range] for name, slot in outputs.reports.items()}
@@ -131,8 +133,9 @@ class Executor:
         for target, source in self._loads:
             target[:] = source
         _pack_progress(self._step, _FACTORS.size, held_weight, updates)
-        for lane, keys in self._noise.items():
-            keys[...] = noise.keys(self._identities, updates, lane)
+        if self.program.inputs.noise:
+            keys = noise.keys(self._seeds, np.array([updates], np.int64))
+            self.buffers.host[self._keys] = keys.astype("<i8", copy=False).view("<i4")
         if self._in_torch:
             temporaries = [None] * self.program.temporaries
             self.buffers.tensors = gradients + self._tensors[self._kept] + temporaries
@@ -252,7 +255,7 @@ class Executor:
             elif isinstance(command, Collective):
                 steps.append(command)
             elif isinstance(command, Sweep) and command.backend == "triton":
-                steps.append(triton.Launch(command, self.buffers))
+                steps.append(triton.TritonSweep(command, self.buffers))
             else:
                 steps.append(self._in_plain_torch(command))
         return steps

@@ -58,6 +58,11 @@ def program(
 
 
 def executor(table: ParamTable, params: Sequence[TrainedParam], program: StepProgram) -> Executor:
+    kind = Executor if program.device is None else DeviceExecutor
+    return kind(program, params, sources(table, params), table.settings)
+
+
+def sources(table: ParamTable, params: Sequence[TrainedParam]) -> Sources:
     table.cache.tensors.refuse_overlap()
     store, numbers = table.store, {param.number for param in params}
     shared = [
@@ -65,9 +70,7 @@ def executor(table: ParamTable, params: Sequence[TrainedParam], program: StepPro
         for (key, number), tensor in store.shared.items()
         if number in numbers
     ]
-    sources = Sources(table.cache.tensors, table.arguments, table.store.counters, shared)
-    kind = Executor if program.device is None else DeviceExecutor
-    return kind(program, params, sources, table.settings)
+    return Sources(table.cache.tensors, table.arguments, table.store.counters, shared)
 
 
 def gather_exports(executor: Executor) -> Exports:

@@ -1,6 +1,7 @@
 """Counter-based noise: a hash of an element's position and two keys, with no generator."""
 
 import hashlib
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -13,6 +14,7 @@ INDEX = ir.make("index", (), None, "bits", ELEMENT)
 REGROWTH = 0
 # The first of the lanes that transforms draw from.
 DRAWN = 1024
+_GOLDEN = 0x9E3779B97F4A7C15
 
 
 def bits(lane: int) -> Node:
@@ -38,10 +40,25 @@ def identity(seed: int, name: str) -> int:
     return int.from_bytes(hashlib.blake2b(f"{seed}/{name}".encode(), digest_size=8).digest())
 
 
-def keys(identities: npt.NDArray[np.uint64], update: int, lane: int) -> npt.NDArray[np.int32]:
-    """The two keys of `bits(lane)` for each parameter, side by side, by SplitMix64."""
-    x = identities + np.uint64(((update << 16) + lane + 1) * 0x9E3779B97F4A7C15 % 2**64)
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    mixed: npt.NDArray[np.uint64] = (x ^ (x >> np.uint64(31))).astype("<u8", copy=False)
-    return mixed.view("<i4")
+def seeds(identities: npt.NDArray[np.uint64], lane: int) -> npt.NDArray[np.int64]:
+    """What `keys` takes for `bits(lane)`."""
+    return (identities + np.uint64((lane + 1) * _GOLDEN % 2**64)).view(np.int64)
+
+
+def keys(seeds: Any, updates: Any) -> Any:
+    """SplitMix64. The two halves of each result are a parameter's two keys, the low one first.
+
+    Both arguments hold int64, in numpy or in torch, where no unsigned type can do this.
+    """
+    x = seeds + updates * _signed(_GOLDEN << 16)
+    x = _fold_64(x, 30) * _signed(0xBF58476D1CE4E5B9)
+    x = _fold_64(x, 27) * _signed(0x94D049BB133111EB)
+    return _fold_64(x, 31)
+
+
+def _fold_64(x: Any, shift: int) -> Any:
+    return x ^ ((x >> shift) & ((1 << 64 - shift) - 1))
+
+
+def _signed(x: int) -> int:
+    return (x + 2**63) % 2**64 - 2**63

@@ -21,7 +21,7 @@ def choose(wanted: str, device: torch.device, name: str) -> tuple[str, str | Non
     if backend is None:
         return "torch", f"it is on {device}, so it runs in torch"
     problem = _problem(backend, device.type)
-    return (backend, None) if problem is None else _fall_back(wanted, name, problem)
+    return (backend, None) if problem is None else fall_back(wanted, name, problem)
 
 
 def vet(
@@ -32,7 +32,7 @@ def vet(
 
     for walk in walks:
         if (problem := probe.problem(walk, device)) is not None:
-            return _fall_back(wanted, name, problem)
+            return fall_back(wanted, name, problem)
     return "triton", None
 
 
@@ -40,7 +40,7 @@ def has_llvm() -> bool:
     return _problem("llvm", "cpu") is None
 
 
-def _fall_back(wanted: str, name: str, problem: str) -> tuple[str, str]:
+def fall_back(wanted: str, name: str, problem: str) -> tuple[str, str]:
     if wanted != "auto":
         raise RecipeError(f'backend="{wanted}" cannot run {name}: {problem}. Use "auto"')
     _warn_once(problem)

@@ -100,9 +100,9 @@ def _is_decided(condition: torch.Tensor) -> bool:
 def _leaf(instruction: Instruction, real: torch.dtype, operands: Operands) -> torch.Tensor:
     dtype = {"real": real, "bool": torch.bool, "bits": torch.int32}[instruction.kind]
     if instruction.op == "const":
-        # Through fp64 on the host, so that a constant beyond fp32's range becomes inf.
-        number = torch.tensor(instruction.attr, dtype=torch.float64, device="cpu").to(dtype).item()
-        return torch.full((), number, dtype=dtype, device=operands.device)
+        return torch.full(
+            (), _rounded(instruction.attr, dtype), dtype=dtype, device=operands.device
+        )
     if instruction.op == "index":
         return _index(operands).to(dtype)
     if instruction.op == "load":
@@ -111,6 +111,12 @@ def _leaf(instruction: Instruction, real: torch.dtype, operands: Operands) -> to
     value: torch.Tensor = source[instruction.attr]
     value = value.to(dtype).to(operands.device, non_blocking=operands.device.type == "cuda")
     return _per_element(value, operands) if operands.lengths and value.ndim else value
+
+
+def _rounded(number: float, dtype: torch.dtype) -> Any:
+    """A constant beyond fp32's range becomes inf, where torch would raise."""
+    with np.errstate(over="ignore"):
+        return np.float64(number).astype(str(dtype).removeprefix("torch.")).item()
 
 
 def _per_element(values: torch.Tensor, operands: Operands) -> torch.Tensor:

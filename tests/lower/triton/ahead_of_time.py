@@ -14,7 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import gradweld as gw
-from gradweld.lower.triton import jit
+from gradweld.lower.triton import emit, jit, scalars
 from gradweld.program.routes import Router
 from gradweld.trace.frame import Variant
 from tests.recipes import every_op
@@ -35,9 +35,10 @@ def walks(recipe, dtype, options):
     return [route.walk(sweep.kernel) for sweep in route.plan.passes]
 
 
-def describe(walk, capability):
-    source = triton.compiler.ASTSource(jit.function(walk), {"table": "*i64", "pointers": "*i64"})
-    built = triton.compile(source, GPUTarget("cuda", capability, 32), jit.options(walk))
+def describe(kernel, warps, capability):
+    types = {"table": "*i64", "pointers": "*i64", "values": "*fp64", "inbox": "*fp64"}
+    source = triton.compiler.ASTSource(kernel, {name: types[name] for name in kernel.arg_names})
+    built = triton.compile(source, GPUTarget("cuda", capability, 32), jit.options(warps))
     ptx = built.asm["ptx"]
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(built.asm["cubin"])
@@ -59,6 +60,8 @@ def describe(walk, capability):
 if __name__ == "__main__":
     capability = int(sys.argv[1])
     found = {
-        name: [describe(w, capability) for w in walks(*case())] for name, case in CASES.items()
+        name: [describe(jit.sweep_kernel(w), emit.warps(w), capability) for w in walks(*case())]
+        for name, case in CASES.items()
     }
+    found["scalars"] = [describe(jit.scalars_kernel(), scalars.WARPS, capability)]
     print(json.dumps(found))

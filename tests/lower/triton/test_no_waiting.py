@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradweld as gw
-from gradweld.execute import device as on_device
+from gradweld.execute import cuda
 from gradweld.lower.triton import jit
 from tests.models import assert_same_change, flat, make_parameters, set_gradients, unchanged
 from tests.programs import executors
@@ -25,13 +25,16 @@ def loss_of(parameters, poisoned=False):
     return loss + parameters["p1"][3] * math.inf if poisoned else loss
 
 
-class Reads(TorchDispatchMode):
-    """Counts the reads of a tensor's value by Python."""
+class Ops(TorchDispatchMode):
+    """Lists torch's ops, other than views."""
 
-    count = 0
+    def __init__(self):
+        super().__init__()
+        self.names = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.count += func is torch.ops.aten._local_scalar_dense.default
+        if not func.is_view and func.namespace == "aten":
+            self.names.append(func.overloadpacket.__name__)
         return func(*args, **(kwargs or {}))
 
 
@@ -40,37 +43,62 @@ def test_a_step_reads_nothing_back_until_the_report_is_read(device, monkeypatch)
     set_gradients(parameters, 0)
     opt.step()
     assert opt.report.updates == 1
-    waits, download = [], on_device.download
+    waits, wait = [], cuda.Download.wait
+    monkeypatch.setattr(cuda.Download, "wait", lambda self: waits.append(1) or wait(self))
 
-    def counted(values):
-        wait = download(values)
-        return lambda: waits.append(1) or wait()
-
-    monkeypatch.setattr(on_device, "download", counted)
-    with Reads() as reads:
+    with Ops() as ops:
         opt.step()
-    assert executors(opt)[0].program.device == parameters["p0"].device
 
-    assert (reads.count, waits) == (0, [])
+    assert executors(opt)[0].program.device == parameters["p0"].device
+    assert ("_local_scalar_dense" in ops.names, waits) == (False, [])
     assert opt.report.updates == 2
     assert waits == [1]
 
 
-def test_there_is_one_launch_for_each_pass_and_no_upload_of_unchanged_pointers(device, monkeypatch):
-    parameters, opt = build(device)
-    tables, launch = [], jit.launch
-    monkeypatch.setattr(jit, "launch", lambda *args: tables.append(args[-1]) or launch(*args))
+@pytest.mark.parametrize("count", [1, 3000])
+def test_clip_adamw_and_ema_are_four_launches_and_one_copy_each_way(device, count, monkeypatch):
+    parameters = make_parameters([(3,)] * count, device=device)
+    opt = gw.Optimizer(parameters, [gw.clip_norm(1.0), gw.adamw(), gw.ema(0.9)], backend="triton")
+    launches = []
+    # The probes must have run for real.
+    warm, warm_opt = build(device, recipe=[gw.clip_norm(1.0), gw.adamw(), gw.ema(0.9)])
+    set_gradients(warm, 0)
+    warm_opt.step()
+    monkeypatch.setattr(jit.Launch, "__call__", lambda launch: launches.append(launch))
     set_gradients(parameters, 0)
     opt.step()
-    tables.clear()
+    launches.clear()
+    set_gradients(parameters, 1)
 
-    opt.step()
-    opt.step()
-    parameters["p0"].grad = parameters["p0"].grad.clone()
-    opt.step()
+    with Ops() as ops:
+        opt.step()
 
-    assert len(tables) == 6
-    assert [table is tables[0] for table in tables] == [True] * 4 + [False] * 2
+    assert (len(launches), ops.names) == (4, ["copy_", "copy_"])
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("recipe", [None, [gw.muon(on=gw.matrices), gw.adafactor()]])
+def test_cuda_sees_no_wait_in_a_weighted_loop(device, set_to_none, recipe):
+    if device.type != "cuda":
+        pytest.skip("only CUDA reports its waits")
+    parameters, opt = build(device, recipe=recipe)
+    weight = torch.tensor(3, device=device)
+
+    def train():
+        for each in weight, 2:
+            opt.backward(loss_of(parameters), each)
+        opt.step()
+        opt.zero_grad(set_to_none)
+
+    train()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        train()
+        train()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+    assert opt.report.updates == 3
 
 
 @pytest.mark.parametrize("accumulating", [False, True])
@@ -115,6 +143,33 @@ def test_nonfinite_raise_raises_when_the_report_is_read(device):
         opt.step()
         with pytest.raises(gw.NonFiniteError, match="p1"):
             _ = opt.report
+
+
+def test_a_late_error_does_not_cost_the_next_batch(device):
+    parameters, opt = build(device, recipe=[gw.sgd(lr=0.1)], nonfinite="raise")
+    start = flat(parameters)
+    loss_of(parameters, poisoned=True).backward()
+    opt.step()
+    opt.zero_grad()
+    loss_of(parameters).backward()
+
+    with pytest.raises(gw.NonFiniteError, match="p1"):
+        opt.step()
+
+    torch.testing.assert_close(flat(parameters), start - 0.1 * start.cos())
+    assert opt.report.updates == 1
+
+
+def test_a_step_that_an_outside_scaler_skips_is_reported(device):
+    parameters, opt = build(device)
+    scaler = torch.amp.GradScaler(device.type)
+    for poisoned in False, True:
+        scaler.scale(loss_of(parameters, poisoned)).backward()
+        scaler.step(opt)
+        scaler.update()
+        opt.zero_grad()
+
+    assert (opt.report.skipped, opt.report.updates, opt.report.skips) == (True, 1, 1)
 
 
 @pytest.mark.parametrize("weights", [(3, 5), (0, 0)])

@@ -15,7 +15,7 @@ FAULTS = {"disagrees": "tl.fma({1}, {2}, {0})", "failed to compile": "tl.no_such
 
 @pytest.fixture(params=FAULTS)
 def fault(request, monkeypatch):
-    caches = (jit.function, probe.problem, backends._warn_once)
+    caches = (jit.sweep_kernel, probe.problem, backends._warn_once)
     monkeypatch.setitem(ops._EXPRESSIONS, "sub_product", FAULTS[request.param])
     for cache in caches:
         cache.cache_clear()
@@ -57,7 +57,7 @@ def test_a_lack_of_memory_is_not_held_against_a_kernel(device, monkeypatch):
     monkeypatch.setattr(probe, "problem", functools.cache(probe.problem.__wrapped__))
 
     with monkeypatch.context() as patch:
-        patch.setattr(jit, "launch", fail)
+        patch.setattr(jit.Launch, "__call__", fail)
         with pytest.raises(torch.OutOfMemoryError):
             opt.step()
     opt.step()

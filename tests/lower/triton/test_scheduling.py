@@ -4,11 +4,10 @@ import pytest
 import torch
 
 import gradweld as gw
-from gradweld.execute import triton
 from gradweld.lower import chunks
 from gradweld.lower.triton import emit, jit
 from tests.lower.triton.ahead_of_time import walks
-from tests.models import assert_same_change, flat, make_parameters, set_gradients, unchanged
+from tests.models import assert_same_change, flat, make_parameters, set_gradients
 
 
 def update_source(recipe, dtype=torch.float32, **options):
@@ -33,8 +32,8 @@ def test_only_a_store_that_could_overtake_a_load_waits_for_all_threads():
 
 
 def test_a_reduction_across_lines_is_shared_among_many_programs(device, monkeypatch):
-    tables, launch = [], jit.launch
-    monkeypatch.setattr(jit, "launch", lambda *args: tables.append(args[2]) or launch(*args))
+    tables, sweep = [], jit.Launch.sweep
+    monkeypatch.setattr(jit.Launch, "sweep", lambda *args: tables.append(args[1]) or sweep(*args))
     ours, theirs = make_parameters([(65, 258)], device=device), make_parameters([(65, 258)])
     start = flat(ours)
 
@@ -56,13 +55,3 @@ def test_constants_are_made_on_the_device_once(device, monkeypatch):
 
     monkeypatch.setattr(torch, "full", lambda *_, **__: pytest.fail("a constant was made again"))
     opt.step()
-
-
-def test_a_cuda_graph_cannot_capture_a_step(device, monkeypatch):
-    parameters = make_parameters([(7,)], device=device)
-    opt = gw.Optimizer(parameters, [gw.sgd(lr=0.1)], backend="triton", nonfinite="ignore")
-    set_gradients(parameters, 0)
-    monkeypatch.setattr(triton, "is_capturing", lambda _: True)
-
-    with unchanged(parameters, opt), pytest.raises(gw.RecipeError, match="CUDA graph"):
-        opt.step()

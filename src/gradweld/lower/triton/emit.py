@@ -118,7 +118,7 @@ class _Emitter:
 
         for n in totals:
             op, cell = kernel.reductions[n][0], f"small{self.units + n}"
-            folded = f"largest(total{n})" if op == "max" else f"tl.sum(total{n}, 0)"
+            folded = f"{'largest' if op == 'max' else 'tl.sum'}(total{n}, 0)"
             self._write(f"folded = {folded}", f"cell = tl.load({cell})")
             self._write(f"tl.store({cell}, {_merge(op, 'cell', 'folded')})")
         if kernel.reductions:

@@ -59,9 +59,9 @@ def power(x, y):
 
 
 @triton.jit
-def largest(x):
+def largest(x, axis: tl.constexpr):
     # tl.max passes over a NaN.
-    return tl.max(x, 0) + tl.sum(tl.where(x != x, x, 0), 0)
+    return tl.max(x, axis) + tl.sum(tl.where(x != x, x, 0), axis)
 """
 
 

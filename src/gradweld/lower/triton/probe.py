@@ -65,7 +65,7 @@ def _outcomes(walk: Walk, device: torch.device) -> tuple[list[torch.Tensor], lis
     for n, along in enumerate(walk.along):
         row[walk.small(n) : walk.small(n + 1)] = found[len(streams) + n].data_ptr(), int(not along)
     pointers = torch.tensor([t.data_ptr() for t in found], device=device)
-    jit.launch(jit.function(walk), walk, torch.tensor([row], device=device), pointers)
+    jit.Launch.sweep(walk, torch.tensor([row], device=device), pointers)()
 
     reductions = zip(kernel.reductions, kept[count:], strict=True)
     on_matrix = replace(kernel, reductions=tuple((op, i, dims) for (op, i, _), dims in reductions))

@@ -1,0 +1,76 @@
+"""Copies to and from a CUDA device that do not wait for it, and stepping out of a graph's capture.
+
+Under Triton's interpreter the device is the CPU, so all of this works there too.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+# CU_STREAM_CAPTURE_MODE_RELAXED
+_RELAXED = 2
+
+
+def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """A new tensor on the device."""
+    return pinned(torch.from_numpy(array), device).to(device, non_blocking=True, copy=True)
+
+
+def pinned(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A copy from other memory may wait. torch keeps this from reuse until its copies are done."""
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+class Download:
+    """Copies one tensor to the host, again and again."""
+
+    def __init__(self, source: torch.Tensor) -> None:
+        self._source = source
+        self._target = pinned(torch.empty_like(source, device="cpu"), source.device)
+        self._done = torch.Event(source.device) if source.is_cuda else None
+
+    def start(self) -> None:
+        self._target.copy_(self._source, non_blocking=True)
+        if self._done is not None:
+            self._done.record(torch.accelerator.current_stream(self._source.device))
+
+    def wait(self) -> np.ndarray:
+        """The last copy. All that was queued before it is then done too."""
+        if self._done is not None:
+            with outside_capture():
+                self._done.synchronize()
+        return self._target.numpy()
+
+
+def wait_for(device: torch.device) -> None:
+    """Waits for all streams. That is forbidden in a capture, which has waited when it began."""
+    if device.type == "cuda" and not is_capturing():
+        torch.cuda.synchronize(device)
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]
+
+
+@contextmanager
+def outside_capture() -> Iterator[None]:
+    """Work in here runs at once and may wait, even while a graph is being captured."""
+    if not is_capturing():
+        yield
+        return
+    # torch offers no way to lift a capture's ban on waiting, so ask the driver.
+    driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    mode, stream = ctypes.c_int(_RELAXED), torch.cuda.default_stream()
+    driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+    try:
+        with torch.cuda.stream(stream):
+            yield
+        stream.synchronize()
+    finally:
+        driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
