@@ -165,14 +165,17 @@ class Engine:
         """
         table, progress, topology = self.table, self.table.progress, self.table.topology
         gradients = table.bind(gradients, first or 0)
-        executor = table.cache.executors.get((variant, first))
+        executor = table.cache.executors.get((variant, first, len(gradients)))
         if executor is None:
             executor = prepare.step(table, variant, first, len(gradients))
         arrived = table.cache.tensors.gradients.found
         scale.arrived = scale.arrived or arrived > 0
         try:
             executor.start(gradients, progress.updates, progress.held_weight)
-            if first is None and arrived < len(gradients) and variant.fresh:
+            if arrived < len(gradients) and first is not None:
+                # Their gradients may still come. If not, `step()` sees to them.
+                executor.has_gradient[executor.has_gradient == 0] = ALREADY_UPDATED
+            elif arrived < len(gradients) and variant.fresh:
                 self._check_absent(executor.has_gradient)
             if status is not None:
                 self._describe_step(status, variant, gradients, scale, executor)
@@ -421,7 +424,7 @@ class Engine:
             self.freezer = others.Freezer(self.borrowed)
         if self.table.settings.update_in_backward:
             self.hooks = self.hooks or Hooks(
-                self.table, self._begin_in_backward, self._run_one, self.borrowed
+                self.table, self._begin_in_backward, self._run_some, self.borrowed
             )
             self.hooks.attach()
 
@@ -433,10 +436,10 @@ class Engine:
         self.refresh(advance=True)
         return self._variant(fresh=True), self._scale(*self.running)
 
-    def _run_one(self, *arguments: Any, first: int) -> None:
+    def _run_some(self, variant: Variant, gradients: Gradients, *rest: Any, first: int) -> None:
         with sharing.held():
-            self.table.check_tensors(first, first + 1)
-            self.run(*arguments, first=first)  # type: ignore[misc]
+            self.table.check_tensors(first, first + len(gradients))
+            self.run(variant, gradients, *rest, first=first)  # type: ignore[misc]
 
     def refuse_late_weight(self) -> None:
         if self.hooks is not None:

@@ -111,11 +111,13 @@ class Outcomes:
         for executor in executors:
             squared_norm, weight, call_weight, *counts = executor.outcome()
             squares += squared_norm
-            if math.isfinite(squared_norm) or not self._guarded:
+            passed = math.isfinite(squared_norm) or not self._guarded
+            # In a bucket of the backward pass, the guard stops only some of the parameters.
+            if passed or counts[2]:
                 direct += counts[0]
                 accumulating += counts[1]
                 wrote += counts[2]
-            elif culprit is None:
+            if not passed and culprit is None:
                 culprit = elsewhere or executor.params[worst(executor.squares)].name
 
         updated = False

@@ -161,8 +161,9 @@ class Replays:
 def record(executor: CapturedExecutor, scale: GradientScale) -> None:
     """Puts the step's commands into the graph that is being captured."""
     try:
-        executor.measure(scale, 1, None)
-        executor.write(None)
+        with cuda.waiting_raises():
+            executor.measure(scale, 1, None)
+            executor.write(None)
     except RecipeError:
         raise
     except RuntimeError as error:

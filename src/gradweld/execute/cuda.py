@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import ctypes
 import sys
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy as np
 import torch
@@ -54,6 +55,12 @@ def wait_for(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
+def is_on_side_stream(tensor: torch.Tensor) -> bool:
+    """Whether work on this tensor's device now goes to another stream than the default."""
+    device = tensor.device
+    return tensor.is_cuda and torch.cuda.current_stream(device) != torch.cuda.default_stream(device)
+
+
 def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]
 
@@ -69,8 +76,25 @@ def outside_capture() -> Iterator[None]:
     mode, stream = ctypes.c_int(_RELAXED), torch.cuda.default_stream()
     driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
     try:
-        with torch.cuda.stream(stream):
+        with _on_wait("default"), torch.cuda.stream(stream):
             yield
-        stream.synchronize()
+            stream.synchronize()
     finally:
         driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+
+
+def waiting_raises() -> AbstractContextManager[None]:
+    """A wait that reached the driver would spoil the capture, whose error would then hide ours."""
+    return _on_wait("error") if torch.cuda.is_initialized() else nullcontext()  # type: ignore[no-untyped-call]
+
+
+@contextmanager
+def _on_wait(reaction: str) -> Iterator[None]:
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode")
+        torch.cuda.set_sync_debug_mode(reaction)
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)

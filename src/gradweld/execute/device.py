@@ -33,6 +33,9 @@ class DeviceExecutor(Executor):
         if self._is_unread:
             self.buffers.host[self.program.outputs.everything.range] = self._download.wait()
             self._is_unread = False
+            # Several programs of one step may span a parameter, of which only one updates it.
+            old, new, table = self._counters
+            np.copyto(new, table, where=new == old)
             super()._finish()
         return super().outcome()
 

@@ -101,6 +101,7 @@ class Executor:
         old, new = (
             host[slot.range].reshape(counters.shape) for slot in (inputs.counters, outputs.counters)
         )
+        self._counters = old, new, counters
         # Each is (target, source).
         loads = [
             (buffers.pointers[: len(params)], table.gradients.pointers[own]),

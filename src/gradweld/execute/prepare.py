@@ -25,10 +25,11 @@ Exports = dict[tuple[int, int], dict[str, torch.Tensor]]
 
 def step(table: ParamTable, variant: Variant, first: int | None, count: int) -> Executor:
     """For `count` parameters from number `first` on, or for all. The table's cache keeps it."""
-    params, traced = table.params[first or 0 : (first or 0) + count], table.traces.of(variant)
+    params = table.params[first or 0 : (first or 0) + count]
+    traced = table.traces.of(variant, guards_each=first is not None and count > 1)
     with collector.paused():
         made = executor(table, params, program(table, params, traced, table.settings.backend))
-    table.cache.executors[variant, first] = made
+    table.cache.executors[variant, first, count] = made
     return made
 
 

@@ -57,17 +57,22 @@ def around_backward(loss: torch.Tensor, begin: Callable[[], Callable[[bool], Non
     """
 
     def hook(_: torch.Tensor) -> None:
-        end, queue = begin(), torch.autograd.Variable._execution_engine.queue_callback
-
-        def finish() -> None:
-            on_failure.detach()
-            end(False)
-
-        # Autograd drops the callbacks of a failed pass without a call.
-        on_failure = weakref.finalize(finish, end, True)
-        # Queued twice, so that it follows the callbacks in which DDP and FSDP2 finish `.grad`.
-        queue(lambda: queue(finish))
+        after_backward(begin())
 
     hook.__torch_unserializable__ = True  # type: ignore[attr-defined]
     if loss.requires_grad:
         loss.register_hook(hook)  # type: ignore[no-untyped-call]
+
+
+def after_backward(end: Callable[[bool], None]) -> None:
+    """From inside a backward pass: calls `end` when it is over, with whether it has failed."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+
+    def finish() -> None:
+        on_failure.detach()
+        end(False)
+
+    # Autograd drops the callbacks of a failed pass without a call.
+    on_failure = weakref.finalize(finish, end, True)
+    # Queued twice, so that it follows the callbacks in which DDP and FSDP2 finish `.grad`.
+    queue(lambda: queue(finish))

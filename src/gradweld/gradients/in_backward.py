@@ -8,14 +8,17 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from gradweld.errors import NonFiniteError, RecipeError
+from gradweld.execute import cuda
 from gradweld.execute.executor import Executor
 from gradweld.gradients import others
 from gradweld.gradients.borrowed import Borrowed
+from gradweld.gradients.buckets import buckets
+from gradweld.gradients.hooks import after_backward
 from gradweld.ir import node as ir
 from gradweld.outcome import Pending
 from gradweld.params.table import ParamTable
@@ -62,6 +65,8 @@ class PartialStep:
     written: set[int] = field(default_factory=set)
     # Those whose gradient the guard threw away.
     dropped: set[int] = field(default_factory=set)
+    # The buckets that have been opened. Each runs once, so a latecomer is updated alone.
+    buckets: set[range] = field(default_factory=set)
 
     @property
     def done(self) -> set[int]:
@@ -71,6 +76,14 @@ class PartialStep:
         are then due with the others.
         """
         return self.written or self.dropped
+
+
+class _Waiting(NamedTuple):
+    """The gradients of one bucket that have arrived. They stay in `.grad` until it runs."""
+
+    step: PartialStep
+    bucket: range
+    numbers: set[int]
 
 
 class Hooks:
@@ -89,8 +102,9 @@ class Hooks:
         self._run: Any = weakref.WeakMethod(run)
         self._handles: dict[torch.Tensor, Any] = {}
         self._is_paused = False
+        self._waiting: _Waiting | None = None
         # Autograd has a thread for each device.
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         weakref.finalize(self, _remove, self._handles)
 
     def attach(self) -> None:
@@ -137,13 +151,44 @@ class Hooks:
 
     def update(self, number: int) -> None:
         with self._lock:
-            step = self.partial or self._first_gradient()
+            waiting = self._waiting
+            step = waiting.step if waiting else self.partial or self._first_gradient()
             param = self._table.params[number]
-            if number in step.written or number in step.dropped:
+            is_waiting = waiting is not None and number in waiting.numbers
+            if is_waiting or number in step.written or number in step.dropped:
                 raise RecipeError(f"{param.name} got a second gradient. {_SECOND_PASS}")
-            if (gradient := param.tensor.grad) is not None:
-                conclude = partial(self._conclude, step)
-                self._run()(step.variant, [gradient], step.scale, conclude, first=number)
+            if param.tensor.grad is None:
+                return
+            cache = self._table.cache
+            cache.buckets = cache.buckets or buckets(self._table)
+            bucket = cache.buckets[number]
+            is_open = waiting is not None and waiting.bucket == bucket
+            is_late = bucket in step.buckets and not is_open
+            # Only on one stream are a bucket's gradients sure to be ready when it runs.
+            if len(bucket) == 1 or is_late or cuda.is_on_side_stream(param.tensor):
+                self._update(_Waiting(step, range(number, number + 1), {number}))
+                return
+            if waiting is None or not is_open:
+                self._flush(waiting, failed=False)
+                waiting = self._waiting = _Waiting(step, bucket, set())
+                step.buckets.add(bucket)
+                after_backward(partial(self._flush, waiting))
+            waiting.numbers.add(number)
+            if len(waiting.numbers) == len(bucket):
+                self._flush(waiting, failed=False)
+
+    def _flush(self, waiting: _Waiting | None, failed: bool) -> None:
+        with self._lock:
+            if waiting is not None and waiting is self._waiting:
+                self._waiting = None
+                if not failed:
+                    self._update(waiting)
+
+    def _update(self, waiting: _Waiting) -> None:
+        step, bucket, numbers = waiting
+        gradients = [self._table.tensors[n].grad if n in numbers else None for n in bucket]
+        conclude = partial(self._conclude, step, numbers)
+        self._run()(step.variant, gradients, step.scale, conclude, first=bucket.start)
 
     def _first_gradient(self) -> PartialStep:
         step = PartialStep(*self._begin()())
@@ -151,22 +196,23 @@ class Hooks:
             others.borrow_in_backward(self._borrowed, step.scale)
         return step
 
-    def _conclude(self, step: PartialStep, call: Pending) -> None:
+    def _conclude(self, step: PartialStep, numbers: set[int], call: Pending) -> None:
         (executor,), settings = call.executors, self._table.settings
-        (param,) = executor.params
+        # A bucket of several parameters is always asynchronous.
         finite = (
             executor.asynchronous or not settings.guarded or math.isfinite(executor.outcome()[0])
         )
         if not finite and settings.nonfinite == "raise":
             raise NonFiniteError(
-                f"the gradient of {param.name} is not finite. It is unchanged, but "
+                f"the gradient of {executor.params[0].name} is not finite. It is unchanged, but "
                 f"{len(step.written)} parameters were already updated in this backward pass"
             )
         step.executors.append(executor)
-        (step.written if finite else step.dropped).add(param.number)
+        (step.written if finite else step.dropped).update(numbers)
         # Only now, so that an error before the first write leaves no window to close.
         self.partial = step
-        param.tensor.grad = None
+        for number in numbers:
+            self._table.tensors[number].grad = None
 
 
 _SECOND_PASS = (

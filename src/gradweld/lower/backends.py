@@ -15,9 +15,13 @@ BACKENDS = ("auto", "llvm", "triton", "torch")
 _DEFAULTS = {"cpu": "llvm", "cuda": "triton"}
 
 
+def wanted_on(wanted: str, device: torch.device) -> str | None:
+    return _DEFAULTS.get(device.type) if wanted == "auto" else wanted
+
+
 def choose(wanted: str, device: torch.device, name: str) -> tuple[str, str | None]:
     """The back end for the parameter `name` on this device, and why it is not a compiled one."""
-    backend = _DEFAULTS.get(device.type) if wanted == "auto" else wanted
+    backend = wanted_on(wanted, device)
     if backend is None:
         return "torch", f"it is on {device}, so it runs in torch"
     problem = _problem(backend, device.type)

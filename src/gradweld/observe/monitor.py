@@ -91,10 +91,12 @@ class Monitor:
         figures = np.full((len(COLUMNS), len(params)), np.nan)
         for executor in executors:
             for (_, column), values in executor.reports.items():
-                # These describe the write, so there are none without one.
-                if executor.outcome()[-1] or column not in ("weight_norm", "update_ratio"):
-                    first = executor.params[0].number
-                    figures[COLUMNS.index(column), first : first + len(values)] = values
+                first, known = executor.params[0].number, ~np.isnan(values)
+                if column in ("weight_norm", "update_ratio"):
+                    # These describe the write, so there are none without one.
+                    known &= np.isfinite(executor.squares) & bool(executor.outcome()[-1])
+                own = figures[COLUMNS.index(column), first : first + len(values)]
+                np.copyto(own, values, where=known)
         with np.errstate(all="ignore"):
             table = figures[:, self._numbers].astype(np.float32)
         step = report.updates + report.skips

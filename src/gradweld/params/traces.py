@@ -37,7 +37,7 @@ class Traces:
         self._alone = alone
         self._settings = settings
         self._signatures = signatures
-        self._variants: dict[Variant, Traced] = {}
+        self._variants: dict[tuple[Variant, bool], Traced] = {}
         self.links = functools.cache(functools.partial(chain.links_of, recipe))
         # Tracing every kind of call now finds a recipe's mistakes now, and all of its state.
         variants = [Variant(), Variant(due=frozenset(recipe.periodic))]
@@ -53,10 +53,11 @@ class Traces:
             if (special := [state for state in states if state.start or state.shared])
         }
 
-    def of(self, variant: Variant) -> Traced:
-        if variant not in self._variants:
-            self._variants[variant] = self._trace(variant)
-        return self._variants[variant]
+    def of(self, variant: Variant, guards_each: bool = False) -> Traced:
+        """With `guards_each`, a gradient that is not finite stops only its own parameter."""
+        if (variant, guards_each) not in self._variants:
+            self._variants[variant, guards_each] = self._trace(variant, guards_each)
+        return self._variants[variant, guards_each]
 
     def check_complex(self, signature: Signature, name: str) -> None:
         """Refuses what would take the pairs of a complex tensor for one more dimension."""
@@ -91,7 +92,7 @@ class Traces:
                     "for some parameters than for others. Make the same ones for all"
                 )
 
-    def _trace(self, variant: Variant) -> Traced:
+    def _trace(self, variant: Variant, guards_each: bool) -> Traced:
         traced: dict[tuple[Signature, bool, int], Program] = {}
         for signature, name in self._signatures.items():
             accumulates = any(position == self._recipe.holder for position, _ in signature.links)
@@ -104,7 +105,7 @@ class Traces:
         if variant.fresh and (
             guarded or all(guard.is_free(p) for (_, fresh, _), p in traced.items() if fresh)
         ):
-            traced = {key: guard.measured(p, key[1], guarded) for key, p in traced.items()}
+            traced = {k: guard.measured(p, k[1], guarded, guards_each) for k, p in traced.items()}
         programs: dict[Signature, list[Program]] = {signature: [] for signature in self._signatures}
         for (signature, _, _), program in traced.items():
             programs[signature].append(program)

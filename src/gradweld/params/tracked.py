@@ -90,3 +90,5 @@ class Cache:
         self.fitting_specs: list[Any] = []
         # Which parameters had a gradient in the last step, if not all of them had.
         self.had_gradient = b""
+        # With `update_in_backward`, each parameter's bucket.
+        self.buckets: list[range] = []

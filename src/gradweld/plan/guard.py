@@ -16,11 +16,14 @@ def is_free(program: Program) -> bool:
     return SQUARES in ir.walk(replace(program, outputs=()).roots)
 
 
-def measured(program: Program, fresh: bool, guarded: bool) -> Program:
-    """Adds the output "squares" and, if `guarded`, stops all work on a non-finite norm."""
+def measured(program: Program, fresh: bool, guarded: bool, own_norm: bool) -> Program:
+    """Adds the output "squares" and, if `guarded`, stops all work on a non-finite norm.
+
+    That is the norm over all parameters, or with `own_norm` that of this one.
+    """
     term = SQUARES if fresh else ir.const(0.0)
     norm = ir.make("total", (term,), NORM, "real", SCALAR)
-    finite = ir.apply("lt", norm, ir.const(float("inf")))
+    finite = ir.apply("lt", term if own_norm else norm, ir.const(float("inf")))
     return replace(
         program,
         outputs=(*program.outputs, ("squares", term), ("norm", norm)),

@@ -76,6 +76,7 @@ def test_clip_adamw_and_ema_are_four_launches_and_one_copy_each_way(device, coun
     assert (len(launches), ops.names) == (4, ["copy_", "copy_"])
 
 
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 @pytest.mark.parametrize("set_to_none", [True, False])
 @pytest.mark.parametrize("recipe", [None, [gw.muon(on=gw.matrices), gw.adafactor()]])
 def test_cuda_sees_no_wait_in_a_weighted_loop(device, set_to_none, recipe):
