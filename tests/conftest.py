@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import zlib
 
 import pytest
@@ -37,8 +38,17 @@ def pytest_generate_tests(metafunc):
             )
 
 
+def pytest_ignore_collect(collection_path, config):
+    """On a GPU, files without a test for it are not imported, so their packages are not needed."""
+    if config.getoption("--device") != "cpu" and collection_path.name.startswith("test_"):
+        return not re.search(r"[( ]device[,)]", collection_path.read_text()) or None
+    return None
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    if config.getoption("--device") != "cpu":
+        items[:] = [item for item in items if "device" in item.fixturenames]
     for item in items:
         if item.get_closest_marker("slow_in_torch") and item.callspec.params["backend"] == "torch":
             item.add_marker("slow")

@@ -8,7 +8,6 @@ import tomllib
 
 import pytest
 import yaml
-from omegaconf import OmegaConf
 from torch import nn
 
 import gradweld as gw
@@ -65,7 +64,8 @@ def by_hand():
 def interpolated():
     recipe = YAML.replace("3e-2", '"${base.lr}"').replace("conv.bias", "${base.layer}.bias")
     base = {"lr": 3e-2, "layer": "conv"}
-    return OmegaConf.create({"base": base, "recipe": OmegaConf.create(recipe)}).recipe
+    create = pytest.importorskip("omegaconf").OmegaConf.create
+    return create({"base": base, "recipe": create(recipe)}).recipe
 
 
 LOADERS = {

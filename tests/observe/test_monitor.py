@@ -7,8 +7,6 @@ import re
 import numpy as np
 import pytest
 import torch
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from torch.utils.tensorboard import SummaryWriter
 
 import gradweld as gw
 from gradweld.observe import monitor
@@ -202,6 +200,10 @@ def test_histograms_are_of_the_unscaled_gradient_and_the_weight(backend, device)
 
 
 def test_tensorboard_reads_back_what_an_optimizer_and_its_copy_wrote(tmp_path):
+    # Imported here, so that this file's GPU tests run without TensorBoard.
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+    from torch.utils.tensorboard import SummaryWriter
+
     model = make_net()
     with SummaryWriter(tmp_path) as writer:
         opt = gw.Optimizer(model, [gw.monitor(writer, histograms=2), gw.sgd(0.1)])
