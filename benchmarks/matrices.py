@@ -12,6 +12,7 @@ import torch
 import gradweld as gw
 from benchmarks import workloads
 from benchmarks.harness import Step, race, report_speedup
+from gradweld.transforms.matrix.products import has_native_bf16
 
 WIDTH = 384
 # Q, K, V and the output, and the two of the MLP.
@@ -22,9 +23,7 @@ PERIOD = 10
 
 
 def run(device: str) -> None:
-    features = torch.cpu.get_capabilities()
-    native = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-    target = (1.2 if native else 4) if device == "cpu" else None
+    target = (1.2 if has_native_bf16() else 4) if device == "cpu" else None
     contenders = {"gradweld": _ours(gw.muon(), device), "torch": _theirs(torch.optim.Muon, device)}
     report_speedup("muon", race(contenders, 40, device), "torch", target)
 

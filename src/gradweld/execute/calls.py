@@ -10,18 +10,18 @@ from typing import Any, NamedTuple
 import torch
 
 from gradweld.errors import RecipeError
-from gradweld.execute import eager, stacked
+from gradweld.execute import stacked
+from gradweld.execute.arguments import Arguments
 from gradweld.execute.buffers import Buffers
 from gradweld.ir.call import Task
-from gradweld.lower import reference
-from gradweld.params.param import TrainedParam
+from gradweld.params.param import ParamFormat, TrainedParam
 from gradweld.plan.passes import real_type
 from gradweld.program.commands import Call, CallMember, Store
 from gradweld.tensors import dtensor, layout, views
 
 # The most elements in one argument of a batch, unless a single matrix has more. This bounds a
 # call's scratch memory. A CPU is faster with a batch that stays in its cache.
-_ON_CPU, _ON_DEVICE = 2**19, 2**26
+_ON_CPU, _ON_DEVICE = 2**18, 2**26
 
 
 class _Job(NamedTuple):
@@ -30,6 +30,8 @@ class _Job(NamedTuple):
     name: str
     piece: views.Piece
     arguments: list[Any]
+    # For each argument, whether nothing else holds it, so that the function may change it.
+    owned: list[bool]
 
 
 class Calls:
@@ -37,6 +39,7 @@ class Calls:
         self._call, self._members = command
         self._buffers = buffers
         self._params = params
+        self._arguments = Arguments(buffers)
         self._function = stacked.StackedFunction(self._call)
 
     def __call__(self) -> None:
@@ -92,13 +95,13 @@ class Calls:
             else:
                 columns.append([results[detail] for results in buffers.tensors[at]])
         name = self._params[member.operands.number].name
-        return [_Job(name, piece, [c[i] for c in columns]) for i, piece in enumerate(pieces)]
+        owned = [s.kind == "tensor" and bool(member.kernel.stores) for s in member.sources]
+        return [_Job(name, p, [c[i] for c in columns], owned) for i, p in enumerate(pieces)]
 
     def _tensors(self, member: CallMember) -> list[torch.Tensor]:
         """The arguments that a kernel computes, each gathered from all ranks."""
         buffers, weight = self._buffers, self._params[member.operands.number].tensor
-        operands = eager.operands(member.kernel, member.operands, buffers)
-        parts = reference.run(member.kernel, operands)[1]
+        parts = self._arguments(member)
         if not buffers.on_host[member.gate]:
             # The device may be skipping this step, and a decomposition must not see its NaN.
             closed = buffers.values[member.gate] == 0
@@ -117,7 +120,10 @@ class Calls:
         for start in range(0, total, size):
             own = slice(start, start + size) if total > size else slice(None)
             given = [stacked.rows(job.arguments, own) for job in jobs]
-            parts.append(self._function(partial(stacked.joined, given), names[own]))
+            arguments = partial(stacked.joined, given)
+            if len(jobs) == 1 and self._function.runs_once:
+                arguments = partial(stacked.copied, given[0], jobs[0].owned)
+            parts.append(self._function(arguments, names[own]))
         results = parts[0] if len(parts) == 1 else stacked.joined(parts)
         return [stacked.rows(results, slice(i, i + count)) for i in range(0, total, count)]
 
@@ -144,7 +150,11 @@ class Calls:
                         f"{owner}, whose matrices are {piece.shape}. Do that inside a call"
                     )
             dtype = dtype or real_type(format.dtype)
-            whole = views.join(view, stacks, torch.empty(shape, dtype=dtype, device=format.device))
+            if not (view.cuts or self._call.joint) and _is_ready(stacks[0], format, dtype):
+                whole = stacks[0].view(shape)
+            else:
+                whole = torch.empty(shape, dtype=dtype, device=format.device)
+                views.join(view, stacks, whole)
             if format.placement.parts > 1 or not layout.lies_as(whole, format.strides):
                 whole = layout.copy_as(whole[format.placement.region], format.strides)
             buffers.put(place, whole)
@@ -191,6 +201,17 @@ def store(command: Store, buffers: Buffers) -> None:
                 if not buffers.on_host[gate]:
                     value = torch.where(buffers.values[gate] != 0, value, target)
                 target.copy_(value)
+
+
+def _is_ready(result: torch.Tensor, format: ParamFormat, dtype: torch.dtype) -> bool:
+    """Whether a kernel can read a result's own memory as the whole tensor."""
+    return (
+        type(result) is torch.Tensor
+        and (result.dtype, result.device, result.layout) == (dtype, format.device, torch.strided)
+        and result.numel() == math.prod(format.placement.shape)
+        and result.is_contiguous()
+        and not layout.outruns_storage(result)
+    )
 
 
 def _limit(device: torch.device) -> int:

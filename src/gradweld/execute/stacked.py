@@ -26,6 +26,11 @@ class StackedFunction:
         # False once the function has turned out not to work under `torch.vmap`.
         self._can_map = True
 
+    @property
+    def runs_once(self) -> bool:
+        """Whether it never asks for its arguments a second time."""
+        return self._call.batched and not self._call.otherwise
+
     def __call__(self, arguments: Arguments, names: Sequence[str]) -> list[Any]:
         """`names` has the name of each matrix's parameter."""
         if not self._call.otherwise:
@@ -128,6 +133,12 @@ def joined(parts: Sequence[list[Any]]) -> list[Any]:
         return torch.cat(list(column)) if isinstance(column[0], torch.Tensor) else column[0]
 
     return list(map(join, zip(*parts, strict=True)))
+
+
+def copied(values: list[Any], owned: Sequence[bool]) -> list[Any]:
+    """As `joined` of these values alone, but with no copy of those that the caller gives away."""
+    pairs = zip(values, owned, strict=True)
+    return [value.contiguous() if is_own else joined([[value]])[0] for value, is_own in pairs]
 
 
 def tensors_in(values: Any) -> Iterator[torch.Tensor]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from gradweld.ir import node as ir
@@ -54,7 +55,7 @@ def _members(batch: Batch, node: Node, r: int, values: Values, places: Places) -
     kept = frozenset(n.attr.number for n in results if n in plan.passed_on)
     stored = [(state, n) for state, n in plan.program.shaped_stores if n.args[0] is node]
     sources = [_sources(batch, arg, node, places) for arg in node.args]
-    return [
+    members = [
         CallMember(
             operands,
             sweep.kernel,
@@ -68,6 +69,23 @@ def _members(batch: Batch, node: Node, r: int, values: Values, places: Places) -
         )
         for row, operands in enumerate(BoundPass(batch, sweep, values, places).members())
     ]
+    kernel = sweep.kernel
+    if not kernel.results or any(kernel.code[i].kind != "real" for i in kernel.results):
+        return members
+    # A compiled kernel has no results. It stores them to further streams, which are temporaries.
+    storing = replace(
+        kernel,
+        streams=kernel.streams + (kernel.real,) * len(kernel.results),
+        stores=tuple(enumerate(kernel.results, len(kernel.streams))),
+        results=(),
+    )
+    targets = [places.of(batch, arg).tolist() for arg in node.args if in_kernel(arg)]
+    for row, (member, route) in enumerate(zip(members, batch.routes, strict=True)):
+        if route.backend == "llvm" and not route.shaped and route.format.numel:
+            own = [*member.operands.places, *(each[row] for each in targets)]
+            operands = member.operands._replace(places=own)
+            members[row] = member._replace(kernel=storing, operands=operands)
+    return members
 
 
 def _sources(batch: Batch, arg: Node, call: Node, places: Places) -> list[Source]:

@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 import gradweld as gw
+from gradweld.transforms.matrix import products
+from gradweld.transforms.matrix.polar import TABLES
 from tests.models import (
     assert_same_change,
     flat,
@@ -230,7 +232,73 @@ def test_the_gram_form_is_the_default_where_it_is_faster_and_stable(precision, s
     assert found.equal(direction(gradient, precision=precision, gram=False)) is not gram
 
 
-def test_the_gram_form_never_runs_in_bf16():
+def error(found, expected):
+    return (found - expected).norm() / expected.norm()
+
+
+@pytest.mark.parametrize("gram", [False, True])
+@pytest.mark.parametrize("shape", [(300, 310), (420, 270), (2, 260, 256)], ids=str)
+def test_products_in_panels_give_the_same(shape, gram):
+    gradient = randn(shape, 0)
+    expected = [polar(x, TABLES["jordan"].steps) for x in gradient.view(-1, *shape[-2:])]
+
+    found = direction(gradient, safety=1.0, gram=gram)
+
+    assert error(found, torch.stack(expected).view(shape)) < 1e-11
+
+
+@pytest.fixture(params=[True, False], ids=["native bf16", "no bf16"])
+def any_cpu(request, monkeypatch):
+    monkeypatch.setattr(products, "has_native_bf16", lambda: request.param)
+
+
+def test_on_a_real_gradient_the_default_is_as_accurate_as_torchs(any_cpu):
+    model = nn.Sequential(nn.Embedding(128, 128), nn.Linear(128, 320), nn.GELU())
+    model.append(nn.Linear(320, 128))
+    text = torch.tensor(list((gw.muon.__doc__ + gw.soap.__doc__).encode())) % 128
+    nn.functional.cross_entropy(model(text[:-1]), text[1:]).backward()
+
+    for gradient in model[1].weight.grad, model[3].weight.grad:
+        expected = polar(gradient.double(), TABLES["jordan"].steps)
+        theirs = nn.Parameter(torch.zeros_like(gradient))
+        theirs.grad = gradient.clone()
+        torch.optim.Muon([theirs], lr=1.0, momentum=0).step()
+        theirs = -theirs.detach() / max(1, len(gradient) / gradient.shape[1]) ** 0.5
+
+        assert error(direction(gradient), expected) <= error(theirs, expected)
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_no_spectrum_makes_the_default_overshoot(name, any_cpu):
+    """Rounding does not average out where few rows mix. Pairing early steps gave 3.7 here."""
+    table, right = TABLES[name], torch.linalg.qr(randn((256, 128), 0)).Q.T
+    gradients = [torch.ones(128, 256, dtype=torch.float64)]
+    for seed in range(40):
+        left = torch.block_diag(*torch.linalg.qr(randn((32, 4, 4), seed)).Q)
+        gradients.append(left * (randn((128,), seed) * seed / 10).exp() @ right)
+    stack = torch.stack(gradients)
+    exact = torch.stack([polar(x, table.steps, table.safety) for x in stack])
+
+    found = direction(stack.float(), coefficients=name)
+
+    assert torch.linalg.svdvals(found).max() < 1.06 * torch.linalg.svdvals(exact).max()
+
+
+@pytest.mark.parametrize("variable", ["ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", None])
+def test_where_bf16_would_be_emulated_the_products_are_in_fp32(variable, monkeypatch):
+    gradient = randn((12, 30), 0, torch.float32)
+    expected = direction(gradient, precision="float32").bfloat16().float()
+    # oneDNN reads the variable once, and must not keep this value for later tests.
+    direction(randn((64, 64), 0, torch.float32), precision="bfloat16")
+    if variable is None:
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    else:
+        monkeypatch.setenv(variable, "avx2")
+
+    assert direction(gradient).equal(expected)
+
+
+def test_the_gram_form_is_not_forced_into_bf16():
     gradient = randn((12, 30), 0, torch.float32)
     with pytest.raises(gw.RecipeError, match="diverges in bf16"):
         direction(gradient, precision="bfloat16", gram=True)

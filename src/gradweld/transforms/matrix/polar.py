@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+
+from gradweld.transforms.matrix import products
 
 Step = tuple[float, float, float]
 
@@ -20,6 +23,8 @@ class Table(NamedTuple):
 
 # Below this the Gram form saves no time, and its rounding errors are larger.
 _SMALLEST_GRAM = 128
+# How far a pair of steps in bf16 may overshoot.
+_OVERSHOOT = 1.04
 _JORDAN = 3.4445, -4.7750, 2.0315
 
 TABLES = {
@@ -56,8 +61,8 @@ def polar(
     gram: bool | None,
     precision: str,
 ) -> torch.Tensor:
-    """With a `safety` of None, x is normalised as torch does it."""
-    # A product of stacks may round otherwise than one of matrices, which is what torch takes.
+    """With a `safety` of None, x is normalised as torch does it. It may be changed in place."""
+    # A product of stacks or of panels may round otherwise than the one that torch takes.
     as_torch = (safety, gram, precision) == (None, False, "bfloat16")
     if x.ndim > 2 and (as_torch or len(x) == 1):
         each = [polar(matrix, steps, safety, eps, gram, precision) for matrix in x]
@@ -65,62 +70,104 @@ def polar(
     # G is then the smaller of the two Gram matrices.
     tall = x.shape[-2] > x.shape[-1]
     x = x.mT if tall else x
-    is_long = x.shape[-1] > 1.5 * x.shape[-2] and x.shape[-2] >= _SMALLEST_GRAM
-    dtype = _fastest(x.dtype, x.device) if precision == "auto" else getattr(torch, precision)
-    wants_gram = is_long if gram is None else gram
-    if wants_gram and precision == "auto" and dtype is torch.bfloat16 and (gram or not x.is_cpu):
-        dtype = torch.float32 if x.is_cpu else torch.float16
-    # In bf16 the Gram form diverges on real gradients, which have many tiny singular values.
-    gram = wants_gram and dtype is not torch.bfloat16
-    if safety is None:
-        # The range of fp16 cannot hold a gradient before it is normalised.
-        x = x if dtype is torch.float16 else x.to(dtype)
-        x = x / _norm(x).clamp(min=eps)
+    dtype, runs = _plan(x, steps, gram, precision)
+    if safety is not None:
+        x = x.div_((safety * _norm(x) + eps).clamp(min=torch.finfo(x.dtype).tiny))
     else:
-        x = x / (safety * _norm(x) + eps).clamp(min=torch.finfo(x.dtype).tiny)
+        # The range of fp16 cannot hold a gradient before it is normalised. And to round once, and
+        # not twice as torch does, gains more on real gradients than the Gram form loses in bf16.
+        later = dtype is torch.float16 or (dtype is torch.bfloat16 and len(runs) < len(steps))
+        x = x if later else x.to(dtype)
+        x = x.div_(_norm(x).clamp(min=eps))
     x = x.to(dtype)
-    # Rounding makes the Gram matrix drift from XX', so it is formed anew after a few steps.
-    starts = [0, *range(2, len(steps), 3)] if gram else range(len(steps))
-    for start, stop in zip(starts, [*starts[1:], len(steps)], strict=False):
-        x = _iterated(x, steps[start:stop])
+    for run in runs:
+        x = _as_torch(x, *run) if as_torch else _iterated(x, run)
     return x.mT if tall else x
 
 
+def _plan(
+    x: torch.Tensor, steps: Sequence[Step], gram: bool | None, precision: str
+) -> tuple[torch.dtype, list[Sequence[Step]]]:
+    """The type of the products, and the steps in runs that each start from a new G = XX'."""
+    auto, count = precision == "auto", len(steps)
+    dtype = products.fastest_type(x.dtype, x.device) if auto else getattr(torch, precision)
+    is_long = x.shape[-1] > 1.5 * x.shape[-2] and x.shape[-2] >= _SMALLEST_GRAM
+    wants_gram = is_long if gram is None else gram
+    if wants_gram and auto and dtype is torch.bfloat16 and (gram or not x.is_cpu):
+        dtype = torch.float32 if x.is_cpu else torch.float16
+    starts: Sequence[int]
+    if not wants_gram or (dtype is torch.bfloat16 and not auto):
+        starts = range(count)
+    elif dtype is torch.bfloat16:
+        starts = _in_pairs(tuple(steps))
+    else:
+        # Rounding makes G drift from XX', and most of all in the first steps.
+        starts = [0, *range(2, count, 3)][:count]
+    return dtype, [steps[start:stop] for start, stop in itertools.pairwise([*starts, count])]
+
+
+@functools.lru_cache(maxsize=64)
+def _in_pairs(steps: tuple[Step, ...]) -> list[int]:
+    """Where runs start in bf16, which diverges on real gradients in a run of more than two steps.
+
+    Even a pair may leave a singular value a few percent too large. So two steps form one only if
+    the later steps do not magnify that, as those of a tightly fitted table do.
+    """
+    values = [torch.linspace(0, 1, 4096, dtype=torch.float64, device="cpu")]
+    for step in steps:
+        values.append(_mapped(values[-1], [step]))
+    starts, stop = [], len(steps)
+    while stop:
+        worst = _mapped(_OVERSHOOT * values[stop], steps[stop:]).abs().max()
+        forgiven = worst <= 1.01 * _OVERSHOOT * values[-1].abs().max()
+        stop -= 2 if stop > 2 and forgiven else 1
+        starts.append(stop)
+    return starts[::-1]
+
+
+def _mapped(values: torch.Tensor, steps: Sequence[Step]) -> torch.Tensor:
+    """What these steps make of singular values."""
+    for a, b, c in steps:
+        values = a * values + b * values**3 + c * values**5
+    return values
+
+
 def _iterated(x: torch.Tensor, steps: Sequence[Step]) -> torch.Tensor:
-    """Several steps as one product QX. Only the small matrices G and Q change in between."""
-    if not steps:
-        return x
-    add_product = torch.baddbmm if x.ndim > 2 else torch.addmm
-    gram, product = x @ x.mT, None
+    """Several steps as one product QX. Only the small matrices G and Q change in between.
+
+    These are all polynomials in XX', so each of their products is symmetric.
+    """
+    gram, q = products.symmetric(x, x.mT), None
     for number, (a, b, c) in enumerate(steps, 1):
         # The term aI is kept out of z, since it would round away the rest of the diagonal.
-        z = add_product(gram, gram, gram, beta=b, alpha=c)
+        z = products.symmetric(gram, gram, gram, b, c)
         if len(steps) == 1:
-            return add_product(x, z, x, beta=a)
-        if number < len(steps):
-            half = add_product(gram, gram, z, beta=a)
-            gram = add_product(half, z, half, beta=a)
-        if product is None:
+            return _times(z, x, a)
+        if q is None:
+            # Here Q needs it, and G must follow the very Q that is applied.
             z.diagonal(dim1=-2, dim2=-1).add_(a)
-        product = z if product is None else add_product(product, product, z, beta=a)
-    assert product is not None
-    return product @ x
+            q, gram = z, products.symmetric(z, products.symmetric(gram, z))
+            continue
+        if number < len(steps):
+            half = products.symmetric(gram, z, gram, a)
+            gram = products.symmetric(z, half, half, a)
+        q = products.symmetric(z, q, q, a)
+    assert q is not None
+    return _times(q, x)
+
+
+def _times(q: torch.Tensor, x: torch.Tensor, a: float = 0) -> torch.Tensor:
+    """(Q + aI)X, laid out as X is, since a copy that transposes is slow."""
+    if x.mT.is_contiguous():
+        return (products.added(x.mT, x.mT, q.mT, a) if a else x.mT @ q.mT).mT
+    return products.added(x, q, x, a) if a else q @ x
+
+
+def _as_torch(x: torch.Tensor, step: Step) -> torch.Tensor:
+    gram, (a, b, c) = x @ x.T, step
+    return products.added(x, products.added(gram, gram, gram, b, c), x, a)
 
 
 def _norm(x: torch.Tensor) -> torch.Tensor:
     norm: torch.Tensor = torch.linalg.vector_norm(x, dim=(-2, -1), keepdim=True)
     return norm
-
-
-@functools.cache
-def _fastest(dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    """The device's fastest type with at least the precision of bf16. fp64 stays as it is."""
-    if dtype is torch.float64:
-        return dtype
-    if device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8,) else torch.float16
-    if device.type == "cpu":
-        features = torch.cpu.get_capabilities()
-        native = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-        return torch.bfloat16 if native else torch.float32
-    return torch.bfloat16
