@@ -4,12 +4,13 @@ OLDEST ?= .venv-oldest
 OLDEST_TESTS ?= $(addprefix tests/,checkpoint execute gradients ir lower optim params plan program \
 	tensors trace transforms test_optimizer.py test_outcome.py test_scaling.py test_averaging.py \
 	released/test_checkpoints.py distributed/test_layouts.py)
+PTX_TESTS ?= $(addprefix tests/lower/triton/test_,simulator.py scalars.py results.py)
 
 # Compiling every installed file takes longer than installing it, so leave that to the first import.
 INSTALL := -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-ranks test-gpu test-slow test-oldest lint bench clean
+.PHONY: demo test test-quick test-ranks test-ptx test-gpu test-slow test-oldest lint bench clean
 
 demo: .venv/has-demo
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -23,6 +24,10 @@ test-quick: .venv/has-test
 # The slow tests that run on several processes.
 test-ranks: .venv/has-test
 	$(BIN)/python -m pytest -q -m slow tests/distributed tests/integrations tests/verification $(ARGS)
+
+# The GPU kernels as Triton compiles them, on a simulator. It needs a C compiler.
+test-ptx: .venv/has-test
+	$(BIN)/python -m pytest -q -n 2 --ptx $(PTX_TESTS) $(ARGS)
 
 test-gpu: .venv/has-test
 	$(BIN)/python -m pytest -q --device cuda $(ARGS)

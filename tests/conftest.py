@@ -13,12 +13,17 @@ COMPILED = {"cpu": "llvm", "cuda": "triton"}
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where tests with a `device` put the model")
     parser.addoption("--quick", action="store_true", help="one case of each short test")
+    parser.addoption("--ptx", action="store_true", help="simulate Triton's compiled kernels")
     parser.addoption("--cpu", help="compile llvm kernels for this CPU, such as x86-64")
 
 
 def pytest_configure(config):
-    # Triton reads this when it is first imported.
-    if torch.device(config.getoption("--device")).type == "cpu":
+    if config.getoption("--ptx"):
+        from tests.lower.triton.ptx import driver
+
+        driver.install()
+    elif torch.device(config.getoption("--device")).type == "cpu":
+        # Triton reads this when it is first imported.
         os.environ["TRITON_INTERPRET"] = "1"
     if cpu := config.getoption("--cpu"):
         from gradweld.lower.llvm import jit
