@@ -8,7 +8,17 @@ from pathlib import Path
 
 import torch
 
-SUITES = ("core", "overhead", "footprint", "rules", "matrices", "precision", "sharded", "scale")
+SUITES = (
+    "core",
+    "overhead",
+    "footprint",
+    "rules",
+    "matrices",
+    "precision",
+    "sharded",
+    "scale",
+    "race",
+)
 
 
 def hardware(device: str) -> str:

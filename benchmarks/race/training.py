@@ -1,0 +1,70 @@
+"""One training run on the clock. It can pause, so that several runs can take turns."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch.nn import functional as F
+
+from benchmarks.race.contenders import Contender
+from benchmarks.race.data import Data
+from benchmarks.race.tasks import Task
+
+
+class Run:
+    """The seed sets the first weights and the order of the rows, alike for all contenders.
+
+    The clock covers building the optimizer and every step, but not the evaluation.
+    """
+
+    def __init__(self, task: Task, data: Data, contender: Contender, steps: int, seed: int) -> None:
+        self.data, self.steps, self.device = data, steps, data.train.inputs.device
+        self.done, self.seconds = 0, 0.0
+        torch.manual_seed(seed)
+        with self.device:
+            self.model = task.model(task.width, task.depth)
+        rows, needed = len(data.train.inputs), steps * task.batch
+        order = torch.cat([torch.randperm(rows) for _ in range(math.ceil(needed / rows))])
+        self.batches = order[:needed].view(steps, task.batch).to(self.device)
+        with self._timed():
+            self.update = contender(self.model, steps)
+
+    def advance(self, share: float = 1.0) -> "Run":
+        """Trains until that share of the steps is done."""
+        (inputs, targets), stop = self.data.train, round(share * self.steps)
+        with self._timed():
+            for rows in self.batches[self.done : stop]:
+                self._loss(inputs[rows], targets[rows], "mean").backward()
+                self.update()
+        self.done = stop
+        return self
+
+    @torch.no_grad()
+    def final_loss(self) -> float:
+        """The held-out loss in nats, or infinity if the run diverged."""
+        assert self.done == self.steps, "a loss in mid-schedule says little about the final one"
+        inputs, targets = self.data.held_out
+        size = self.batches.shape[1]
+        pairs = zip(inputs.split(size), targets.split(size), strict=True)
+        # Padding has a negative target.
+        loss = float(sum(self._loss(*pair, "sum") for pair in pairs) / (targets >= 0).sum())
+        return loss if math.isfinite(loss) else math.inf
+
+    def _loss(self, inputs: torch.Tensor, targets: torch.Tensor, reduction: str) -> torch.Tensor:
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.device.type != "cpu"):
+            logits = self.model(inputs).flatten(0, -2)
+        return F.cross_entropy(logits.float(), targets.flatten().long(), reduction=reduction)
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        self._wait()
+        start = time.perf_counter()
+        yield
+        self._wait()
+        self.seconds += time.perf_counter() - start
+
+    def _wait(self) -> None:
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
