@@ -24,14 +24,14 @@ def preset(model: nn.Module, steps: int) -> Update:
 
 
 def adamw(setting: Setting, model: nn.Module, steps: int) -> Update:
-    hidden, others = _groups(setting, model)
+    hidden, others = groups(setting, model)
     betas = setting["beta1"], setting["beta2"]
     opt = torch.optim.AdamW([hidden, *others], betas=betas, weight_decay=0.0, fused=True)
     return _clipped_and_scheduled([opt], setting, model, steps)
 
 
 def muon(setting: Setting, model: nn.Module, steps: int) -> Update:
-    hidden, others = _groups(setting, model)
+    hidden, others = groups(setting, model)
     betas = setting["beta1"], setting["beta2"]
     optimizers = [
         torch.optim.Muon([hidden], momentum=setting["momentum"]),
@@ -50,7 +50,7 @@ def rate_factor(step: int, steps: int, warmup: float, cooldown: float) -> float:
     return min((step + 1) / (rising + 1), 1, (steps - step) / falling)
 
 
-def _groups(setting: Setting, model: nn.Module) -> tuple[dict, list[dict]]:
+def groups(setting: Setting, model: nn.Module) -> tuple[dict, list[dict]]:
     """The preset's groups, so that the rivals too have a rate for each."""
     hidden = [p for p in model.blocks.parameters() if p.ndim == 2]
     layers = (m for m in model.modules() if isinstance(m, nn.Linear | nn.Conv2d))

@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import nn
 
-from benchmarks.race import data, models
+from benchmarks.race import data, demo, models
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ _ALL = (
         width=64,
         depth=3,
         batch=32,
-        steps=600,
+        steps=500,
     ),
     Task(
         "gpt2",
@@ -45,7 +45,7 @@ _ALL = (
         width=96,
         depth=2,
         batch=64,
-        steps=350,
+        steps=300,
     ),
     Task(
         "vit",
@@ -56,6 +56,8 @@ _ALL = (
         batch=128,
         steps=200,
     ),
+    # Here so that the rival in `make demo` is tuned as the others are.
+    Task("demo", demo.model, demo.data, width=128, depth=3, batch=24, steps=200),
     Task(
         "llama-gpu",
         partial(models.Llama, vocabulary=256, context=512),

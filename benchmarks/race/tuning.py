@@ -88,8 +88,8 @@ def _start(rival: str, width: int) -> Setting:
     rate = 0.5 / width
     own = {"lr": rate, "warmup": 0.2}
     if rival == "muon":
-        own = {"lr": 0.022, "momentum": 0.8, "warmup": 0.03}
-    common = {"beta1": 0.8, "decay": 0.1, "embedding_lr": 0.022, "head_lr": rate}
+        own = {"lr": 0.033, "momentum": 0.8, "warmup": 0.03}
+    common = {"beta1": 0.8, "decay": 0.1, "embedding_lr": 0.047, "head_lr": rate / 2}
     setting = {**own, **common, "beta2": 0.95, "cooldown": 0.75}
     return {axis: nearest(axis, setting[axis]) for axis in GRID if axis in setting}
 
