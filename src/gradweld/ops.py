@@ -3,6 +3,7 @@
 Each has the meaning of torch's function of the same name. A reduction is over one of:
 
 - `"unit"`: each index along `dim` on its own. A vector is one unit.
+- `"axis"`: along `dim` alone, as torch's own `dim=` does.
 - `"tensor"`: each parameter on its own.
 - `"global"`: all the parameters that the transform selects, on all ranks.
 
@@ -10,7 +11,7 @@ Its result broadcasts back against the tensor, as with `keepdim=True`. Reducing 
 counts each of its entries once. Values by unit along two different dimensions combine to a whole
 tensor. The mean of an empty tensor is 0.
 
-In a transform that uses `call` or `shape`, "tensor" and "unit" are those of each matrix.
+In a transform that uses `call` or `shape`, all but "global" are those of each matrix.
 """
 
 import math
@@ -22,7 +23,7 @@ import torch
 from gradweld.errors import RecipeError
 from gradweld.ir import node as ir
 from gradweld.ir import noise
-from gradweld.ir.program import sum_of_squares, total, total_of_squares
+from gradweld.ir.program import EPSILON, sum_of_squares, total, total_of_squares
 from gradweld.trace import calls
 from gradweld.trace.frame import current
 from gradweld.trace.value import Number, Value, arithmetic, real, truth
@@ -33,6 +34,7 @@ __all__ = [
     "amin",
     "call",
     "clamp",
+    "epsilon",
     "exp",
     "floor",
     "isfinite",
@@ -41,6 +43,7 @@ __all__ = [
     "maximum",
     "mean",
     "minimum",
+    "ndim",
     "norm",
     "rand",
     "randn",
@@ -55,7 +58,7 @@ __all__ = [
     "where",
 ]
 
-Over = Literal["unit", "tensor", "global"]
+Over = Literal["unit", "axis", "tensor", "global"]
 
 
 def sqrt(x: Number) -> Value:
@@ -141,8 +144,9 @@ def lerp(start: Number, end: Number, weight: Number) -> Value:
 def sum(x: Number, over: Over = "tensor", dim: int = 0) -> Value:
     """The sum of the elements, as `torch.sum`.
 
-    `over="unit"` reduces each index along `dim` on its own, `"tensor"` each parameter, and
-    `"global"` all the parameters that the transform selects. The result broadcasts against x.
+    `over="unit"` reduces each index along `dim` on its own, `"axis"` that dimension alone,
+    `"tensor"` each parameter, and `"global"` all the parameters that the transform selects. The
+    result broadcasts against x.
     """
     if (reduced := _in_each_matrix(torch.sum, x, over, dim)) is not None:
         return reduced
@@ -156,8 +160,9 @@ def sum(x: Number, over: Over = "tensor", dim: int = 0) -> Value:
 def mean(x: Number, over: Over = "tensor", dim: int = 0) -> Value:
     """The mean of the elements, as `torch.mean`, except that an empty tensor gives 0.
 
-    `over="unit"` reduces each index along `dim` on its own, `"tensor"` each parameter, and
-    `"global"` all the parameters that the transform selects. The result broadcasts against x.
+    `over="unit"` reduces each index along `dim` on its own, `"axis"` that dimension alone,
+    `"tensor"` each parameter, and `"global"` all the parameters that the transform selects. The
+    result broadcasts against x.
     """
     if (reduced := _in_each_matrix(torch.mean, x, over, dim)) is not None:
         return reduced
@@ -170,8 +175,9 @@ def mean(x: Number, over: Over = "tensor", dim: int = 0) -> Value:
 def norm(x: Number, over: Over = "tensor", dim: int = 0) -> Value:
     """The L2 norm sqrt(sum(x * x)), as `torch.linalg.vector_norm`. Squares are summed in fp64.
 
-    `over="unit"` reduces each index along `dim` on its own, `"tensor"` each parameter, and
-    `"global"` all the parameters that the transform selects. The result broadcasts against x.
+    `over="unit"` reduces each index along `dim` on its own, `"axis"` that dimension alone,
+    `"tensor"` each parameter, and `"global"` all the parameters that the transform selects. The
+    result broadcasts against x.
     """
     if (reduced := _in_each_matrix(torch.linalg.vector_norm, x, over, dim)) is not None:
         return reduced
@@ -181,8 +187,9 @@ def norm(x: Number, over: Over = "tensor", dim: int = 0) -> Value:
 def amax(x: Number, over: Over = "tensor", dim: int = 0) -> Value:
     """The largest element, as `torch.amax`.
 
-    `over="unit"` reduces each index along `dim` on its own, `"tensor"` each parameter, and
-    `"global"` all the parameters that the transform selects. The result broadcasts against x.
+    `over="unit"` reduces each index along `dim` on its own, `"axis"` that dimension alone,
+    `"tensor"` each parameter, and `"global"` all the parameters that the transform selects. The
+    result broadcasts against x.
     """
     if (reduced := _in_each_matrix(torch.amax, x, over, dim)) is not None:
         return reduced
@@ -193,8 +200,9 @@ def amax(x: Number, over: Over = "tensor", dim: int = 0) -> Value:
 def amin(x: Number, over: Over = "tensor", dim: int = 0) -> Value:
     """The smallest element, as `torch.amin`.
 
-    `over="unit"` reduces each index along `dim` on its own, `"tensor"` each parameter, and
-    `"global"` all the parameters that the transform selects. The result broadcasts against x.
+    `over="unit"` reduces each index along `dim` on its own, `"axis"` that dimension alone,
+    `"tensor"` each parameter, and `"global"` all the parameters that the transform selects. The
+    result broadcasts against x.
     """
     return -amax(-x, over, dim)
 
@@ -244,6 +252,16 @@ def shape() -> tuple[Value, ...]:
     return (rows / view.rows, columns / view.columns) if view.cuts else (rows, columns)
 
 
+def ndim() -> int:
+    """The stored parameter's number of dimensions, as `torch.Tensor.ndim`. `if` works on it."""
+    return current().ndim
+
+
+def epsilon() -> Value:
+    """The `eps` of `torch.finfo` for the arithmetic: fp32's, or fp64's for fp64 weights."""
+    return Value(EPSILON)
+
+
 def rand() -> Value:
     """Uniform noise in (0, 1) for each element, as `torch.rand`, with 23 random bits.
 
@@ -280,18 +298,18 @@ def _in_each_matrix(op: Callable[..., Any], x: Number, over: Over, dim: int) -> 
         return None
     if not (frame.per_matrix or calls.is_made_of_results(node, frame.view)):
         return None
-    kept = dim if _kept(over, dim) else None
-    return calls.call(_reduced, (Value(node), op, kept), frame.view, batched=True)[0]
+    over = over if _kept(over, dim) else "tensor"
+    return calls.call(_reduced, (Value(node), op, over, dim), frame.view, batched=True)[0]
 
 
-def _reduced(x: torch.Tensor, op: Callable[..., torch.Tensor], kept: int | None) -> Any:
+def _reduced(x: torch.Tensor, op: Callable[..., torch.Tensor], over: Over, dim: int) -> Any:
     """For a stack. A vector is one unit."""
     x = x[:, None] if x.ndim < 2 else x
     dims = list(range(1, x.ndim))
-    if kept is not None and len(dims) > 1:
-        if not -len(dims) <= kept < len(dims):
-            raise RecipeError(f"dim={kept} does not exist in a matrix of {tuple(x.shape[1:])}")
-        del dims[kept]
+    if over != "tensor" and len(dims) > 1:
+        if not -len(dims) <= dim < len(dims):
+            raise RecipeError(f"dim={dim} does not exist in a matrix of {tuple(x.shape[1:])}")
+        dims = [each for each in dims if (each == dims[dim]) == (over == "axis")]
     return op(x, dim=dims, keepdim=True)
 
 
@@ -303,12 +321,12 @@ def _squares(x: ir.Node, over: Over, kept: tuple[int, ...]) -> Value:
 
 def _kept(over: Over, dim: int) -> tuple[int, ...]:
     ndim = current().ndim
-    if over not in ("unit", "tensor", "global"):
-        raise RecipeError(f'over={over!r} is not one of "unit", "tensor" and "global"')
+    if over not in ("unit", "axis", "tensor", "global"):
+        raise RecipeError(f'over={over!r} is not one of "unit", "axis", "tensor" and "global"')
     if not isinstance(dim, int):
         raise RecipeError("dim must be a plain int. Name the argument `dim`, or annotate it as int")
-    if over != "unit" or ndim < 2:
+    if over in ("tensor", "global") or (over == "unit" and ndim < 2):
         return ()
     if not -ndim <= dim < ndim:
         raise RecipeError(f"dim={dim} does not exist in a tensor of {ndim} dimensions")
-    return (dim % ndim,)
+    return tuple(d for d in range(ndim) if (d == dim % ndim) == (over == "unit"))

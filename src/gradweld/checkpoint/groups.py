@@ -71,11 +71,9 @@ class GroupsToLoad:
         if RULE in source:
             theirs = source[RULE]["name"]
         else:
-            theirs = name if not own or own & source.keys() else "another rule"
-            coupled = source.get("decoupled_weight_decay") is False and source.get("weight_decay")
-            theirs = "adam" if theirs == "adamw" and coupled else theirs
-        if self.table.like_torch and {theirs, name} == {"adam", "adamw"}:
-            # In torch the two are one class, with a switch in the group.
+            is_alike = not own or own & source.keys()
+            theirs = values.definition.saver_in_torch(source) if is_alike else "another rule"
+        if self.table.like_torch and values.definition.switches_in_torch(theirs) is not None:
             return True
         problem = f"it was saved by {theirs}, where this recipe has {name}"
         if theirs != name and problem not in self._findings.problems:
@@ -86,9 +84,8 @@ class GroupsToLoad:
         """What a group takes from the saved groups that its parameters were in."""
         name, ours, first = values.definition.__name__, values.record()["declared"], sources[0]
         update = {key: plain(value) for key, value in first.items() if key not in _STRUCTURE}
-        switch = {}
-        if self.table.like_torch and "adamw" in (name, first.get(RULE, {}).get("name")):
-            switch = {"decoupled_weight_decay": True}
+        saver = first.get(RULE, {}).get("name", name)
+        switch = (self.table.like_torch and values.definition.switches_in_torch(saver)) or {}
         update |= switch
         for source in sources:
             values.checked({**values.declared, **values.written, **source, **switch}, name)

@@ -66,6 +66,8 @@ class State(NamedTuple):
     # One number that all the transform's parameters have alike.
     shared: bool = False
     shaped: Shaped | None = None
+    # The dimension along which it has one entry. Its extent follows from the parameter's rank.
+    reduced: int | None = None
 
     @property
     def node(self) -> Node:

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from gradweld.errors import RecipeError
 from gradweld.params.groups import Group, plainly
 from gradweld.recipe import resolve
 from gradweld.recipe.arguments import Argument, Mark, Range
@@ -53,21 +52,10 @@ class TorchGroup(Group):
         return self._specs[name]
 
     def _as_torch_reads(self, values: Arguments) -> Arguments:
-        read, rule = {**values, "lr_scale": 1.0}, self.definition.__name__
+        read = {**values, "lr_scale": 1.0}
         # torch has none of these, and so ignores them in a group.
         read |= {name: self.declared[name] for name in _added(self.definition)}
-        if rule == "rmsprop" and isinstance(read["momentum"], float):
-            read["momentum"] = max(read["momentum"], 0.0)
-        elif (
-            rule == "adamw"
-            and read["weight_decay"]
-            and not read.get("decoupled_weight_decay", True)
-        ):
-            raise RecipeError(
-                "AdamW's decoupled_weight_decay cannot be turned off. Use gw.optim.Adam, whose "
-                "groups can have it either way"
-            )
-        return read
+        return self.definition.as_torch_reads(read)
 
 
 @functools.cache
@@ -133,14 +121,9 @@ def as_given(source: Source, group: Group, made: dict[str, Any]) -> dict[str, An
 
 
 def starts_late(recipe: resolve.Recipe, forms: Iterable[Form]) -> bool:
-    """Whether state must not exist before a parameter's first gradient, for torch to read it right.
-
-    ASGD's and Rprop's starts from the rate of that step. SGD leaves that step undampened only if it
-    finds no momentum buffer.
-    """
+    """Whether state must wait for a parameter's first gradient, for torch to read it right."""
     (rule,) = recipe.rules.values()
-    dampened = any(dict(form).get("dampening") is not None for form in forms)
-    return dampened or rule.definition.__name__ in ("asgd", "rprop")
+    return any(rule.definition.starts_late(dict(form)) for form in forms)
 
 
 def count_by_buffer(state: dict[str, Any], keys: Collection[str]) -> None:

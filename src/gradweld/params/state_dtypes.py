@@ -46,7 +46,7 @@ def specs(
         return StateSpec(key, extent, dtype, part, layout.contiguous(part.sizes))
 
     result = []
-    for key, extent, storage, _, _, shaped in states:
+    for key, extent, storage, _, _, shaped, _ in states:
         dtype = torch.float64 if extent == SCALAR else types[storage]
         if extent is not None:
             # Every rank keeps it whole.

@@ -13,7 +13,7 @@ from gradweld.ir import node as ir
 from gradweld.ir.call import View
 from gradweld.ir.program import TRUE, Program, State
 from gradweld.recipe.arguments import Mark
-from gradweld.recipe.parameters import is_convolution
+from gradweld.recipe.parameters import is_convolution, is_stack
 from gradweld.recipe.resolve import Recipe
 from gradweld.recipe.state import bound
 from gradweld.recipe.transform import Arguments, Definition, blamed, returned
@@ -180,7 +180,7 @@ def _view(
     signature: Signature, definition: Definition, arguments: Arguments, given: dict[str, Any]
 ) -> View:
     """`given` has the arguments of the `gw.view` that selects the parameter, if one does."""
-    by_shape = signature.ndim == 3 and Trait.CONVOLUTION not in signature.traits
+    by_shape = is_stack(signature.ndim, Trait.CONVOLUTION in signature.traits)
     choices = given.get("stacked"), arguments.get("stacked"), by_shape
     stacked = next(choice for choice in choices if isinstance(choice, bool))
     return View(**{**given, "stacked": stacked, "flatten": definition.flatten})

@@ -44,8 +44,7 @@ class Parameter:
 
     @property
     def is_stack(self) -> bool:
-        """Whether it is taken for several matrices, such as experts, unless the recipe says."""
-        return self.tensor.ndim == 3 and not any(map(is_convolution, self.owners))
+        return is_stack(self.tensor.ndim, any(map(is_convolution, self.owners)))
 
     def identity(self, seed: int) -> int:
         """Seeds its noise, alike on every copy of a tied weight."""
@@ -93,6 +92,11 @@ def collect(model: Any, first_number: int = 0) -> list[Source]:
             parameter.names += [name] if name and name not in parameter.names else []
             parameter.owners += [owner] if owner else []
     return [source for _, source in groups]
+
+
+def is_stack(ndim: int, in_convolution: bool) -> bool:
+    """Whether a tensor is taken for several matrices, such as experts, unless the recipe says."""
+    return ndim == 3 and not in_convolution
 
 
 def is_convolution(owner: type) -> bool:

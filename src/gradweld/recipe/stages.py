@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, overload
 
 from gradweld import ops
-from gradweld.ir.program import State
 from gradweld.recipe.arguments import REQUIRED, Mark, NonNegative
 from gradweld.recipe.selectors import On, everything, select
 from gradweld.recipe.state import Declared
@@ -174,9 +173,11 @@ def constraint(
     return _decorate(Constraint, function, state, on)
 
 
-def defines(
-    kind: type[Definition], *state: str | State, on: On | None = None, **lr: Any
-) -> Decorator:
-    """The decorator for built-in transforms that have a `Definition` class of their own."""
-    decorator: Decorator = _decorate(kind, None, state, on, **lr)
+def defines(kind: type[Definition], *state: Any, on: On | None = None, **lr: Any) -> Decorator:
+    """The decorator for built-in transforms that have a `Definition` class of their own.
+
+    `state` is names and states of the IR, or one dict as `rule` takes it.
+    """
+    declared = state[0] if state and isinstance(state[0], dict) else state
+    decorator: Decorator = _decorate(kind, None, declared, on, **lr)
     return decorator

@@ -32,6 +32,8 @@ class State:
     """One number for all the transform's parameters. It needs `shape=()`."""
     narrow: bool = True
     """Whether a rule's tensor of the parameter's shape may have the optimizer's `state_dtype`."""
+    reduced: int | None = None
+    """The parameter's shape with this dimension of size 1, as of a reduction `over="axis"`."""
 
     def __post_init__(self) -> None:
         if not (self.shape is None or callable(self.shape) or isinstance(self.shape, tuple)):
@@ -40,6 +42,10 @@ class State:
             raise RecipeError(
                 "a state starts at a number, or at a function's result if it has a shape of its "
                 f"own; got {self.start!r}. For the weight, write where(s.step == 1, p, s.name)"
+            )
+        if self.reduced is not None and (type(self.reduced) is not int or self.shape is not None):
+            raise RecipeError(
+                "reduced= is the number of a dimension, and stands in place of a shape"
             )
         if self.shared and self.shape != ():
             raise RecipeError("shared state is one number. Write gw.State((), shared=True)")
@@ -57,6 +63,13 @@ def declared(state: Declared, is_rule: bool) -> list[program.State]:
     return [
         _lowered(key, State() if each is None else each, is_rule) for key, each in state.items()
     ]
+
+
+def for_rank(state: program.State, ndim: int) -> program.State:
+    """For a parameter of `ndim` dimensions. One that it lacks has the size 1 already."""
+    if state.reduced is None or not -ndim <= state.reduced < ndim:
+        return state
+    return state._replace(extent=tuple(d for d in range(ndim) if d != state.reduced % ndim))
 
 
 def bound(state: program.State, view: View, arguments: Mapping[str, Any]) -> program.State:
@@ -79,10 +92,10 @@ def _lowered(key: str, state: State, is_rule: bool) -> program.State:
     if not isinstance(state, State):
         raise RecipeError(f"the state {key!r} must be a gw.State; got {state!r}")
     if not state.shape:
-        moment = is_rule and state.narrow and state.shape is None
+        moment = is_rule and state.narrow and state.shape is None and state.reduced is None
         extent = ELEMENT if state.shape is None else SCALAR
         storage: Any = "moment" if moment else "full"
-        return program.State(key, extent, storage, state.start, state.shared)
+        return program.State(key, extent, storage, state.start, state.shared, reduced=state.reduced)
     shape = state.shape
     function = shape if callable(shape) else lambda *_: shape
     return program.State(key, OWN_SHAPE, start=state.start, shaped=Shaped(function, (), View()))

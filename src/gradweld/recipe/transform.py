@@ -19,7 +19,7 @@ from gradweld.ir.program import State
 from gradweld.recipe.arguments import REQUIRED, Argument, nearest
 from gradweld.recipe.parameters import Parameter
 from gradweld.recipe.selectors import On, Selector, everything, select
-from gradweld.recipe.state import Declared, declared
+from gradweld.recipe.state import Declared, declared, for_rank
 from gradweld.trace.frame import Frame, StateView
 from gradweld.trace.value import Value
 
@@ -147,7 +147,7 @@ class Definition:
         """Refuses a parameter that the transform cannot act on."""
 
     def states(self, ndim: int) -> Sequence[State]:
-        return self.state
+        return [for_rank(state, ndim) for state in self.state]
 
     def partners(self, arguments: Arguments, known: Mapping[str, Parameter]) -> dict[str, str]:
         """For each parameter whose update reads another one, the other's name."""
@@ -178,6 +178,24 @@ class Definition:
 
     def deliver(self, arguments: Arguments, name: str, outputs: dict[str, torch.Tensor]) -> None:
         """Receives the tensors that a trace passed to `frame.output`, once the step is written."""
+
+    # The next four say how the rule's class in `torch.optim` behaves, for drop-ins and checkpoints.
+
+    def as_torch_reads(self, values: Arguments) -> Arguments:
+        """A group's values, which torch does not check, as they take effect there."""
+        return values
+
+    def starts_late(self, form: Arguments) -> bool:
+        """Whether torch's first update of a parameter goes wrong if it finds state."""
+        return False
+
+    def saver_in_torch(self, group: Arguments) -> str:
+        """The rule that saved this group of torch's, which has this rule's arguments."""
+        return self.__name__
+
+    def switches_in_torch(self, saver: str) -> Arguments | None:
+        """The values with which it goes on from a group of that rule, or None if it cannot."""
+        return {} if saver == self.__name__ else None
 
     def _parameters(self) -> list[inspect.Parameter]:
         parameters = list(inspect.signature(self.function).parameters.values())

@@ -116,6 +116,13 @@ class Frame:
                 f"{state.key} is one number for the parameter, and the value is not. Reduce it, or "
                 "keep a number for each matrix with gw.State((1, 1))"
             )
+        if state.reduced is not None and state.extent is not ELEMENT:
+            if node.extent is ELEMENT or not {*node.extent} <= {*state.extent}:
+                raise RecipeError(
+                    f"{state.key} has one number along dimension {state.reduced}, and the value "
+                    f'has more. Reduce it with over="axis", dim={state.reduced}. In a transform '
+                    "with calls, declare a shape such as lambda m, n: (m, 1)"
+                )
         if state.shaped is not None and node.extent == SCALAR:
             node = calls.stored(Value(node), state)
         if state.shared:
@@ -161,9 +168,6 @@ class Frame:
     def due(self) -> bool:
         """Whether it is the turn of the transform that is being traced."""
         return self.position in self.variant.due
-
-    def sum_along(self, x: Value, dim: int) -> Value:
-        return Value(ir.reduce("sum", real(x), tuple(d for d in range(self.ndim) if d != dim)))
 
     def output(self, name: str, value: Value) -> None:
         """Makes `value` available to the current transform's `deliver`."""

@@ -1,30 +1,21 @@
 """Adafactor, whose state is one number per row and one per column."""
 
-from collections.abc import Sequence
 from typing import Annotated
 
 from gradweld import ops
-from gradweld.ir.program import EPSILON, WEIGHT_EPSILON, State, sum_of_squares
+from gradweld.ir.program import WEIGHT_EPSILON
 from gradweld.recipe.arguments import NonNegative, Range
 from gradweld.recipe.parameters import Parameter
 from gradweld.recipe.stages import Rule, defines
+from gradweld.recipe.state import State
 from gradweld.recipe.transform import Arguments, refuse_complex
-from gradweld.trace.frame import Frame, StateView, current
+from gradweld.trace.frame import Frame, StateView
 from gradweld.trace.value import Number, Value
-
-
-def _without(dim: int, ndim: int) -> tuple[int, ...]:
-    return tuple(d for d in range(ndim) if d != dim % ndim)
 
 
 class _Factored(Rule):
     def accept(self, arguments: Arguments, parameter: Parameter) -> None:
         refuse_complex(parameter)
-
-    def states(self, ndim: int) -> Sequence[State]:
-        if ndim < 2:
-            return [State("variance", storage="moment")]
-        return [State("row_var", _without(-1, ndim)), State("col_var", _without(-2, ndim))]
 
 
 class AdafactorAsInTorch(_Factored):
@@ -36,7 +27,11 @@ class AdafactorAsInTorch(_Factored):
         super().apply(frame, s, {**arguments, "eps": eps})
 
 
-@defines(_Factored, lr=1e-2)
+@defines(
+    _Factored,
+    {"variance": State(), "row_var": State(reduced=-1), "col_var": State(reduced=-2)},
+    lr=1e-2,
+)
 def adafactor(
     g: Value,
     p: Value,
@@ -53,21 +48,15 @@ def adafactor(
     Keeps `row_var` and `col_var` over a tensor's last two dimensions, or `variance` for a
     vector. Decay is decoupled. `eps[0]=None` is the machine epsilon of the arithmetic.
     """
-    frame = current()
-    tiny = Value(EPSILON) if eps[0] is None else eps[0]
+    tiny = ops.epsilon() if eps[0] is None else eps[0]
     share = s.step**beta2_decay
-
-    def mean_square(dim: int) -> Value:
-        squares = Value(sum_of_squares(g.node, _without(dim, frame.ndim)))
-        return squares / frame.size(dim % frame.ndim)
-
-    if frame.ndim < 2:
+    if ops.ndim() < 2:
         s.variance = ops.lerp(s.variance, g * g, share)
         inverse_root = ops.rsqrt(s.variance)
     else:
-        s.row_var = ops.lerp(s.row_var, mean_square(-1), share)
-        s.col_var = ops.lerp(s.col_var, mean_square(-2), share)
-        rows = frame.sum_along(s.row_var, frame.ndim - 2) / frame.size(frame.ndim - 2)
+        s.row_var = ops.lerp(s.row_var, ops.mean(g * g, over="axis", dim=-1), share)
+        s.col_var = ops.lerp(s.col_var, ops.mean(g * g, over="axis", dim=-2), share)
+        rows = ops.mean(s.row_var, over="axis", dim=-2)
         # Roots of the factors, since one for each element would outlast the memory traffic.
         inverse_root = ops.rsqrt(s.row_var / ops.maximum(rows, tiny)) * ops.rsqrt(s.col_var)
     update = g * ops.minimum(inverse_root, 1 / tiny)

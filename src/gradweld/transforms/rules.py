@@ -15,6 +15,7 @@ from gradweld.trace.frame import StateView
 from gradweld.trace.value import Number, Value
 
 _ANY = Range(-math.inf, math.inf, "[]")
+_DECOUPLED = {"decoupled_weight_decay": True}
 
 
 def coupled(g: Value, p: Value, weight_decay: Number | None, maximize: bool = False) -> Value:
@@ -44,6 +45,10 @@ class _SGD(Rule):
         if arguments["nesterov"] and (arguments["momentum"] == 0 or arguments["dampening"] != 0):
             return "nesterov needs a momentum above 0 and no dampening"
         return None
+
+    def starts_late(self, form: Arguments) -> bool:
+        # It leaves that update undampened only if it finds no momentum buffer.
+        return form["dampening"] is not None
 
 
 @defines(_SGD, "momentum_buffer", lr=1e-3)
@@ -77,7 +82,13 @@ class _EitherDecay(Rule):
         return bool(arguments["decoupled_weight_decay"])
 
 
-@defines(_EitherDecay, "exp_avg", "exp_avg_sq", "max_exp_avg_sq", lr=1e-3)
+class _Adam(_EitherDecay):
+    def switches_in_torch(self, saver: str) -> Arguments | None:
+        # In torch, Adam and AdamW are one class with a switch in the group.
+        return _DECOUPLED if saver == "adamw" else super().switches_in_torch(saver)
+
+
+@defines(_Adam, "exp_avg", "exp_avg_sq", "max_exp_avg_sq", lr=1e-3)
 def adam(
     g: Value,
     p: Value,
@@ -98,7 +109,24 @@ def adam(
     return adam_direction(g, s, betas, eps, amsgrad)
 
 
-@rule(state=["exp_avg", "exp_avg_sq", "max_exp_avg_sq"], lr=1e-3, weight_decay=1e-2)
+class _AdamW(Rule):
+    def as_torch_reads(self, values: Arguments) -> Arguments:
+        if values["weight_decay"] and not values.get("decoupled_weight_decay", True):
+            raise RecipeError(
+                "AdamW's decoupled_weight_decay cannot be turned off. Use gw.optim.Adam, whose "
+                "groups can have it either way"
+            )
+        return values
+
+    def saver_in_torch(self, group: Arguments) -> str:
+        coupled = group.get("decoupled_weight_decay") is False and group.get("weight_decay")
+        return "adam" if coupled else "adamw"
+
+    def switches_in_torch(self, saver: str) -> Arguments | None:
+        return _DECOUPLED if saver in ("adam", "adamw") else None
+
+
+@defines(_AdamW, "exp_avg", "exp_avg_sq", "max_exp_avg_sq", lr=1e-3, weight_decay=1e-2)
 def adamw(
     g: Value,
     p: Value,
@@ -116,7 +144,13 @@ def adamw(
     return adam_direction(-g if maximize else g, s, betas, eps, amsgrad)
 
 
-@rule(state=["square_avg", State("grad_avg", storage="cancels"), "momentum_buffer"], lr=1e-2)
+class _RMSprop(Rule):
+    def as_torch_reads(self, values: Arguments) -> Arguments:
+        momentum = values["momentum"]
+        return {**values, "momentum": max(momentum, 0.0)} if isinstance(momentum, float) else values
+
+
+@defines(_RMSprop, "square_avg", State("grad_avg", storage="cancels"), "momentum_buffer", lr=1e-2)
 def rmsprop(
     g: Value,
     p: Value,
@@ -279,6 +313,9 @@ class _ASGD(Rule):
     def initial(self, arguments: Arguments, parameter: Parameter, seed: int) -> Arguments:
         return {"eta": _declared_rate(arguments), "mu": 1.0}
 
+    def starts_late(self, form: Arguments) -> bool:
+        return True
+
 
 @defines(_ASGD, State("eta", SCALAR), State("mu", SCALAR), State("ax"), lr=1e-2)
 def asgd(
@@ -314,6 +351,9 @@ class _Rprop(RuleWithoutDecay):
 
     def initial(self, arguments: Arguments, parameter: Parameter, seed: int) -> Arguments:
         return {"step_size": _declared_rate(arguments)}
+
+    def starts_late(self, form: Arguments) -> bool:
+        return True
 
 
 @defines(_Rprop, "prev", State("step_size"), lr=1e-2)
