@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from gradweld.checkpoint import sealed
+
 # Relative L2 error of the change in weights.
 TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-10}
 
@@ -123,6 +125,7 @@ def assert_same_change(actual, expected, start, tolerance=None):
 
 def assert_identical(actual, expected, path="value"):
     """Bit for bit, dtypes included, through nested dicts, lists and tuples."""
+    actual, expected = sealed.opened(actual), sealed.opened(expected)
     if isinstance(expected, torch.Tensor):
         torch.testing.assert_close(
             actual, expected, rtol=0, atol=0, equal_nan=True, msg=lambda m: f"{path}: {m}"

@@ -113,8 +113,7 @@ def matrix_leg(layout, steps, folder, flatten):
         split = alone if layout is None else spread(layout, seed=seed)
         recipe = [
             gw.soap(start=2, every=2, eps=1e-4, on="*.up.weight"),
-            # torch cannot flatten a torch optimizer's state, which is one object.
-            [] if flatten else gw.torch_optimizer(torch.optim.Adam, gather=True, on="*.down.*"),
+            gw.torch_optimizer(torch.optim.Adam, gather=True, on="*.down.*"),
             gw.prodigy(d0=1e-3, d_coef=3.0),
         ]
         return split, split.optimizer(recipe)

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from gradweld.checkpoint import views
+from gradweld.checkpoint.sealed import Sealed
 from gradweld.params.like_torch import is_unused
 from gradweld.params.param import TrainedParam
 from gradweld.params.table import PROGRESS, RULE, ParamTable
@@ -30,6 +32,9 @@ def save(table: ParamTable) -> dict[str, Any]:
         saved = {key: plain(value) for key, value in live.items() if key != "params"}
         saved["params"] = [number_of[tensor] for tensor in live["params"]]
         coded = [param.name for param in group.params if any(map(codecs.is_blocked, param.state))]
+        for param in group.params:
+            name = param.name if table.named else f"#{number_of[param.tensor]}"
+            coded += views.notes(name, param.tensor.ndim, table.traces.states[param.signature])
         keys = [key for param in group.params for key in _other_keys(table, param)]
         released = [param.source for param in group.params if param.source.released]
         given = (released and released[0].options) or {}
@@ -64,6 +69,8 @@ def plain(value: Any) -> Any:
 def _state(table: ParamTable, param: TrainedParam) -> dict[str, Any]:
     """Its tensors are shared with the optimizer, as in torch. So are a drop-in's counters."""
     saved, unused = dict(param.state), is_unused(param.state)
+    for key in saved.keys() & table.groups[param.group].definition.opaque_state:
+        saved[key] = Sealed.of(saved[key])
     if unused and table.starts_late:
         return {key: value for key, value in saved.items() if key not in table.state_keys}
     for key in table.state_keys.intersection(saved) if param.format is not None else ():

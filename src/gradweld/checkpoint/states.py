@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
+from gradweld.checkpoint import sealed, views
 from gradweld.checkpoint.findings import Findings, labels
 from gradweld.checkpoint.format import Entry, Saved, recorded
 from gradweld.checkpoint.groups import GroupsToLoad
 from gradweld.errors import CheckpointError, RecipeError
 from gradweld.ir.node import SCALAR
+from gradweld.ir.program import State
 from gradweld.params import like_torch
 from gradweld.params.lent import is_alias
 from gradweld.params.param import ParamFormat, TrainedParam
@@ -74,7 +76,7 @@ class StatesToLoad:
         saved = dict((entry and entry.state) or {})
         own = {state.key for state in self.traces.states[signature]}
         others = {
-            key: _moved(saved.pop(key), param.tensor)
+            key: _moved(sealed.opened(saved.pop(key)), param.tensor)
             for key in list(saved)
             if key not in own and self._is_other_codes(key, param)
         }
@@ -132,10 +134,13 @@ class StatesToLoad:
             idle = [s for s in declared if s.key in saved and s.key not in needed]
         format = self.store.format_of(param, signature, tuple(idle))
 
+        unfit = set() if entry is None else self._under_another_view(param, states, entry)
         sources: dict[str, dict[str, Any]] = {}
         found: dict[str, dict[str, Any]] = {}
         for key in (key for key in format.specs if not codecs.is_blocked(key)):
             sources[key] = {k: saved.pop(k) for k in (key, codecs.scale_key(key)) if k in saved}
+            if key in unfit:
+                continue
             if key in sources[key] and (fitted := self._saved(param, format, key, sources[key])):
                 found[key] = fitted
             elif entry is not None and key not in sources[key] and key in needed:
@@ -154,6 +159,18 @@ class StatesToLoad:
         self._findings.result.dropped.extend(labels(param.name, saved))
         loaded = {k: v for key in found if key not in lacking for k, v in found[key].items()}
         return self._completed(param, signature, loaded)
+
+    def _under_another_view(
+        self, param: TrainedParam, states: Sequence[State], entry: Entry
+    ) -> set[str]:
+        """The state whose shapes were those of other matrices."""
+        theirs, ours = views.saved(entry), views.described(param.tensor.ndim, states)
+        if theirs is None or ours in (None, theirs):
+            return set()
+        self._findings.problems.append(
+            f"{param.name} was saved under {theirs}, and here has {ours}"
+        )
+        return {state.key for state in states if state.shaped is not None}
 
     def _bound_to(
         self, lacking: set[str], signature: Signature, found: set[str], extended: bool

@@ -69,6 +69,8 @@ class Definition:
     needs_sparse: ClassVar[bool] = False
     # Its arguments say which matrices its parameters hold, and it may stand anywhere.
     gives_view: ClassVar[bool] = False
+    # The keys that it puts in a parameter's state itself, each for a tuple of unknown structure.
+    opaque_state: ClassVar[tuple[str, ...]] = ()
     # The public function that makes its transforms, if that is not the definition itself.
     public_name: ClassVar[str | None] = None
     __name__: str

@@ -26,7 +26,7 @@ from gradweld.tensors import dtensor
 from gradweld.trace import calls
 from gradweld.trace.frame import Frame, StateView
 
-# The key of a `_Kept` in a parameter's state. A distributed checkpoint saves a tuple as one object.
+# The key of a `_Kept` in a parameter's state.
 _KEY = "torch_state"
 
 
@@ -64,6 +64,7 @@ def torch_optimizer(
 
 class _TorchRule(Rule):
     implied = {"lr": REQUIRED, "lr_scale": 1.0}  # noqa: RUF012
+    opaque_state = (_KEY,)
     public_name = "torch_optimizer"
     optimizer: type[torch.optim.Optimizer]
     objects: tuple[tuple[str, Any], ...]
