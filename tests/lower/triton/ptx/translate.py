@@ -31,7 +31,8 @@ def _statements(ptx):
     body = ptx.partition(".entry")[2].partition("\n{")[2].partition(".section")[0]
     body = re.sub(r"//.*|^\s*\.(loc|file)\b.*", "", body, flags=re.MULTILINE)
     texts = (
-        text.strip().lstrip("{} \t\n") for text in re.sub(r"(\$L\w+:)", r"\1;", body).split(";")
+        text.strip().lstrip("{} \t\n")
+        for text in re.sub(r"(\$L\w+:)(?!\s*\.branchtargets)", r"\1;", body).split(";")
     )
     return [text for text in texts if text and text[0] != "."]
 
