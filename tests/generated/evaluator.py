@@ -171,7 +171,9 @@ class Evaluator:
         before, s = self.weights[name], self.state[name]
         chain = [entry for entry in self.recipe if selects(entry, name, before)]
         self.steps[name] += 1
-        p = self._rounded(self._ruled(name, g, chain))
+        p = self._ruled(name, g, chain)
+        # The step is rounded too, so one that cancels the weight need not leave exactly 0.
+        p = p if self.jitter is None else self._rounded(before + self._rounded(p - before))
 
         kept = self.masks.get(name)
         for entry in chain:

@@ -184,6 +184,17 @@ def test_a_last_call_of_weight_zero_adds_nothing(covered):
     check(Scenario(ones, recipe, {}, "mean", [[Batch(ones, 1)], [Batch(ones, 0)]]), "torch")
 
 
+def test_a_step_that_cancels_the_weight_leaves_lamb_to_rounding(backend):
+    """At a rate of 1 it takes a single weight to 0, or to 1e-16, and its trust ratio jumps at 0."""
+    scenario = scenarios.scenario("accumulate", 696689299)
+    history, order = run(scenario, backend)
+    (ours, theirs) = (each[2].weights["p1"] for each in (history, evaluate(scenario, order)))
+
+    assert theirs == 0
+    assert abs(ours) < 1e-15
+    assert check(scenario, backend) == (ours == 0)
+
+
 def test_every_transform_is_evaluated_and_drawn():
     built_in = {name for name in gw.__all__ if hasattr(getattr(gw, name), "stage")}
     # It refuses the dense gradients of these scenarios. tests/optim compares it with torch's.

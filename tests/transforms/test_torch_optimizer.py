@@ -181,6 +181,15 @@ def test_what_would_change_a_classs_meaning_is_refused():
         train(model, opt, 1)
 
 
+def test_explain_counts_the_classs_state():
+    model = make_net(torch.float32)
+    opt = gw.Optimizer(model, [gw.torch_optimizer(torch.optim.Adam)])
+
+    train(model, opt, 1)
+
+    assert "torch_state: 8 bytes" in opt.explain()
+
+
 def test_from_a_config():
     config = [
         {"torch_optimizer": {"optimizer": "torch.optim.NAdam", "lr": "1e-2", "on": "head.*"}},

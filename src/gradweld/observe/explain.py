@@ -229,12 +229,20 @@ def _state(table: ParamTable, param: TrainedParam) -> str:
         if isinstance(value, torch.Tensor)
         and not (key in table.store.rows or codecs.is_blocked(key))
     ]
+    keys += table.groups[param.group].definition.opaque_state
     return ", ".join(keys) or "none"
 
 
 def _state_bytes(params: Iterable[TrainedParam]) -> int:
-    tensors = (v for param in params for v in param.state.values() if isinstance(v, torch.Tensor))
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors if tensor.ndim)
+    return sum(_held_bytes(param.state) for param in params)
+
+
+def _held_bytes(value: object) -> int:
+    if isinstance(value, torch.Tensor):
+        return value.numel() * value.element_size() if value.ndim else 0
+    if isinstance(value, dict | tuple | list):
+        return sum(map(_held_bytes, value.values() if isinstance(value, dict) else value))
+    return 0
 
 
 def _count(params: Iterable[TrainedParam]) -> int:

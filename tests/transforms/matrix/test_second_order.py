@@ -138,6 +138,31 @@ def test_extreme_gradients_write_no_nan(rule, size, odd):
     assert not any(value.isnan().any() for value in opt.state[weights["p0"]].values())
 
 
+@pytest.mark.parametrize("size", [1e37, 3e38])
+@pytest.mark.parametrize("at", [0, 4, 6])
+@pytest.mark.filterwarnings("ignore:.*last good result")
+def test_a_gradient_that_overflows_in_a_product_writes_no_nan(rule, size, at):
+    weights = make_parameters([(24, 16)], torch.float32)
+
+    def change(g, step):
+        return torch.full_like(g, size) if step == at else 1e-3 * (g + 1)
+
+    drive(weights, [rule()], 16, change)
+
+    assert flat(weights).isfinite().all()
+
+
+@pytest.mark.parametrize("rule", [gw.soap, gw.shampoo], ids=["soap", "shampoo"])
+def test_a_factor_that_is_computed_in_panels_is_the_gram_matrix(rule):
+    weights = make_parameters([(270, 300)])
+
+    opt = drive(weights, [rule(factor_beta=0.75)], 1)
+
+    g = weights["p0"].grad
+    expected = torch.cat([(g @ g.T).flatten(), (g.T @ g).flatten()]) / 4
+    torch.testing.assert_close(opt.state[weights["p0"]]["factors"], expected, rtol=0, atol=1e-11)
+
+
 def failing(monkeypatch, dtypes):
     def decompose(original, x):
         if x.dtype in dtypes:

@@ -6,6 +6,7 @@ import torch
 
 from gradweld import ops
 from gradweld.trace.value import Number, Value
+from gradweld.transforms.matrix import products
 
 # The size of the term that makes a basis unique, relative to a factor's mean eigenvalue.
 _TIE_BREAK = 1e-3
@@ -13,7 +14,7 @@ _TIE_BREAK = 1e-3
 
 def gram(x: torch.Tensor, axis: int) -> torch.Tensor:
     lines = x.movedim(axis, -1).reshape(len(x), -1, x.shape[axis])
-    return lines.mT @ lines
+    return products.symmetric(lines.mT, lines)
 
 
 def multiplied(x: torch.Tensor, axis: int, matrix: torch.Tensor) -> torch.Tensor:
@@ -29,6 +30,11 @@ def averaged(factor: torch.Tensor, new: torch.Tensor, beta: float) -> torch.Tens
     if finite.is_cpu and finite.all():
         return result
     return torch.where(finite[:, None, None], result, factor)
+
+
+def without_overflow(x: torch.Tensor) -> torch.Tensor:
+    """In place. A finite gradient may overflow in another basis, and must not ruin the moments."""
+    return x.nan_to_num_(0, 0, 0)
 
 
 def without_ties(factor: torch.Tensor) -> torch.Tensor:

@@ -98,7 +98,7 @@ def _projected_adam(
     on_root: float,
     eps: float,
 ) -> Tensors:
-    projected = basis.mT @ _wide(g, g)
+    projected = factors.without_overflow(basis.mT @ _wide(g, g))
     first.lerp_(projected, 1 - betas[0])
     second.mul_(betas[1]).addcmul_(projected, projected, value=1 - betas[1])
     return _wide(basis @ (first / (second.sqrt() * on_root + eps)), g), first, second

@@ -13,7 +13,7 @@ from gradweld.recipe.stages import rule
 from gradweld.recipe.state import State
 from gradweld.trace.frame import StateView
 from gradweld.trace.value import Value
-from gradweld.transforms.matrix import factors
+from gradweld.transforms.matrix import factors, products
 from gradweld.transforms.rules import update_moments
 
 Tensors = list[torch.Tensor]
@@ -98,7 +98,7 @@ def _inverse_roots(
         values, vectors = factors.eigen(factor / mass)
         # Rounding may have left the least eigenvalue below 0.
         values = values - values[:, -1:].clamp(max=0) + (eps + relative_eps * values[:, :1])
-        roots.append(vectors * values[:, None] ** power @ vectors.mT)
+        roots.append(products.symmetric(vectors * values[:, None] ** power, vectors.mT))
     return roots
 
 
@@ -111,5 +111,7 @@ def _preconditioned(
         for axis in axes:
             x = factors.multiplied(x, axis, next(remaining))
         wanted, own = (torch.linalg.vector_norm(y, dim=axes, keepdim=True) for y in (adam[at], x))
-        adam[at] = x * (wanted / (own + 1e-16))
+        # A block that has overflowed keeps Adam's step.
+        finite, x = own.isfinite(), x * (wanted / (own + 1e-16))
+        adam[at] = x if finite.is_cpu and finite.all() else x.where(finite, adam[at])
     return adam

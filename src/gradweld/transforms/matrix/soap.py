@@ -114,7 +114,7 @@ def _rotated_adam(
     max_dim: int,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, Tensors]:
     """The direction, the new moments and the new factors."""
-    turned = _rotated(g, bases, max_dim)
+    turned = factors.without_overflow(_rotated(g, bases, max_dim))
     momentum.lerp_(turned, 1 - betas[0])
     squares.mul_(betas[1]).addcmul_(turned, turned, value=1 - betas[1])
     direction = _rotated(momentum / squares.sqrt().mul_(on_root).add_(eps), bases, max_dim, True)
