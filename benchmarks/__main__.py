@@ -14,6 +14,7 @@ SUITES = (
     "footprint",
     "rules",
     "matrices",
+    "rows",
     "precision",
     "sharded",
     "scale",

@@ -35,6 +35,7 @@ from gradweld.transforms.matrix.soap import soap
 from gradweld.transforms.modern import ademamix, lamb, lars, lion, schedule_free_adamw
 from gradweld.transforms.monitor import monitor
 from gradweld.transforms.prodigy import prodigy
+from gradweld.transforms.rows import lazy, rowwise_adagrad
 from gradweld.transforms.rules import (
     adadelta,
     adagrad,
@@ -95,6 +96,7 @@ __all__ = [
     "l2",
     "lamb",
     "lars",
+    "lazy",
     "lion",
     "matrices",
     "max_norm",
@@ -110,6 +112,7 @@ __all__ = [
     "radam",
     "restored",
     "rmsprop",
+    "rowwise_adagrad",
     "rprop",
     "rule",
     "scale_grad",

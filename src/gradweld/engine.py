@@ -117,9 +117,11 @@ class Engine:
             raise
         finally:
             sharing.holders.remove(thread)
-        if self.outcomes.replays is not None:
-            self.outcomes.tell_graphs()
-        self.outcomes.announce()
+        outcomes = self.outcomes
+        if outcomes.replays is not None:
+            outcomes.tell_graphs()
+        if outcomes.unannounced or outcomes.late:
+            outcomes.announce()
 
     def _capture(self) -> None:
         """Records the step into the CUDA graph that is being captured. It updates nothing yet."""
@@ -164,7 +166,7 @@ class Engine:
         before any signal handler can run.
         """
         table, progress, topology = self.table, self.table.progress, self.table.topology
-        gradients = table.bind(gradients, first or 0)
+        gradients = table.bind(gradients, first or 0, whole=self.observer is not None)
         executor = table.cache.executors.get((variant, first, len(gradients)))
         if executor is None:
             executor = prepare.step(table, variant, first, len(gradients))
@@ -189,7 +191,8 @@ class Engine:
                 if status is not None:
                     status.sends_more = False
         finally:
-            executor.release()
+            # Lets go of the gradients and the temporaries.
+            executor.buffers.tensors = []
         if first is None and arrived == len(gradients):
             table.cache.had_gradient = b""
         if exports:

@@ -49,7 +49,7 @@ class Outcomes:
         self._progress = progress
         # The fields of the report. Most steps' reports are never read, so none is made in advance.
         self._fields: tuple[Any, ...] = ()
-        self._unannounced: Sequence[Executor] = ()
+        self.unannounced: Sequence[Executor] = ()
         self.reset_report()
 
     @property
@@ -145,13 +145,13 @@ class Outcomes:
             progress.skips,
         )
         if culprit is not None or self.monitor is not None:
-            self._unannounced = executors
+            self.unannounced = executors
         return culprit is not None
 
     def announce(self) -> None:
         """Tells the monitor and the user of the call that was just counted."""
-        if self._unannounced:
-            executors, self._unannounced, report = self._unannounced, (), self.report
+        if self.unannounced:
+            executors, self.unannounced, report = self.unannounced, (), self.report
             if self.monitor is not None:
                 self.monitor.record(report, executors)
             if report.skipped:

@@ -173,7 +173,7 @@ def record(executor: CapturedExecutor, scale: GradientScale) -> None:
         what = f"the call of {' or '.join(sorted(names))}, which may wait for the device"
         raise refusal(what) from error
     finally:
-        executor.release()
+        executor.buffers.tensors = []
 
 
 def _layout(table: ParamTable) -> tuple[Any, ...]:

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from gradweld.distributed.consensus import RankStatus
-from gradweld.execute import calls, eager, triton
+from gradweld.execute import calls, eager, rows, triton
 from gradweld.execute.buckets import TorchSweep
 from gradweld.execute.buffers import Buffers
 from gradweld.execute.eager import Step
@@ -31,6 +31,7 @@ from gradweld.program.commands import (
     Copy,
     Export,
     Op,
+    Rows,
     Scalars,
     StepProgram,
     Store,
@@ -68,7 +69,7 @@ class Sources(NamedTuple):
 class Executor:
     """Runs a program whose values are on the host.
 
-    Use: `start`, `measure`, `write`, `release`, and then `outcome`. Only `write` changes anything.
+    Use: `start`, `measure`, `write`, and then `outcome`. Only `write` changes anything.
     """
 
     # Whether reading the outcome would wait for a device.
@@ -170,11 +171,6 @@ class Executor:
         torch.clear_autocast_cache()
         self._finish()
 
-    def release(self) -> None:
-        """Lets go of the gradients and the temporaries."""
-        if self._in_torch:
-            self.buffers.tensors = []
-
     def outcome(self) -> list[float]:
         """See `Outputs.summary`. After this call, `squares` and `reports` may be read too."""
         return self._summary.tolist()  # type: ignore[no-any-return]
@@ -261,7 +257,7 @@ class Executor:
                 steps.append(self._in_plain_torch(command))
         return steps
 
-    def _in_plain_torch(self, command: Sweep | Call | Store | Export | Copy) -> Step:
+    def _in_plain_torch(self, command: Sweep | Call | Store | Export | Copy | Rows) -> Step:
         self._in_torch = True
         buffers = self.buffers
         step: Step
@@ -276,6 +272,8 @@ class Executor:
                 step = partial(eager.export, command, buffers)
             case Copy():
                 step = partial(eager.copy, command, buffers)
+            case Rows():
+                step = partial(rows.copy, command, buffers, self.params)
         return partial(_without_grad, step)
 
 

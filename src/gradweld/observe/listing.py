@@ -5,7 +5,7 @@ from __future__ import annotations
 from gradweld.execute import prepare
 from gradweld.lower import chunks
 from gradweld.params.table import ParamTable
-from gradweld.program.commands import Call, Collective, Command, Export, Scalars, Store, Sweep
+from gradweld.program.commands import Call, Collective, Command, Export, Rows, Scalars, Store, Sweep
 from gradweld.trace.frame import Variant
 
 
@@ -36,6 +36,8 @@ def _describe(command: Command) -> str:
             return _count(len(members), "tensor")
         case Collective(ranks, op, message):
             return f"{op} of {_count(message.size, 'number')} over the {ranks}"
+        case Rows(places=places, writes_back=writes_back):
+            return f"{'writes back' if writes_back else 'copies'} the rows of {len(places)} tensors"
         case _:
             places = command.targets if isinstance(command.targets, list) else command.sources
             return _count(len(places), "tensor")

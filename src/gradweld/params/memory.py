@@ -113,6 +113,8 @@ def _format_of(gradient: torch.Tensor, param: TrainedParam) -> GradientFormat | 
     weight = param.format
     assert weight is not None
     checks.check_gradient(gradient, f"the gradient of {param.name}")
+    if param.rows is not None:
+        return GradientFormat(gradient.dtype, is_dense=True, rows=len(gradient))
     if (gradient.shape, gradient.device) != (weight.placement.sizes, weight.device):
         raise RecipeError(
             f"{param.name} is {weight.placement.sizes} on {weight.device}, but its gradient is "

@@ -12,6 +12,7 @@ import torch
 from gradweld.ir.node import SCALAR, Extent
 from gradweld.ir.program import PARTNER, PARTNER_REST, WEIGHT
 from gradweld.params.placement import Placement
+from gradweld.params.rows import ListedRows
 from gradweld.plan import codecs
 from gradweld.recipe.chain import Signature
 from gradweld.recipe.parameters import Parameter
@@ -70,6 +71,8 @@ class GradientFormat(NamedTuple):
     dtype: torch.dtype
     # Whether it lies in the layout that kernels work in.
     is_dense: bool
+    # If it is only the rows that a sparse gradient lists: how many there is room for.
+    rows: int | None = None
 
 
 @dataclass(eq=False)
@@ -94,6 +97,8 @@ class TrainedParam:
     format: ParamFormat | None = None
     # That of its last gradient, if it differed from the weight's.
     gradient_format: GradientFormat | None = None
+    # Its last gradient, if that was sparse and the step needs no other rows.
+    rows: ListedRows | None = None
 
     @property
     def name(self) -> str:

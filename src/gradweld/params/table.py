@@ -24,6 +24,8 @@ from gradweld.params.lent import Lent
 from gradweld.params.memory import Gradients, TensorTable
 from gradweld.params.param import TrainedParam
 from gradweld.params.progress import FORMAT, Progress
+from gradweld.params.rows import ListedRows
+from gradweld.params.sparse import RowProofs, lists_rows
 from gradweld.params.state import StateStore
 from gradweld.params.traces import Traces
 from gradweld.params.tracked import Cache, Entries, Polled, States
@@ -139,10 +141,11 @@ class ParamTable:
         if self.cache.tensors is None or not self.cache.tensors.unchanged(first, stop):
             self._conform(needed=())
 
-    def bind(self, gradients: Gradients, first: int = 0) -> Gradients:
+    def bind(self, gradients: Gradients, first: int = 0, whole: bool = False) -> Gradients:
         """Checks the gradients of the parameters from number `first` on, after `check_tensors`.
 
-        It gives them as kernels read them, and leaves their pointers in `cache.tensors`.
+        It gives them as kernels read them, and leaves their pointers in `cache.tensors`. With
+        `whole`, none is given as only its listed rows.
         """
         if self._has_complex:
             gradients = list(map(read_as_pairs, gradients))
@@ -154,16 +157,31 @@ class ParamTable:
         tensors.gradients.forget(numbers)
         if unready := [self.params[n] for n in numbers if self.params[n].format is None]:
             self._conform(unready)
-            return self.bind(gradients, first)
-        gradients = list(gradients)
-        marked = [n for n in numbers if self.recipe.needs_sparse.intersection(self.params[n].chain)]
-        for n in marked:
-            gradients[n - first] = sparse.marked(gradients[n - first], self.params[n].name)
+            return self.bind(gradients, first, whole)
+        gradients, replaced = list(gradients), []
+        for n in numbers:
+            given = gradients[n - first]
+            gradients[n - first] = self._without_gaps(self.params[n], given, whole)
+            replaced += [n] * (gradients[n - first] is not given)
         if tensors.admit(gradients, first, numbers):
             self.cache.executors.clear()
         # Otherwise a dense gradient in the next step would pass as already checked.
-        tensors.gradients.forget(marked)
+        tensors.gradients.forget(replaced)
         return gradients
+
+    def _without_gaps(self, param: TrainedParam, gradient: Any, whole: bool) -> torch.Tensor:
+        """A sparse gradient as its listed rows if they suffice, and marked if its rule asks."""
+        marks = not self.recipe.needs_sparse.isdisjoint(param.chain)
+        # With partners, one parameter's update reads the whole weight of another.
+        if lists_rows(gradient, param) and not (whole or self.recipe.has_partners):
+            group = self.groups[param.group]
+            owners = self.others | {group.position: group}
+            if self._proofs.rows_suffice(param, owners, self.arguments):
+                param.rows = param.rows or ListedRows()
+                return param.rows.take(gradient, marks)
+        found = sparse.marked(gradient, param.name) if marks else gradient
+        param.rows = None
+        return found
 
     def require(self, params: Collection[TrainedParam]) -> None:
         """Raises unless these parameters can take part in a step."""
@@ -240,6 +258,7 @@ class ParamTable:
         self.cache.clear()
         self._forms = [group.form for group in self.groups]
         self.traces, signatures = traced or self.trace(self.groups, self._forms)
+        self._proofs = RowProofs(self.traces)
         self.store = StateStore(self.traces, self.settings, len(self.params))
         self.sharded = any(map(dtensor.is_distributed, self.tensors))
         self._has_complex = any(tensor.dtype.is_complex for tensor in self.tensors)

@@ -40,11 +40,11 @@ class Traces:
         self._variants: dict[tuple[Variant, bool], Traced] = {}
         self.links = functools.cache(functools.partial(chain.links_of, recipe))
         # Tracing every kind of call now finds a recipe's mistakes now, and all of its state.
-        variants = [Variant(), Variant(due=frozenset(recipe.periodic))]
-        variants += [Variant(hold=True)] * (recipe.holder is not None)
+        self._kinds = [Variant(), Variant(due=frozenset(recipe.periodic))]
+        self._kinds += [Variant(hold=True)] * (recipe.holder is not None)
         self.states: dict[Signature, tuple[State, ...]] = {}
         for signature in signatures:
-            programs = (p for variant in variants for p in self.of(variant).programs[signature])
+            programs = self.programs_of(signature)
             self.states[signature] = tuple(dict.fromkeys(s for p in programs for s in p.states))
         # The state that does not simply start at zero.
         self.special_starts = {
@@ -58,6 +58,10 @@ class Traces:
         if (variant, guards_each) not in self._variants:
             self._variants[variant, guards_each] = self._trace(variant, guards_each)
         return self._variants[variant, guards_each]
+
+    def programs_of(self, signature: Signature) -> list[Program]:
+        """Those of every kind of call."""
+        return [p for variant in self._kinds for p in self.of(variant).programs[signature]]
 
     def check_complex(self, signature: Signature, name: str) -> None:
         """Refuses what would take the pairs of a complex tensor for one more dimension."""

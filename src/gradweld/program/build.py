@@ -79,6 +79,13 @@ class _Builder:
         timeline, first_write = self.timeline, 0
         staged = {batch: self.places.stage(batch) for batch in self.batches}
         self.emit(*(copy for copies in staged.values() for copy in copies.values()))
+        gathered = [
+            (batch, row, *self.places.gather(batch, row))
+            for batch in self.batches
+            for row, route in enumerate(batch.routes)
+            if route.on_rows
+        ]
+        self.emit(*(command for _, _, command, _ in gathered))
         for r in range(timeline.rounds):
             if commands := calls.calls(self.batches, r, self.values, self.places):
                 self.emit(*commands)
@@ -88,6 +95,9 @@ class _Builder:
             self.sweeps(r, staged)
             self.combine(r)
         self.store_units()
+        for batch, row, command, written in gathered:
+            gate = int(batch.each(batch.plan.gate)[row])
+            self.emit(command._replace(places=written, condition=gate, writes_back=True))
         if stores := calls.stores(self.batches, self.places):
             self.emit(*stores)
         routes = {route for batch in self.batches for route in batch.routes}

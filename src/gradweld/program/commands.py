@@ -189,7 +189,21 @@ class Copy(NamedTuple):
     strides: Sequence[Strides] = ()
 
 
-Command = Scalars | Sweep | Call | Store | Export | Collective | Copy
+class Rows(NamedTuple):
+    """Copies the rows that one parameter's sparse gradient lists to temporaries, or back."""
+
+    # The parameter's place among the gradients.
+    number: int
+    # The rows of each temporary.
+    size: int
+    # Each whole tensor's place, with that of its rows.
+    places: Sequence[tuple[int, int]]
+    # The position of the condition that the copy is needed in this step.
+    condition: int
+    writes_back: bool
+
+
+Command = Scalars | Sweep | Call | Store | Export | Collective | Copy | Rows
 
 
 class Inputs(NamedTuple):

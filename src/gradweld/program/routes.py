@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from gradweld.ir import node as ir
 from gradweld.ir.node import BLOCK
 from gradweld.ir.program import GRADIENT, WEIGHT, Program
 from gradweld.lower import backends
@@ -18,6 +19,7 @@ from gradweld.plan import formats
 from gradweld.plan.kernel import Kernel
 from gradweld.plan.passes import Plan
 from gradweld.program import tiles
+from gradweld.tensors import layout
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +35,8 @@ class Route:
     staged: tuple[str, ...]
     # Why the tensor is off the fast path, if it is.
     detour: str | None
+    # Kernels work on copies of the rows that a sparse gradient lists, which `format` describes.
+    on_rows: bool = False
 
     @cached_property
     def batch(self) -> Hashable:
@@ -72,6 +76,10 @@ class Router:
         format = param.format
         assert format is not None
         gradient = gradient or GradientFormat(format.dtype, is_dense=True)
+        # A program that shows the averages reads no gradient, and needs all rows.
+        on_rows = gradient.rows is not None and ir.load(GRADIENT) in ir.walk(program.roots)
+        if gradient.rows is not None and on_rows:
+            format = _of_rows(format, gradient.rows)
         dtypes = format.streams | {GRADIENT: gradient.dtype}
         in_place = {WEIGHT: format.is_dense, GRADIENT: gradient.is_dense}
         for stream, key in param.borrowed_streams().items():
@@ -102,7 +110,13 @@ class Router:
             backend, failure = backends.vet(self._backend, format.device, param.name, walks)
             detour = failure or detour
         staged = () if backend == "torch" else staged
-        return Route(format, plan, backend, asynchronous, shaped, staged, detour)
+        return Route(format, plan, backend, asynchronous, shaped, staged, detour, on_rows)
+
+
+def _of_rows(format: ParamFormat, rows: int) -> ParamFormat:
+    shape = (rows, *format.placement.shape[1:])
+    placement = format.placement._replace(shape=shape, sizes=shape)
+    return replace(format, placement=placement, strides=layout.contiguous(shape), is_dense=True)
 
 
 def _needs_shape(plan: Plan, format: ParamFormat) -> bool:

@@ -14,7 +14,7 @@ from gradweld.params.param import TrainedParam
 from gradweld.plan.kernel import Pass
 from gradweld.program import tiles
 from gradweld.program.batches import Batch, Part
-from gradweld.program.commands import Copy, Index, Operands, Slot, Sweep
+from gradweld.program.commands import Copy, Index, Operands, Rows, Slot, Sweep
 from gradweld.program.values import Values, identity, joined
 
 
@@ -45,6 +45,22 @@ class Places:
             copies[stream] = Copy(places[rows].tolist(), temporaries.tolist(), active, strides)
             places[rows] = temporaries
         return copies
+
+    def gather(self, batch: Batch, row: int) -> tuple[Rows, list[tuple[int, int]]]:
+        """Points one parameter's streams to copies of its listed rows.
+
+        It gives the command that makes them, and the places of those that must be written back.
+        """
+        program, places = batch.plan.program, {}
+        by_row = [state.key for state in program.states if state.extent and 0 in state.extent]
+        for stream in (stream for stream in batch.plan.streams + by_row if stream != GRADIENT):
+            own = self.of(batch, stream)
+            places[stream] = int(own[row]), int(self._new(1)[0])
+            own[row] = places[stream][1]
+        active = int(batch.each(program.active)[row])
+        written = [places[key] for key, _ in program.stores + program.small_stores if key in places]
+        number, size = int(batch.numbers[row]), batch.formats[row].placement.shape[0]
+        return Rows(number, size, list(places.values()), active, False), written
 
     def _find(self, batch: Batch, stream: str | Node) -> Index:
         if isinstance(stream, Node):

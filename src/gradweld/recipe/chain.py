@@ -72,6 +72,12 @@ def links_of(recipe: Recipe, signature: Signature) -> list[Link]:
                 for s in definition.states(signature.ndim)
             }
         links.append(Link(position, definition, states, arguments, view))
+    for link in [link for link in links if link.definition.comes_last]:
+        links.remove(link)
+        later = (
+            i for i, other in enumerate(links) if other.definition.stage > link.definition.stage
+        )
+        links.insert(next(later, len(links)), link)
     keys = Counter(state.key for link in links for state in link.states.values())
     for key in (key for key, count in keys.items() if count > 1):
         raise RecipeError(f"two transforms both keep a state named {key!r}. Rename the rule's")

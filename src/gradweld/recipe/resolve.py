@@ -88,6 +88,7 @@ class Recipe:
         self.periodic = self._overriding("due")
         self.with_initial = self._overriding("initial")
         self.with_begin = self._overriding("begin")
+        self.has_partners = bool(self._overriding("partners"))
         self._choosy = self._overriding("accept")
         self._freezes = {i: e for i, e in enumerate(self.entries) if isinstance(e, Freeze)}
         self._matcher = Matcher([entry.on for entry in self.entries])
@@ -132,7 +133,8 @@ class Recipe:
         return {i: t for i, t in pairs if getattr(type(t.definition), hook) is not default}
 
     def _check_order(self) -> None:
-        given = [t for t in self.transforms.values() if not t.definition.gives_view]
+        entries = self.transforms.values()
+        given = [t for t in entries if not (t.definition.gives_view or t.definition.comes_last)]
         right = sorted(given, key=lambda transform: transform.definition.stage)
         for early, late in pairwise(given):
             if late.definition.stage < early.definition.stage:

@@ -67,6 +67,8 @@ class Definition:
     records: ClassVar[bool] = False
     # It reads which elements a sparse gradient lists, so a dense gradient is refused.
     needs_sparse: ClassVar[bool] = False
+    # It may stand anywhere, and acts after all else of its stage.
+    comes_last: ClassVar[bool] = False
     # Its arguments say which matrices its parameters hold, and it may stand anywhere.
     gives_view: ClassVar[bool] = False
     # The keys that it puts in a parameter's state itself, each for a tuple of unknown structure.

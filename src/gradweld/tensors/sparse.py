@@ -17,8 +17,8 @@ def marked(gradient: torch.Tensor, name: str) -> torch.Tensor:
     """A sparse gradient made dense, with -0.0 for a 0 that it lists and 0.0 where it lists none."""
     if not gradient.is_sparse:
         raise RecipeError(
-            f"the gradient of {name} is dense, but its rule needs a sparse one. Give the embedding "
-            "sparse=True, or train it with Adam"
+            f"the gradient of {name} is dense, but its recipe needs a sparse one. Give the "
+            "embedding sparse=True, or train it with plain Adam"
         )
     gradient = gradient.detach().coalesce()
     values = gradient.values()

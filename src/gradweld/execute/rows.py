@@ -1,0 +1,35 @@
+"""Copying the rows that a sparse gradient lists to temporaries, and back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from gradweld.execute.buffers import Buffers
+from gradweld.params.param import TrainedParam
+from gradweld.program.commands import Rows
+
+
+def copy(command: Rows, buffers: Buffers, params: Sequence[TrainedParam]) -> None:
+    rows, tensors = params[command.number].rows, buffers.tensors
+    if not buffers.may_hold(command.condition):
+        # Small state is read even for a parameter without a gradient.
+        for whole, part in () if command.writes_back else command.places:
+            buffers.put(part, tensors[whole].new_zeros(command.size, *tensors[whole].shape[1:]))
+        return
+    assert rows is not None
+    for whole, part in command.places:
+        if command.writes_back:
+            _put_rows(tensors[whole], rows.index[: rows.count], tensors[part][: rows.count])
+        else:
+            buffers.put(part, tensors[whole].index_select(0, rows.index).contiguous())
+
+
+def _put_rows(tensor: torch.Tensor, index: torch.Tensor, rows: torch.Tensor) -> None:
+    if tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg():
+        # numpy copies a row at a time, and torch an element.
+        target, source = (t.detach().view(torch.uint8).numpy() for t in (tensor, rows))
+        target[index.numpy()] = source
+    else:
+        tensor.index_copy_(0, index, rows)
