@@ -116,8 +116,8 @@ class Frame:
                 f"{state.key} is one number for the parameter, and the value is not. Reduce it, or "
                 "keep a number for each matrix with gw.State((1, 1))"
             )
-        if state.reduced is not None and state.extent is not ELEMENT:
-            if node.extent is ELEMENT or not {*node.extent} <= {*state.extent}:
+        if state.reduced is not None and state.extent is not None:
+            if node.extent is None or not {*node.extent} <= {*state.extent}:
                 raise RecipeError(
                     f"{state.key} has one number along dimension {state.reduced}, and the value "
                     f'has more. Reduce it with over="axis", dim={state.reduced}. In a transform '
