@@ -96,7 +96,7 @@ def remembers(g, p, s):
 
 @gw.rule
 def by_largest(g, p, s, absolute=True):
-    return g / (gw.ops.max(gw.ops.abs(g) if absolute else g) + 1)
+    return g / (gw.ops.amax(gw.ops.abs(g) if absolute else g) + 1)
 
 
 RECIPES = {

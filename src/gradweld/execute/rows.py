@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from gradweld.execute.buffers import Buffers
@@ -28,8 +30,13 @@ def copy(command: Rows, buffers: Buffers, params: Sequence[TrainedParam]) -> Non
 
 def _put_rows(tensor: torch.Tensor, index: torch.Tensor, rows: torch.Tensor) -> None:
     if tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg():
-        # numpy copies a row at a time, and torch an element.
-        target, source = (t.detach().view(torch.uint8).numpy() for t in (tensor, rows))
-        target[index.numpy()] = source
+        # torch would copy an element at a time.
+        _as_records(tensor)[index.numpy()] = _as_records(rows)
     else:
         tensor.index_copy_(0, index, rows)
+
+
+def _as_records(tensor: torch.Tensor) -> np.ndarray:
+    """A view in which each row is one item."""
+    size = math.prod(tensor.shape[1:]) * tensor.itemsize
+    return tensor.detach().view(-1).view(torch.uint8).numpy().view(f"V{size}")

@@ -21,6 +21,10 @@ from gradweld.recipe.transform import show
 from gradweld.tensors import dtensor, layout
 from gradweld.trace.frame import Variant
 
+_MADE_DENSE = (
+    "its sparse gradient is made dense, because its recipe changes or reads the other rows too. "
+    "gw.lazy() keeps a rule's momentum and decay away from them"
+)
 _WIDTH = 80
 _HANG = 14
 _MOST_NAMES = 32
@@ -69,6 +73,11 @@ def explain(table: ParamTable) -> Explanation:
     for param, route in routes.items():
         if route.detour:
             detours[route.detour].append(param)
+        if param.had_sparse_gradient and param.rows is None:
+            detours[_MADE_DENSE].append(param)
+    if on_rows := [param for param in routes if param.rows is not None]:
+        lines += ["", f"Sparse: {_size(on_rows)}, of which a step touches only the listed rows"]
+        lines += _field("names", _names(param.name for param in on_rows))
     for reason, params in detours.items():
         lines += ["", f"Off the fast path: {_size(params)}", *_field("reason", reason)]
         lines += _field("names", _names((param.name for param in params), most=len(params)))

@@ -97,6 +97,7 @@ class TrainedParam:
     format: ParamFormat | None = None
     # That of its last gradient, if it differed from the weight's.
     gradient_format: GradientFormat | None = None
+    had_sparse_gradient: bool = False
     # Its last gradient, if that was sparse and the step needs no other rows.
     rows: ListedRows | None = None
 

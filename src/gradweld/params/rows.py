@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 import torch
+from torch.nn import functional
 
 from gradweld.plan.passes import real_type
 
@@ -13,34 +14,29 @@ _MULTIPLE = 64
 
 
 class ListedRows:
-    """One parameter's last sparse gradient, with each row once, in room of a fixed size.
+    """Which rows a parameter's last sparse gradient lists, in room of a fixed size.
 
-    A program is built for that size, so it only ever grows. The rest is filled with idle rows.
+    A program is built for that size, so it only ever grows. The rest repeats row 0 as an idle row.
     """
 
     def __init__(self) -> None:
         self.count = 0
         self.index = torch.zeros(0, dtype=torch.int64, device="cpu")
-        self._values = torch.zeros(0, device="cpu")
 
     def take(self, gradient: torch.Tensor, marks_zeros: bool) -> torch.Tensor:
         """The dense gradient of those rows. For `marks_zeros`, see `ir.program.LISTED`."""
-        # Repeats are summed in at least fp32.
-        gradient = gradient.detach().to(real_type(gradient.dtype)).coalesce()
-        index, values = gradient.indices()[0], gradient.values()
-        self.count = count = len(index)
-        kind = values.shape[1:], values.dtype, values.device
-        room = self._values
-        if count > len(room) or kind != (room.shape[1:], room.dtype, room.device):
-            size = _MULTIPLE * (math.ceil(1.125 * count / _MULTIPLE) or 1)
-            with torch.inference_mode(False):
-                self._values = room = values.new_empty(size, *values.shape[1:])
-                self.index = index.new_empty(size)
-        self.index[:count], self.index[count:] = index, 0
-        room[count:] = 0
+        lookups, order = gradient._indices()[0].sort(stable=True)
+        index, repeats = lookups.unique_consecutive(return_counts=True)  # type: ignore[no-untyped-call]
+        self.count, size = len(index), len(self.index)
+        if self.count > size or not size:
+            size = _MULTIPLE * (math.ceil(1.125 * self.count / _MULTIPLE) or 1)
+        self.index = functional.pad(index, (0, size - self.count))
+        # This sums each row's repeats in at least fp32, and in half the time of `coalesce`.
+        values = gradient._values().detach().to(real_type(gradient.dtype)).flatten(1)
+        bounds = functional.pad(repeats, (1, size - self.count)).cumsum(0)
+        sums = functional.embedding_bag(order, values, bounds, mode="sum", include_last_offset=True)
         if marks_zeros:
-            # 0 - x is 0.0 for either zero, and its negative is -0.0.
-            torch.sub(values.new_zeros(()), values, out=room[:count]).neg_()
-        else:
-            room[:count] = values
-        return room
+            # 0 - x is 0.0 for either zero, and the negative of that is -0.0.
+            listed = sums[: self.count]
+            torch.sub(listed.new_zeros(()), listed, out=listed).neg_()
+        return sums.view(size, *gradient.shape[1:])

@@ -172,6 +172,7 @@ class ParamTable:
     def _without_gaps(self, param: TrainedParam, gradient: Any, whole: bool) -> torch.Tensor:
         """A sparse gradient as its listed rows if they suffice, and marked if its rule asks."""
         marks = not self.recipe.needs_sparse.isdisjoint(param.chain)
+        param.had_sparse_gradient = gradient.layout is not torch.strided
         # With partners, one parameter's update reads the whole weight of another.
         if lists_rows(gradient, param) and not (whole or self.recipe.has_partners):
             group = self.groups[param.group]

@@ -38,7 +38,7 @@ def lazy(p: Value, s: StateView) -> Value:
         if new.node is state.node or not (state.extent is None or 0 in kept):
             continue
         for dim in (dim for dim in range(frame.ndim) if dim not in kept):
-            is_listed = ops.max(ops.where(is_listed, 1.0, 0.0), over="axis", dim=dim) > 0
+            is_listed = ops.sum(ops.where(is_listed, 1.0, 0.0), over="axis", dim=dim) > 0
         frame.write(state, ops.where(is_listed, new, Value(state.node)))
     return ops.where(listed, p, frame.before)
 
