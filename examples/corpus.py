@@ -31,49 +31,22 @@ def read_text(path: Path | None = None) -> str:
     """A UTF-8 file with its line ends made `\\n`, or by default Python's own help topics."""
     if path is None:
         return "\n\n".join(topics.values())
+    advice = "save it as UTF-8 text"
     try:
-        data = path.read_bytes()
+        text = path.read_bytes().decode("utf-8")
     except OSError as error:
         raise TextError(f"cannot read {path}: {error.strerror}") from None
-
-    # UTF-16 and UTF-32 can pass for UTF-8 that is full of NULs, so they are ruled out first.
-    if encoding := _wide_encoding(data):
-        raise TextError(f"{path} is {encoding}, not UTF-8; save it as UTF-8")
-    if _is_binary(data.decode("latin-1")):
-        raise TextError(f"{path} is binary, not text: it has NUL or control bytes")
-    data = re.sub(rb"\r{0,2}\n|\r", b"\n", data)
-    try:
-        text = data.decode().replace("\ufeff", "")
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise TextError(
-            f"{path} is not UTF-8 (byte {data[error.start]:#04x} on line {line}); "
-            "it may be Latin-1 or Windows-1252; save it as UTF-8"
-        ) from None
+        line = len(error.object[: error.end].splitlines())
+        place = f"byte {error.object[error.start]:#04x} on line {line}"
+        raise TextError(f"{path} is not UTF-8 ({place}); {advice}") from None
+    if "\0" in text:
+        raise TextError(f"{path} has NUL bytes, as binary files and UTF-16 do; {advice}")
+    text = re.sub(r"\r{0,2}\n|\r", "\n", text).replace("\ufeff", "")
     if not text.strip():
         raise TextError(f"{path} is empty")
     # Some editors store an accent as a separate character; the bytes to learn should not vary.
     return unicodedata.normalize("NFC", text)
-
-
-def _is_binary(text: str) -> bool:
-    # Real text has the odd control character, such as a terminal's colour codes.
-    controls = re.findall(r"[\x01-\x08\x0e-\x1a\x1c-\x1f]", text)
-    return "\0" in text or len(controls) > len(text) / 20
-
-
-def _wide_encoding(data: bytes) -> str | None:
-    for encoding in ("UTF-32-LE", "UTF-32-BE", "UTF-16-LE", "UTF-16-BE"):
-        if data.startswith("\ufeff".encode(encoding)):
-            return encoding[:6]
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        # Nearly anything decodes as UTF-16, but only the real thing then has spaces or line ends.
-        if re.search(r"[ \r\n]", text) and not _is_binary(text):
-            return encoding[:6]
-    return None
 
 
 def passages(text: str, context: int) -> list[bytes]:

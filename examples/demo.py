@@ -1,123 +1,107 @@
-"""Trains a small byte-level transformer with clip + AdamW + EMA, and times torch beside it."""
+"""Races one line of gradweld against tuned AdamW on real text, and plots loss against time."""
 
 import argparse
 import copy
 import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from statistics import median
 from time import perf_counter
 
 import corpus
 import torch
 from byte_model import ByteModel, evaluate, summed_loss
+from loss_plot import Point, draw
 from tqdm import tqdm
+from tuned_adamw import TUNED_STEPS, tuned_adamw
 
 import gradweld as gw
 
-MAX_NORM, PEAK_LR, WEIGHT_DECAY, EMA_DECAY = 1.0, 3e-3, 0.1, 0.95
+BATCH = 24  # Passages in a step.
+TURNS = 15  # The runs take turns, so that the machine's load falls on both alike.
+
+Update = Callable[[], None]
 
 
-def train(model: ByteModel, text: str, steps: int, seed: int) -> None:
-    training, held_out = corpus.split(text, model.context)
-    windows, held_out_batches = corpus.windows(training, seed), corpus.batches(held_out, 32)
-    print(f"Text: {len(training):,} passages to train on, {len(held_out):,} held out\n")
+def one_line(model: ByteModel, steps: int) -> Update:
+    opt = gw.Optimizer(model, gw.presets.transformer(model, steps=steps))
 
-    schedule = gw.schedules.warmup_cosine(PEAK_LR, warmup=steps // 10, total=steps)
-    opt = gw.Optimizer(
-        model,
-        [
-            gw.clip_norm(MAX_NORM),
-            gw.adamw(lr=schedule, weight_decay=WEIGHT_DECAY),
-            gw.override(weight_decay=0.0, on=gw.vectors),
-            gw.ema(EMA_DECAY),
-        ],
-    )
-    print(opt.explain())
-
-    def show_loss(step: int) -> None:
-        live = evaluate(model, held_out_batches)
-        with opt.averaged():
-            averaged = evaluate(model, held_out_batches)
-        tqdm.write(f"{step:8} {live:9.3f} {averaged:9.3f}")
-
-    print(f"\nHeld-out loss, nats per byte\n{'step':>8} {'live':>9} {'averaged':>9}")
-    show_loss(0)
-    race = Race(model)
-    for step in tqdm(range(1, steps + 1), unit="step", leave=False, disable=None):
-        began = perf_counter()
-        for batch in next(windows):
-            loss, tokens = summed_loss(model, batch)
-            # Every token counts the same, however unequal the micro-batches are.
-            opt.backward(loss, weight=tokens, summed=True)
-        ready = perf_counter()
+    def update() -> None:
         opt.step()
-        race.record(ready - began, perf_counter() - ready, opt.report.weight, schedule(step - 1))
         opt.zero_grad()
 
-        if step % max(steps // 8, 1) == 0 or step == steps:
-            show_loss(step)
-    print(race.summary())
+    return update
 
 
-class Race:
-    """torch's fastest way to make the same update, on a copy of the model. Only for comparison."""
+def race(text: str, steps: int, seed: int) -> dict[str, list[Point]]:
+    """Both start from the same weights, see the same batches, and finish their schedules."""
+    torch.manual_seed(seed)
+    model = ByteModel()
+    training, held_out = corpus.split(text, model.context)
+    rows, held_out_batches = corpus.pad(training, model.context), corpus.batches(held_out, 32)
+    epochs = steps * BATCH // len(training) + 1
+    order = torch.cat([torch.randperm(len(training)) for _ in range(epochs)]).split(BATCH)
+    size = sum(p.numel() for p in model.parameters())
+    print(f"A transformer of {size:,} parameters learns the bytes of {len(training):,} passages.")
 
-    def __init__(self, model: torch.nn.Module) -> None:
-        self.originals = list(model.parameters())
-        self.weights = copy.deepcopy(self.originals)
-        self.averages = [p.detach().clone() for p in self.weights]
-        matrices = {"params": [p for p in self.weights if p.ndim >= 2]}
-        vectors = {"params": [p for p in self.weights if p.ndim < 2], "weight_decay": 0.0}
-        self.adamw = torch.optim.AdamW([matrices, vectors], weight_decay=WEIGHT_DECAY, fused=True)
-        self.seconds: list[tuple[float, float, float]] = []
-
-    @torch.no_grad()
-    def record(self, passes: float, update: float, tokens: float, lr: float) -> None:
-        """Takes gradweld's times for one step, and times torch on the same gradients."""
-        for p, original in zip(self.weights, self.originals, strict=True):
-            p.grad = original.grad / tokens
-        for group in self.adamw.param_groups:
-            group["lr"] = lr
+    def train(build: Callable[[ByteModel, int], Update], steps: int) -> Iterator[Point]:
+        own = copy.deepcopy(model)
         began = perf_counter()
-        torch.nn.utils.clip_grad_norm_(self.weights, MAX_NORM)
-        self.adamw.step()
-        torch._foreach_lerp_(self.averages, self.weights, 1 - EMA_DECAY)
-        self.seconds.append((passes, update, perf_counter() - began))
+        update, done, seconds = build(own, steps), 0, 0.0
+        for turn in range(1, TURNS + 1):
+            for chosen in order[done : (done := steps * turn // TURNS)]:
+                loss, tokens = summed_loss(own, corpus.Batch(*(part[chosen] for part in rows)))
+                (loss / tokens).backward()
+                update()
+                bar.update()
+            # The clock stops for the evaluation, and for the other run's turn.
+            seconds += perf_counter() - began
+            yield Point(done, seconds, evaluate(own, held_out_batches))
+            began = perf_counter()
 
-    @torch.no_grad()
-    def summary(self) -> str:
-        passes, ours, torchs = (1e3 * median(times) for times in zip(*self.seconds, strict=True))
-        gap = max((p - q).abs().max() for p, q in zip(self.weights, self.originals, strict=True))
+    # torch's first optimizer imports much of torch, which should count against neither.
+    tuned_adamw(copy.deepcopy(model), steps)()
+    plans = {"tuned AdamW": (tuned_adamw, steps), "gradweld": (one_line, (steps + 1) // 2)}
+    total = sum(length for _, length in plans.values())
+    with tqdm(total=total, unit="step", leave=False, disable=None) as bar:
+        turns = list(zip(*(train(*plan) for plan in plans.values()), strict=True))
+    return dict(zip(plans, map(list, zip(*turns, strict=True)), strict=True))
 
-        def row(name: str, ours: float, torchs: float) -> str:
-            return f"  {name:<28}{ours:9.2f} ms{torchs:9.2f} ms{torchs / ours:10.2f}x"
 
-        lines = [
-            f"\n{'Median time per step':<30}{'gradweld':>12}{'torch':>12}{'speed-up':>11}",
-            row("the update alone", ours, torchs),
-            row("with forward and backward", passes + ours, passes + torchs),
-            "\ntorch ran clip_grad_norm_ + AdamW(fused=True) + _foreach_lerp_ on a copy of the",
-            f"model, with the same gradients. The final weights differ by at most {gap:.0e}.",
-        ]
-        return "\n".join(lines)
+def summary(curves: dict[str, list[Point]]) -> str:
+    lines = [f"\n{'':12}{'steps':>7}{'seconds':>9}{'held-out loss':>15}"]
+    for name, (*_, end) in curves.items():
+        lines.append(f"{name:12}{end.steps:7}{end.seconds:9.1f}{end.loss:15.3f}")
+    theirs, ours = curves["tuned AdamW"][-1], curves["gradweld"][-1]
+    verdict = "a lower" if ours.loss < theirs.loss else "no lower a"
+    share = ours.seconds / theirs.seconds
+    return "\n".join([*lines, f"\ngradweld ends at {verdict} loss, in {share:.0%} of the time."])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--text", type=Path, metavar="FILE", help="your own UTF-8 text")
-    parser.add_argument("--steps", type=int, default=400, help="default: %(default)s")
-    parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
+    add = parser.add_argument
+    add("--text", type=Path, metavar="FILE", help="your own UTF-8 text")
+    add("--steps", type=int, default=TUNED_STEPS, help="AdamW's; gradweld gets half as many")
+    add("--seed", type=int, default=1, help="default: %(default)s")
+    add("--plot", type=Path, default="build/demo.png", metavar="FILE", help="default: %(default)s")
     args = parser.parse_args()
     if args.steps < 1:
         parser.error("--steps must be at least 1")
     if not 0 <= args.seed < 2**64:
         parser.error("--seed must be from 0 to 2**64 - 1")
 
-    torch.manual_seed(args.seed)
     try:
-        train(ByteModel(), corpus.read_text(args.text), args.steps, args.seed)
+        curves = race(corpus.read_text(args.text), args.steps, args.seed)
     except corpus.TextError as error:
         sys.exit(f"error: {error}")
+    print(summary(curves))
+    if args.text or args.steps != TUNED_STEPS:
+        print(f"AdamW was tuned for the default text and {TUNED_STEPS} steps, not for this run.")
+    try:
+        draw(curves, args.plot)
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: cannot write {args.plot}: {error}")
+    print(f"The plot is in {args.plot}.")
 
 
 if __name__ == "__main__":

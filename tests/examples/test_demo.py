@@ -1,15 +1,21 @@
 """The demo and the modules that the examples share."""
 
+import copy
 import gzip
 import importlib
 import re
 import subprocess
 import sys
 import unicodedata
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+
+from benchmarks.race import contenders, records
+from benchmarks.race.tasks import TASKS
+from tests.models import assert_identical, flat
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TEXT = "Un café, s'il vous plaît.\nMerci.\n\nÇa coûte £3.\n"
@@ -22,7 +28,7 @@ def example(name):
         return importlib.import_module(name)
 
 
-corpus, byte_model, demo = map(example, ["corpus", "byte_model", "demo"])
+corpus, byte_model = map(example, ["corpus", "byte_model"])
 
 
 @pytest.fixture
@@ -46,9 +52,9 @@ def test_decomposed_accents_do_not_change_the_text(file):
 @pytest.mark.parametrize("order", ["LE", "BE"])
 @pytest.mark.parametrize("bom", ["", "\ufeff"])
 @pytest.mark.parametrize("text", [TEXT, "plain words", "日本語の文章。\n"])
-def test_wide_encodings_are_named(file, encoding, order, bom, text):
+def test_wide_encodings_are_refused(file, encoding, order, bom, text):
     file.write_bytes((bom + text).encode(f"{encoding}-{order}"))
-    with pytest.raises(corpus.TextError, match=f"is {encoding}, not UTF-8"):
+    with pytest.raises(corpus.TextError, match="save it as UTF-8"):
         corpus.read_text(file)
 
 
@@ -58,10 +64,10 @@ def test_wide_encodings_are_named(file, encoding, order, bom, text):
         pytest.param(None, "cannot read .*No such file", id="missing"),
         pytest.param(b"", "is empty", id="empty"),
         pytest.param(b"\xef\xbb\xbf \r\n", "is empty", id="blank"),
-        pytest.param(gzip.compress(TEXT.encode()), "is binary", id="gzip"),
-        pytest.param(bytes(4096), "is binary", id="zeros"),
-        pytest.param(TEXT.encode("latin-1"), "0xe9 on line 1.*Latin-1", id="latin-1"),
-        pytest.param("a\r\n“b”".encode("cp1252"), "0x93 on line 2.*Windows-1252", id="cp1252"),
+        pytest.param(gzip.compress(TEXT.encode()), "is not UTF-8", id="gzip"),
+        pytest.param(bytes(4096), "NUL bytes", id="zeros"),
+        pytest.param(TEXT.encode("latin-1"), "not UTF-8 .*0xe9 on line 1", id="latin-1"),
+        pytest.param("a\r\n“b”".encode("cp1252"), "not UTF-8 .*0x93 on line 2", id="cp1252"),
         pytest.param(TEXT.encode(), "too short", id="short"),
         pytest.param(TEXT.encode() * 500, "too short.*without repeats", id="repeated"),
     ],
@@ -71,7 +77,7 @@ def test_an_unusable_file_exits_with_its_cause(file, monkeypatch, data, cause):
         file.write_bytes(data)
     monkeypatch.setattr(sys, "argv", ["demo.py", "--text", str(file)])
     with torch.random.fork_rng(), pytest.raises(SystemExit, match=cause):
-        demo.main()
+        example("demo").main()
 
 
 def test_passages_are_distinct_paragraphs_cut_between_words():
@@ -119,15 +125,39 @@ def test_the_loss_does_not_depend_on_batching():
     assert apart == pytest.approx(together, rel=1e-12)
 
 
+def test_the_demos_rival_is_the_best_adamw_that_the_race_found():
+    task, rival = TASKS["demo"], example("tuned_adamw")
+    assert (task.steps, task.batch) == (rival.TUNED_STEPS, example("demo").BATCH)
+    assert repr(task.model(task.width, task.depth)) == repr(byte_model.ByteModel())
+    stored = partial(contenders.adamw, records.load(task).best("adamw").setting)
+
+    first = byte_model.ByteModel(width=8, depth=1, context=8)
+    models = [first, copy.deepcopy(first)]
+    for model, build in zip(models, [rival.tuned_adamw, stored], strict=True):
+        update = build(model, 20)
+        for _ in range(20):
+            byte_model.summed_loss(model, corpus.pad([b"some", b"bytes"]))[0].backward()
+            update()
+    assert_identical(*map(flat, models))
+
+
+@pytest.mark.parametrize(("loss", "verdict"), [(1.9, "at a lower loss"), (2.1, "no lower")])
+def test_the_summary_says_who_won(loss, verdict):
+    demo = example("demo")
+    curves = {"tuned AdamW": [demo.Point(10, 8.0, 2.0)], "gradweld": [demo.Point(5, 6.0, loss)]}
+    assert re.search(f"{verdict}.* 75% of the time", demo.summary(curves))
+
+
 @pytest.mark.lengthy
-def test_a_short_run_lowers_the_held_out_loss(file):
+def test_a_short_race_trains_both_and_draws_the_plot(file, tmp_path):
     file.write_text(corpus.read_text()[:8000], encoding="utf-8-sig", newline="\r\n")
-    command = [sys.executable, EXAMPLES / "demo.py", "--text", file, "--steps", "6"]
-    run = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    command = [sys.executable, EXAMPLES / "demo.py", "--text", file, "--steps", "8", "--seed", "3"]
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
     assert (run.returncode, run.stderr) == (0, "")
 
-    first, *_, last = re.findall(r"^ +\d+ +(\d\.\d+) +(\d\.\d+)$", run.stdout, re.MULTILINE)
-    assert float(last[0]) < float(first[0]) - 1
-    assert float(last[1]) < float(first[1])
-    # The race is fair only if torch made the same update.
-    assert float(re.search(r"differ by at most (\S+)\.", run.stdout)[1]) < 1e-5
+    rows = re.findall(r"^(tuned AdamW|gradweld) +(\d+) +\S+ +(\S+)$", run.stdout, re.MULTILINE)
+    assert [row[:2] for row in rows] == [("tuned AdamW", "8"), ("gradweld", "4")]
+    # Guessing gives 5.55.
+    assert all(float(loss) < 4.5 for *_, loss in rows)
+    assert "not for this run" in run.stdout
+    assert (tmp_path / "build" / "demo.png").read_bytes().startswith(b"\x89PNG")
