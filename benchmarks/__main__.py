@@ -17,6 +17,7 @@ SUITES = (
     "precision",
     "sharded",
     "scale",
+    "gpu",
     "race",
 )
 

@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import zlib
 
 import pytest
@@ -12,12 +13,17 @@ COMPILED = {"cpu": "llvm", "cuda": "triton"}
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where tests with a `device` put the model")
     parser.addoption("--quick", action="store_true", help="one case of each short test")
+    parser.addoption("--ptx", action="store_true", help="simulate Triton's compiled kernels")
     parser.addoption("--cpu", help="compile llvm kernels for this CPU, such as x86-64")
 
 
 def pytest_configure(config):
-    # Triton reads this when it is first imported.
-    if torch.device(config.getoption("--device")).type == "cpu":
+    if config.getoption("--ptx"):
+        from tests.lower.triton.ptx import driver
+
+        driver.install()
+    elif torch.device(config.getoption("--device")).type == "cpu":
+        # Triton reads this when it is first imported.
         os.environ["TRITON_INTERPRET"] = "1"
     if cpu := config.getoption("--cpu"):
         from gradweld.lower.llvm import jit
@@ -37,8 +43,17 @@ def pytest_generate_tests(metafunc):
             )
 
 
+def pytest_ignore_collect(collection_path, config):
+    """On a GPU, files without a test for it are not imported, so their packages are not needed."""
+    if config.getoption("--device") != "cpu" and collection_path.name.startswith("test_"):
+        return not re.search(r"[( ]device[,)]", collection_path.read_text()) or None
+    return None
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    if config.getoption("--device") != "cpu":
+        items[:] = [item for item in items if "device" in item.fixturenames]
     for item in items:
         if item.get_closest_marker("slow_in_torch") and item.callspec.params["backend"] == "torch":
             item.add_marker("slow")

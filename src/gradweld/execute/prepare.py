@@ -25,10 +25,11 @@ Exports = dict[tuple[int, int], dict[str, torch.Tensor]]
 
 def step(table: ParamTable, variant: Variant, first: int | None, count: int) -> Executor:
     """For `count` parameters from number `first` on, or for all. The table's cache keeps it."""
-    params, traced = table.params[first or 0 : (first or 0) + count], table.traces.of(variant)
+    params = table.params[first or 0 : (first or 0) + count]
+    traced = table.traces.of(variant, guards_each=first is not None and count > 1)
     with collector.paused():
         made = executor(table, params, program(table, params, traced, table.settings.backend))
-    table.cache.executors[variant, first] = made
+    table.cache.executors[variant, first, count] = made
     return made
 
 
@@ -58,6 +59,11 @@ def program(
 
 
 def executor(table: ParamTable, params: Sequence[TrainedParam], program: StepProgram) -> Executor:
+    kind = Executor if program.device is None else DeviceExecutor
+    return kind(program, params, sources(table, params), table.settings)
+
+
+def sources(table: ParamTable, params: Sequence[TrainedParam]) -> Sources:
     table.cache.tensors.refuse_overlap()
     store, numbers = table.store, {param.number for param in params}
     shared = [
@@ -65,9 +71,7 @@ def executor(table: ParamTable, params: Sequence[TrainedParam], program: StepPro
         for (key, number), tensor in store.shared.items()
         if number in numbers
     ]
-    sources = Sources(table.cache.tensors, table.arguments, table.store.counters, shared)
-    kind = Executor if program.device is None else DeviceExecutor
-    return kind(program, params, sources, table.settings)
+    return Sources(table.cache.tensors, table.arguments, table.store.counters, shared)
 
 
 def gather_exports(executor: Executor) -> Exports:
