@@ -214,3 +214,9 @@ def test_importing_gradweld_loads_no_optional_package():
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
 
     assert not {"omegaconf", "matplotlib", "tensorboard"} & set(loaded)
+
+
+def test_until_takes_another_schedule():
+    (rule,) = built("- sgd: {lr: {until: {schedule: {step: [1.0, 2, 0.5]}, total: 4}}}")
+
+    assert [rule.arguments["lr"](n) for n in (0, 2, 4, 100)] == [1, 0.5, 0.25, 0.25]

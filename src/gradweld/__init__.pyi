@@ -66,6 +66,7 @@ __all__ = [
     "l2",
     "lamb",
     "lars",
+    "lazy",
     "lion",
     "matrices",
     "max_norm",
@@ -81,6 +82,7 @@ __all__ = [
     "radam",
     "restored",
     "rmsprop",
+    "rowwise_adagrad",
     "rprop",
     "rule",
     "scale_grad",
@@ -408,6 +410,17 @@ def lars(
     `override(trust_ratio=False, on=...)` exempts tensors.
     """
 
+def lazy(
+    *,
+    on: On | None = None,
+) -> Transform:
+    """Moves only the rows that a sparse gradient lists, as torch's SparseAdam does, for any rule.
+
+    The other rows keep their weights and their state: they neither coast nor decay. `step` counts
+    every update, and an average still moves in all rows. It may stand anywhere in the recipe, and
+    refuses dense gradients.
+    """
+
 def lion(
     lr: NumberOrSchedule = 0.0001,
     betas: tuple[NumberOrSchedule, NumberOrSchedule] = (0.9, 0.99),
@@ -560,6 +573,21 @@ def rmsprop(
     """RMSprop (Tieleman and Hinton, 2012): p <- p - lr * g / (sqrt(v) + eps).
 
     Keeps `square_avg`, and `grad_avg` and `momentum_buffer` if it is centered or has momentum.
+    """
+
+def rowwise_adagrad(
+    lr: NumberOrSchedule = 0.01,
+    eps: NumberOrSchedule = 1e-08,
+    weight_decay: NumberOrSchedule = 0,
+    *,
+    lr_scale: NumberOrSchedule = 1.0,
+    cautious_decay: bool = False,
+    on: On | None = None,
+) -> Transform:
+    """Adagrad with one number for each row, as FBGEMM has it for embedding tables.
+
+    It keeps `sum`, to which it adds each row's mean of g^2, and moves by g / (sqrt(sum) + eps).
+    Decay is decoupled. For a vector it is plain Adagrad.
     """
 
 def rprop(

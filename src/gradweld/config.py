@@ -209,6 +209,9 @@ def _schedule(data: dict[Any, Any], where: str) -> Any:
     values = {}
     for key, value in given.items():
         number = functools.partial(_scalar, whole=key in _SCHEDULE_COUNTS)
+        if key == "schedule" and isinstance(value, dict):
+            values[key] = _schedule(value, f"{where}.{key}")
+            continue
         values[key] = list(map(number, value)) if isinstance(value, list) else number(value)
     with blamed(where, TypeError):
         return _SCHEDULES[name](**values)

@@ -199,6 +199,8 @@ def test_every_transform_is_evaluated_and_drawn():
     built_in = {name for name in gw.__all__ if hasattr(getattr(gw, name), "stage")}
     # It refuses the dense gradients of these scenarios. tests/optim compares it with torch's.
     built_in.remove("sparse_adam")
+    # tests/transforms/test_sparse_rows.py has references for these.
+    built_in -= {"lazy", "rowwise_adagrad"}
     # These have references of their own in tests/transforms, and recorded runs.
     built_in -= {"soap", "shampoo", "galore", "view", "prodigy", "gradient_ema"}
     special = {"clip_norm", "accumulate", "sparse", "ema"}

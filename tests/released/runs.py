@@ -95,6 +95,8 @@ RUNS = {
     "asgd": Run([gw.asgd(lr=0.1, lambd=0.1, t0=2)]),
     "rprop": Run([gw.rprop(lr=0.05)]),
     "sparse_adam": OnSparse([gw.accumulate(2), gw.sparse_adam(lr=0.05)]),
+    "rowwise_adagrad": Run([gw.rowwise_adagrad(lr=0.1)]),
+    "lazy": OnSparse([gw.sgd(lr=0.1, momentum=0.5), gw.lazy()]),
     "adafactor": Run([gw.adafactor(lr=0.1)]),
     # Its matrix products are in bf16.
     "muon": Run([gw.muon(lr=0.1), gw.sgd(lr=0.01)], tolerance=5e-2),

@@ -36,8 +36,8 @@ def _describe(command: Command) -> str:
             return _count(len(members), "tensor")
         case Collective(ranks, op, message):
             return f"{op} of {_count(message.size, 'number')} over the {ranks}"
-        case Rows(places=places, writes_back=writes_back):
-            return f"{'writes back' if writes_back else 'copies'} the rows of {len(places)} tensors"
+        case Rows(places=pairs, writes_back=writes_back):
+            return f"{'writes back' if writes_back else 'copies'} the rows of {len(pairs)} tensors"
         case _:
             places = command.targets if isinstance(command.targets, list) else command.sources
             return _count(len(places), "tensor")

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from enum import Enum
 
 from gradweld.ir import node as ir
-from gradweld.ir.node import ELEMENT, REDUCTIONS, Node
+from gradweld.ir.node import REDUCTIONS, Node
 from gradweld.ir.program import GRADIENT, LISTED, Program
 
 
@@ -49,7 +49,7 @@ def stay(program: Program, sign_of: Callable[[Node], float]) -> bool:
 
 
 def _has_rows(node: Node) -> bool:
-    return node.extent is ELEMENT or 0 in node.extent
+    return node.extent is None or 0 in node.extent
 
 
 def _sees_all_rows(node: Node) -> bool:
