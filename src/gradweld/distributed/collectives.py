@@ -30,6 +30,11 @@ class Ranks:
         """Whether all ranks of a process group lie along one of the axes."""
         return any(members(group) <= members(axis) for axis in self.axes)
 
+    def device_for(self, device: torch.device) -> torch.device:
+        """Where a message from this device must be: there, if the group has a back end for it."""
+        kinds = (kind.type for axis in self.axes for kind in axis._device_types)
+        return device if device.type in kinds else self.device
+
     def reduce(self, message: Vector, op: str = "sum") -> Vector:
         # A maximum over gloo loses NaN.
         tensor = torch.from_numpy(

@@ -13,7 +13,7 @@ from gradweld.errors import RecipeError
 from gradweld.execute import stacked
 from gradweld.execute.arguments import Arguments
 from gradweld.execute.buffers import Buffers
-from gradweld.ir.call import Task
+from gradweld.ir.call import Task, View
 from gradweld.params.param import ParamFormat, TrainedParam
 from gradweld.plan.passes import real_type
 from gradweld.program.commands import Call, CallMember, Store
@@ -36,23 +36,29 @@ class _Job(NamedTuple):
 
 class Calls:
     def __init__(self, command: Call, buffers: Buffers, params: Sequence[TrainedParam]) -> None:
-        self._call, self._members = command
+        self._call, self._members, _ = command
         self._buffers = buffers
         self._params = params
         self._arguments = Arguments(buffers)
         self._function = stacked.StackedFunction(self._call)
 
     def __call__(self) -> None:
+        (self._run_jointly if self._call.joint else self._run_all)(self._taking_part())
+
+    def _taking_part(self) -> list[CallMember]:
         may_hold = self._buffers.may_hold
-        members = [m for m in self._members if may_hold(m.operands.active) and may_hold(m.gate)]
-        if self._call.joint:
-            self._run_jointly(members)
-            return
+        return [m for m in self._members if may_hold(m.operands.active) and may_hold(m.gate)]
+
+    def _matrices(self, member: CallMember) -> tuple[View, tuple[int, ...]]:
+        """The view and the shape of the tensor that the function works on."""
+        return self._call.view, member.operands.format.placement.shape
+
+    def _run_all(self, members: Sequence[CallMember]) -> None:
         alike: dict[Hashable, list[CallMember]] = {}
         for member in members:
             format = member.operands.format
             numbers = [self._buffers.read(s.at) for s in member.sources if s.kind == "number"]
-            key = format.placement.shape, real_type(format.dtype), format.device, *numbers
+            key = self._matrices(member), real_type(format.dtype), format.device, *numbers
             alike.setdefault(key, []).append(member)
         for each in alike.values():
             device = each[0].operands.format.device
@@ -67,7 +73,7 @@ class Calls:
 
     def _run(self, members: Sequence[CallMember]) -> None:
         """For parameters of one shape, which have the same numbers among their arguments."""
-        if 0 in members[0].operands.format.placement.shape:
+        if 0 in self._matrices(members[0])[1]:
             for member in members:
                 self._keep_nothing(member)
             return
@@ -78,11 +84,7 @@ class Calls:
             self._keep(member, results)
 
     def _jobs(self, member: CallMember) -> list[_Job]:
-        buffers, view, shape = (
-            self._buffers,
-            self._call.view,
-            member.operands.format.placement.shape,
-        )
+        buffers, (view, shape) = self._buffers, self._matrices(member)
         pieces, tensors = views.pieces(view, shape), self._tensors(member)
         columns: list[Sequence[Any]] = []
         for kind, at, detail in member.sources:
@@ -130,7 +132,7 @@ class Calls:
     def _keep(self, member: CallMember, by_piece: Sequence[list[Any]]) -> None:
         """Checks the results' shapes now, since the write must not fail."""
         buffers, format = self._buffers, member.operands.format
-        view, shape, name = self._call.view, format.placement.shape, self._call.name
+        (view, shape), name = self._matrices(member), self._call.name
         owner = self._params[member.operands.number].name
         for store in member.stores:
             assert store.state.shaped is not None
@@ -150,17 +152,28 @@ class Calls:
                         f"{owner}, whose matrices are {piece.shape}. Do that inside a call"
                     )
             dtype = dtype or real_type(format.dtype)
-            if not (view.cuts or self._call.joint) and _is_ready(stacks[0], format, dtype):
+            if not (view.cuts or self._call.joint) and _is_ready(stacks[0], shape, format, dtype):
                 whole = stacks[0].view(shape)
             else:
                 whole = torch.empty(shape, dtype=dtype, device=format.device)
                 views.join(view, stacks, whole)
-            if format.placement.parts > 1 or not layout.lies_as(whole, format.strides):
-                whole = layout.copy_as(whole[format.placement.region], format.strides)
-            buffers.put(place, whole)
+            self._put_whole(member, place, whole)
         buffers.tensors[member.place] = [
             {n: results[n] for n in member.kept} for results in by_piece
         ]
+
+    def _put_whole(self, member: CallMember, place: int, whole: torch.Tensor) -> None:
+        format = member.operands.format
+        if format.placement.parts > 1:
+            # A view would keep all of it alive.
+            whole = layout.copy_as(whole[format.placement.region], format.strides)
+        self._put_part(member, place, whole)
+
+    def _put_part(self, member: CallMember, place: int, part: torch.Tensor) -> None:
+        format = member.operands.format
+        part = part.to(format.device)
+        fits = layout.lies_as(part, format.strides)
+        self._buffers.put(place, part if fits else layout.copy_as(part, format.strides))
 
     def _keep_nothing(self, member: CallMember) -> None:
         """An empty parameter has nothing to call the function on, and its state stays as it is."""
@@ -203,12 +216,14 @@ def store(command: Store, buffers: Buffers) -> None:
                 target.copy_(value)
 
 
-def _is_ready(result: torch.Tensor, format: ParamFormat, dtype: torch.dtype) -> bool:
+def _is_ready(
+    result: torch.Tensor, shape: tuple[int, ...], format: ParamFormat, dtype: torch.dtype
+) -> bool:
     """Whether a kernel can read a result's own memory as the whole tensor."""
     return (
         type(result) is torch.Tensor
         and (result.dtype, result.device, result.layout) == (dtype, format.device, torch.strided)
-        and result.numel() == math.prod(format.placement.shape)
+        and result.numel() == math.prod(shape)
         and result.is_contiguous()
         and not layout.outruns_storage(result)
     )

@@ -20,8 +20,10 @@ from gradweld.execute import calls, eager, rows, triton
 from gradweld.execute.buckets import TorchSweep
 from gradweld.execute.buffers import Buffers
 from gradweld.execute.eager import Step
+from gradweld.execute.owners import OwnedCalls
 from gradweld.ir import noise
 from gradweld.lower import backends
+from gradweld.params.blocks import Blocks
 from gradweld.params.memory import Gradients, TensorTable
 from gradweld.params.param import TrainedParam
 from gradweld.program.commands import (
@@ -64,6 +66,7 @@ class Sources(NamedTuple):
     arguments: np.ndarray
     counters: np.ndarray
     shared: Sequence[SharedCounter]
+    blocks: Blocks
 
 
 class Executor:
@@ -112,7 +115,7 @@ class Executor:
         ]
         self._loads = [(_plain(target), _plain(source)) for target, source in loads]
         self._stores = [(_plain(a), _plain(b)) for a, b in zip(counters, new, strict=True)]
-        self._shared = sources.shared
+        self._shared, self._blocks = sources.shared, sources.blocks
         self._keys = joined([slot.positions() for slot in inputs.noise.values()])
         names = [param.source.identity(settings.seed) for param in params] if inputs.noise else []
         identities = np.array(names, np.uint64)
@@ -264,6 +267,8 @@ class Executor:
         match command:
             case Sweep():
                 step = TorchSweep(command, buffers, on_host=self.program.device is None)
+            case Call(has_owners=True):
+                step = OwnedCalls(command, buffers, self.params, self._blocks)
             case Call():
                 step = calls.Calls(command, buffers, self.params)
             case Store():
@@ -284,7 +289,8 @@ def _plain(array: Any) -> Any:
 
 def _sends_more(command: Command) -> bool:
     if isinstance(command, Call):
-        return any(member.operands.format.placement.parts > 1 for member in command.members)
+        sharded = (member.operands.format.placement.parts > 1 for member in command.members)
+        return command.has_owners or any(sharded)
     if isinstance(command, Export):
         return any(member.format.placement.parts > 1 for member in command.members)
     return isinstance(command, Collective) and not command.first

@@ -46,14 +46,16 @@ def program(
         return {(values.position, *key): place for key, place in values.places.items()}
 
     shared = {key: n for other in table.others.values() for key, n in places(other).items()}
-    groups = {param.group for param in params}
+    groups, group = {param.group for param in params}, table.topology.group
     environment = Environment(
         table.cache.tensors.starts,
-        {group: shared | places(table.groups[group]) for group in groups},
+        {number: shared | places(table.groups[number]) for number in groups},
         len(table.arguments),
         table.store.rows,
-        1 if alone else table.topology.group.size,
+        1 if alone else group.size,
         1 if alone else table.topology.stages.size,
+        # An exchange needs one process group.
+        group.size if len(group.axes) == 1 and not alone else 1,
     )
     return build(params, traced, backend, environment)
 
@@ -71,7 +73,7 @@ def sources(table: ParamTable, params: Sequence[TrainedParam]) -> Sources:
         for (key, number), tensor in store.shared.items()
         if number in numbers
     ]
-    return Sources(table.cache.tensors, table.arguments, table.store.counters, shared)
+    return Sources(table.cache.tensors, table.arguments, table.store.counters, shared, table.blocks)
 
 
 def gather_exports(executor: Executor) -> Exports:

@@ -30,8 +30,9 @@ def _describe(command: Command) -> str:
             return (
                 f"{verb} {_count(elements, 'element')} in {_count(len(table), 'chunk')}, {backend}"
             )
-        case Call(call, members):
-            return f"{call.name} on {_count(len(members), 'tensor')}"
+        case Call(call, members, has_owners):
+            owners = f", shared by {_count(len({m.owner for m in members}), 'rank')}" * has_owners
+            return f"{call.name} on {_count(len(members), 'tensor')}{owners}"
         case Export(members=members) | Store(members=members):
             return _count(len(members), "tensor")
         case Collective(ranks, op, message):

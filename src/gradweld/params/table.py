@@ -19,6 +19,7 @@ from gradweld.distributed.topology import Topology
 from gradweld.errors import RecipeError
 from gradweld.ir.program import State
 from gradweld.params import agreement, like_torch, lr_scale
+from gradweld.params.blocks import Blocks
 from gradweld.params.groups import Group, TransformValues
 from gradweld.params.lent import Lent
 from gradweld.params.memory import Gradients, TensorTable
@@ -67,6 +68,7 @@ class ParamTable:
         self.settings = settings
         self.model = model
         self.topology = topology
+        self._blocks = Blocks(topology.group)
         self.pipeline = agreement.Pipeline()
         self.progress = Progress(FORMAT, settings.first_scale)
         self.param_groups: list[dict[str, Any]] = []
@@ -99,6 +101,12 @@ class ParamTable:
     @property
     def named(self) -> bool:
         return bool(self.parameters and self.parameters[0].names)
+
+    @property
+    def blocks(self) -> Blocks:
+        if self._blocks.group is not self.topology.group:
+            self._blocks = Blocks(self.topology.group)
+        return self._blocks
 
     def all_tensors(self) -> list[torch.Tensor]:
         """Those that are in `param_groups` now."""

@@ -86,8 +86,9 @@ class _Builder:
             if route.on_rows
         ]
         self.emit(*(command for _, _, command, _ in gathered))
+        owners = calls.owners_of(self.batches, self.environment.owners)
         for r in range(timeline.rounds):
-            if commands := calls.calls(self.batches, r, self.values, self.places):
+            if commands := calls.calls(self.batches, r, self.values, self.places, owners):
                 self.emit(*commands)
             if r == timeline.write:
                 self.exports()
@@ -119,7 +120,7 @@ class _Builder:
             device=device,
             measures_norm=guard.NORM.key in self.totals,
             replicated=sorted(set(joined(whole).tolist())),
-            messages=b"|".join(numbers.tobytes() for numbers in sharded),
+            messages=b"|".join(n.tobytes() for n in (*sharded, np.array([*owners.items()]))),
         )
 
     def column(self, start: float) -> Column:

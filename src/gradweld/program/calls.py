@@ -2,30 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from gradweld.ir import node as ir
 from gradweld.ir.node import SCALAR, Node
 from gradweld.plan.passes import in_kernel
+from gradweld.program import owners
 from gradweld.program.batches import Batch
 from gradweld.program.commands import Call, CallMember, ShapedStore, Source, Store
 from gradweld.program.sweeps import BoundPass, Places
 from gradweld.program.values import Values
 
 
-def calls(batches: Sequence[Batch], r: int, values: Values, places: Places) -> list[Call]:
+def owners_of(batches: Sequence[Batch], ranks: int) -> dict[int, int]:
+    """By the parameters' places. With one rank there are none."""
+
+    def costs(batch: Batch) -> dict[int, int]:
+        seen = [node.attr.view for each in batch.plan.rounds for node in each.calls]
+        known = {f: sum(owners.cost(v, f.placement.shape) for v in seen) for f in {*batch.formats}}
+        pairs = zip(batch.numbers.tolist(), batch.formats, strict=True)
+        return {number: known[format] for number, format in pairs if seen}
+
+    return owners.assign(map(costs, batches), ranks) if ranks > 1 else {}
+
+
+def calls(
+    batches: Sequence[Batch], r: int, values: Values, places: Places, owned: Mapping[int, int]
+) -> list[Call]:
     """Each comes after those that it depends on. A joint call is one command for all batches."""
-    found: dict[tuple[int, Any], tuple[Any, list[CallMember]]] = {}
+    found: dict[tuple[int, Any], tuple[Any, list[CallMember], bool]] = {}
     for batch in batches:
         nodes = batch.plan.rounds[r].calls
         depths: dict[Node, int] = {}
         for node in nodes:
             depths[node] = 1 + max((depths.get(n, 0) for n in ir.walk(node.args)), default=0)
             members = _members(batch, node, r, values, places)
+            # The first round comes before the ranks know that they are making the same step.
+            has_owners = bool(owned) and r > 0 and not node.attr.joint
+            if has_owners:
+                has_state = any(state.shaped for state in batch.plan.program.states)
+                may_split = not (has_state or batch.plan.rounds[0].calls)
+                members = [
+                    m._replace(owner=owned[m.operands.number], may_split=may_split) for m in members
+                ]
             key = depths[node], node.attr.function if node.attr.joint else (batch, node)
-            found.setdefault(key, (node.attr, []))[1].extend(members)
+            found.setdefault(key, (node.attr, [], has_owners))[1].extend(members)
     return [Call(*found[key]) for key in sorted(found, key=lambda key: key[0])]
 
 

@@ -141,6 +141,18 @@ class CallMember(NamedTuple):
     # The results that kernels read, each with the place for this rank's part of it.
     tensors: Sequence[tuple[ir_call.Result, int]]
     stores: Sequence[ShapedStore]
+    # The rank of the group that runs the function, if `Call.has_owners`.
+    owner: int = 0
+    # A shard that holds whole matrices may run it on those, since no other rank needs the results.
+    may_split: bool = False
+
+    @property
+    def argument_types(self) -> list[torch.dtype]:
+        """Those of the arguments that the kernel computes."""
+        kernel = self.kernel
+        types = {"real": kernel.real, "bool": torch.bool, "bits": torch.int32}
+        computed = [*kernel.results, *(value for _, value in kernel.stores)]
+        return [types[kernel.code[value].kind] for value in computed]
 
 
 class Call(NamedTuple):
@@ -148,6 +160,8 @@ class Call(NamedTuple):
 
     call: ir_call.Call
     members: Sequence[CallMember]
+    # Without owners, every rank does all the work.
+    has_owners: bool = False
 
 
 class Store(NamedTuple):

@@ -31,6 +31,8 @@ class Environment(NamedTuple):
     counter_rows: Mapping[str, int]
     group_size: int
     stages: int
+    # How many ranks share the calls.
+    owners: int
 
 
 class InputReader:

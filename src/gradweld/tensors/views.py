@@ -39,6 +39,26 @@ def pieces(view: View, shape: Shape) -> tuple[Piece, ...]:
     )
 
 
+def within(view: View, shape: Shape, region: tuple[slice, ...]) -> View | None:
+    """The view of a block of a tensor, if the block holds only whole matrices."""
+    sizes = [part.stop - part.start for part in region]
+    # A view that cuts also flattens, and must go on doing so if the block needs no cut.
+    view = view._replace(flatten=view.flatten or view.cuts)
+    for dim in (dim for dim, size in enumerate(sizes) if 0 not in sizes and size < shape[dim]):
+        axis = dim - (len(shape) - 2 if view.stacked else 0)
+        if len(shape) < 2 or axis > 1 or (axis == 1 and not view.stacked and len(shape) > 2):
+            return None
+        if axis < 0:
+            continue
+        name = ("rows", "columns")[axis != view.transposed]
+        if not isinstance(cut := getattr(view, name), int):
+            return None
+        if region[dim].start % (block := shape[dim] // cut) or sizes[dim] % block:
+            return None
+        view = view._replace(**{name: sizes[dim] // block})
+    return view
+
+
 def split(view: View, tensor: torch.Tensor) -> list[torch.Tensor]:
     """Each piece as one stack."""
     found = pieces(view, tuple(tensor.shape))

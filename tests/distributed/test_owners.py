@@ -1,0 +1,174 @@
+"""Each matrix is worked on by one rank, and the update is that of one process."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.utils.flop_counter import FlopCounterMode
+
+import gradweld as gw
+from gradweld.program import owners
+from tests.distributed import language
+from tests.distributed.language import assert_same_change, batch, gathered, weights, whole
+from tests.distributed.layouts import in_layouts, mesh, spread
+from tests.distributed.test_traffic import Operations
+from tests.distributed.worlds import on_ranks
+from tests.models import randn
+
+HIDDEN = ["*.up.weight", "*.down.weight"]
+# Each with the limit of its error.
+RULES = {
+    "muon": (lambda **on: gw.muon(lr=0.02, **on), 1e-10),
+    "normuon": (lambda **on: gw.muon(0.02, coefficients="polar_express", normuon=0.9, **on), 1e-10),
+    "soap": (lambda **on: gw.soap(every=2, **on), 1e-6),
+    "shampoo": (lambda **on: gw.shampoo(lr=0.01, start=2, every=2, **on), 1e-6),
+}
+
+
+@pytest.mark.parametrize("rule", RULES)
+@in_layouts("ddp", "fsdp", "hsdp", "tensor_parallel", "fsdp_tensor_parallel", "pipeline_fsdp")
+def test_every_layout_gives_the_update_of_one_process(layout, rule):
+    make, limit = RULES[rule]
+    alone, split, batches = language.make_model(), spread(layout), list(map(batch, range(5)))
+    start, recipe = whole(alone.state_dict()), [make(on=HIDDEN), gw.adamw()]
+
+    split.train(split.optimizer(recipe), batches)
+    language.train_alone(alone, gw.Optimizer(alone, recipe, group="local"), batches)
+
+    assert_same_change(weights(split.model), whole(alone.state_dict()), start, limit)
+
+
+class Matrices:
+    """Weights with given gradients. `placement` is None for replicas, or "alone"."""
+
+    def __init__(self, shapes, recipe, placement):
+        self._placement = placement
+        self.weights = {
+            f"m{i}": nn.Parameter(self._spread(randn(shape, i))) for i, shape in enumerate(shapes)
+        }
+        group = "local" if placement == "alone" else mesh()
+        self.opt = gw.Optimizer(self.weights, recipe, group=group)
+        self.steps = 0
+
+    def step(self, absent=()):
+        self.steps += 1
+        for i, weight in enumerate(self.weights.values()):
+            gradient = self._spread(randn(weight.shape, 100 * self.steps + i))
+            weight.grad = None if i in absent else gradient
+        with Operations() as seen, FlopCounterMode(display=False) as counter:
+            self.opt.step()
+        return seen.collectives, counter.get_total_flops()
+
+    def _spread(self, tensor):
+        if self._placement in (None, "alone"):
+            return tensor
+        return distribute_tensor(tensor, mesh(), [self._placement], src_data_rank=None)
+
+
+def beside_one_process(shapes, recipe, placement, limit=1e-10, absent=((), (), ())):
+    """This rank's share of the matrix operations, and the collectives of the last step."""
+    ours, alone = Matrices(shapes, recipe, placement), Matrices(shapes, recipe, "alone")
+    start = whole(alone.weights)
+    for each in absent:
+        (collectives, work), (_, all_work) = ours.step(each), alone.step(each)
+    found = whole(ours.weights)
+    assert_same_change(found, whole(alone.weights), start, limit)
+    for theirs in gathered(found):
+        assert all(torch.equal(found[name], theirs[name]) for name in found)
+    return work / all_work, collectives
+
+
+PLACEMENTS = {"replicas": None, "rows": Shard(0), "columns": Shard(1), "dtensors": Replicate()}
+BLOCKS = [(24, 8), (8, 8), (32, 8), (8, 32)] * 3
+
+
+@pytest.mark.parametrize("rule", ["muon", "soap"])
+@pytest.mark.parametrize("placement", PLACEMENTS)
+@pytest.mark.parametrize(("ranks", "most"), [(2, 0.6), (4, 0.35)])
+@on_ranks(lambda ranks, **_: ranks)
+def test_the_work_is_shared(ranks, most, placement, rule):
+    make, limit = RULES[rule]
+
+    share, _ = beside_one_process(BLOCKS, [make()], PLACEMENTS[placement], limit)
+
+    assert 0 < share < most
+    assert sum(gathered(share)) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("placement", ["replicas", "rows"])
+@on_ranks(2)
+def test_more_matrices_take_no_more_collectives(placement):
+    few, many = (
+        beside_one_process(BLOCKS * n, [gw.muon()], PLACEMENTS[placement])[1] for n in (1, 4)
+    )
+
+    assert len(few) == len(many) <= 8
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("placement", ["replicas", "rows", "columns"])
+@on_ranks(4)
+def test_uneven_and_empty_shards_of_fewer_matrices_than_ranks(placement, rule):
+    make, limit = RULES[rule]
+    shapes, absent = [(2, 9), (7, 3), (0, 4)], [(), (1,), (), (0,), ()]
+
+    beside_one_process(shapes, [make()], PLACEMENTS[placement], limit, absent)
+
+
+@pytest.mark.parametrize(
+    ("shape", "view", "placement", "stays"),
+    [
+        ((3, 5, 4), {}, "rows", True),
+        ((1, 5, 4), {}, "rows", True),
+        ((3, 6, 4), {}, "columns", False),
+        ((12, 5), {"rows": 4}, "rows", True),
+        ((12, 5), {"rows": 3}, "rows", False),
+        ((12, 5), {"rows": (2, 1)}, "rows", False),
+        ((5, 12), {"rows": 2, "transposed": True}, "columns", True),
+        ((6, 12), {"rows": 2, "transposed": True}, "rows", False),
+        ((4, 2, 3), {"rows": 2, "stacked": False}, "rows", True),
+    ],
+    ids=str,
+)
+@on_ranks(2)
+def test_shards_of_whole_heads_or_experts_are_not_sent(shape, view, placement, stays):
+    recipe = [gw.view(**view), gw.muon()]
+
+    _, collectives = beside_one_process([shape] * 2, recipe, PLACEMENTS[placement])
+
+    assert any("alltoall" in str(operation) for operation, _ in collectives) != stays
+
+
+@gw.rule(on=gw.matrices)
+def picky(g, p, s, *, error="ValueError"):
+    return gw.ops.call(fail_on_tall, g, error)
+
+
+def fail_on_tall(g, error):
+    if len(g) > g.shape[1] and g.abs().max() > 100:
+        raise {"ValueError": ValueError, "RecipeError": gw.RecipeError}[error]("too large")
+    return g
+
+
+@pytest.mark.parametrize("error", ["ValueError", "RecipeError"])
+@pytest.mark.parametrize("placement", ["replicas", "rows"])
+@on_ranks(2)
+def test_an_error_on_the_owner_stops_all_ranks_and_the_loop_may_go_on(placement, error):
+    ours = Matrices([(8, 4), (4, 6), (4, 6)], [picky(0.1, error=error)], PLACEMENTS[placement])
+    ours.step()
+    before = whole(ours.weights)
+    ours.weights["m0"].grad *= 1000
+
+    with pytest.raises(Exception, match="failed on rank 0" if dist.get_rank() else "too large"):
+        ours.opt.step()
+
+    assert all(torch.equal(before[name], now) for name, now in whole(ours.weights).items())
+    ours.step()
+    assert ours.opt.report.updates == 2
+
+
+def test_owners_are_balanced_within_each_group_and_overall():
+    groups = [{0: 9, 1: 5, 2: 4, 3: 1}, {4: 2}, {5: 3, 0: 9}]
+
+    assert owners.assign(groups, 2) == {0: 0, 1: 1, 2: 1, 3: 0, 4: 1, 5: 0}
