@@ -1,4 +1,4 @@
-"""Clip + AdamW under FSDP2 on two ranks, against `clip_grad_norm_` and torch's fused AdamW."""
+"""Two ranks, against torch: FSDP2, replicas with sharded state, and Muon's owners."""
 
 from __future__ import annotations
 
@@ -7,12 +7,14 @@ import itertools
 import os
 import socket
 import tempfile
+from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import gradweld as gw
 from benchmarks import workloads
@@ -89,4 +91,27 @@ def _rank(rank: int, device: str, folder: str) -> None:
         if rank == 0:
             title = f"FSDP2, {work}, clip + AdamW"
             report_speedup(title, result, "torch", target if on_cpu else None)
+    for work, contenders, peer, target in _further(mesh):
+        result = race(contenders, 15, device)
+        if rank == 0:
+            report_speedup(work, result, peer, target)
     dist.destroy_process_group()
+
+
+def _further(mesh: DeviceMesh) -> Iterator[tuple[str, dict[str, Step], str, float | None]]:
+    def replicas(shapes: workloads.Shapes) -> list[nn.Parameter]:
+        return list(workloads.parameters(shapes, mesh.device_type).values())
+
+    for work, shapes in ("GPT-2", GPT2), ("2,000 of 32x32", MANY):
+        ours = gw.Optimizer(replicas(shapes), [gw.adamw(1e-4)], group=mesh, shard_state=True)
+        zero = ZeroRedundancyOptimizer(replicas(shapes), torch.optim.AdamW, lr=1e-4, fused=True)
+        yield f"shard_state, {work}, AdamW", {"gradweld": ours.step, "ZeRO": zero.step}, "ZeRO", 1
+
+    blocks = workloads.transformer(384, 4, 1, 1)
+    hidden = {name: shape for name, shape in blocks.items() if len(shape) == 2 and shape[0] > 1}
+    for work, build in ("DDP", replicas), ("FSDP2", lambda s: [*_sharded(s, mesh).parameters()]):
+        contenders: dict[str, Step] = {
+            "gradweld": gw.Optimizer(build(hidden), [gw.muon()], group=mesh).step,
+            "torch": torch.optim.Muon(build(hidden)).step,
+        }
+        yield f"{work}, Muon on 16 matrices of width 384", contenders, "torch", None

@@ -33,8 +33,13 @@ def averages(engine: Engine) -> dict[torch.Tensor, torch.Tensor]:
     executor.start([None] * len(table.params), table.progress.updates, table.progress.held_weight)
     # The program only exports, so there is nothing to write.
     executor.measure(GradientScale(None, 1.0, scaled=True, needs_weight=False), 1, None)
-    found = ((table.tensors[number], part) for number, _, part in executor.buffers.exports)
-    return {tensor: pairs.like(tensor, part) for tensor, part in found}
+    found = {}
+    for number, _, part in executor.buffers.exports:
+        param = table.params[number]
+        if param.is_split:
+            part = dtensor.whole(dtensor.like(param.distributed, part.contiguous()))
+        found[param.tensor] = pairs.like(param.tensor, part)
+    return found
 
 
 @contextmanager

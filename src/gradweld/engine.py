@@ -102,7 +102,7 @@ class Engine:
                 scale = self.scale_of(gradients) if fresh else self._scale(None, None)
             finally:
                 # This takes collectives, which the other ranks are in even if this one has failed.
-                if fresh and (table.sharded or table.pipeline.ties):
+                if fresh and (table.sharded or table.has_split or table.pipeline.ties):
                     gradients = collect.local_sums(
                         table, self.window.gradients(), self.window.is_true
                     )
@@ -354,7 +354,11 @@ class Engine:
         own = numbers, table.arguments, executor.has_gradient
         status.must_match(b"".join([position, *map(bytes, own), program.messages]), position)
         status.scale, status.sends_more = scale, executor.sends_more
-        if program.measures_norm:
+        if table.has_split:
+            # The sums of squares are those of each rank's own rows, and say nothing of the others.
+            split = [param.number for param in table.params if param.is_split]
+            status.checksum = lambda _: collect.checksum(self.window.gradients(), split)
+        elif program.measures_norm:
             # Not their plain sum, which `clip_grad_norm_` makes the same whatever they were.
             weights = np.arange(1.0, len(program.replicated) + 1)
             status.checksum = lambda squares: float(squares[program.replicated] @ weights)

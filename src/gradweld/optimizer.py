@@ -26,6 +26,7 @@ from gradweld.execute import collector
 from gradweld.gradients import others
 from gradweld.gradients.window import checked_weight
 from gradweld.observe import explain, listing
+from gradweld.observe.ranks import described
 from gradweld.observe.report import Report
 from gradweld.observe.stats import Stats
 from gradweld.params import adding
@@ -71,6 +72,8 @@ class Optimizer(torch.optim.Optimizer):
         stages: The process group of a pipeline, with one rank for each stage.
         tied: Lists of names that are one weight, with a copy on each of several stages.
         backend: "auto", "llvm", "triton" or "torch". A named back end never falls back silently.
+        shard_state: Under DDP, each replica keeps and updates only its share of the state, and the
+            weights are exchanged after the write. Save with `torch.distributed.checkpoint`.
     """
 
     # The one rule of a drop-in, whose `param_groups` and `state` mean exactly what torch's do.
@@ -93,6 +96,7 @@ class Optimizer(torch.optim.Optimizer):
         stages: Any = None,
         tied: Sequence[Sequence[str]] | None = None,
         backend: Literal["auto", "llvm", "triton", "torch"] = "auto",
+        shard_state: bool = False,
     ) -> None:
         module = model if isinstance(model, torch.nn.Module) else None
         with collector.paused():
@@ -108,6 +112,7 @@ class Optimizer(torch.optim.Optimizer):
                 update_in_backward,
                 seed,
                 backend,
+                shard_state,
             )
             if not average:
                 topology.check_replicas()
@@ -333,14 +338,23 @@ class Optimizer(torch.optim.Optimizer):
             with self._engine.relisting():
                 yield self._engine.table
 
-    def explain(self, *, program: bool = False) -> str:
+    def explain(self, *, program: bool = False, ranks: int | None = None) -> str:
         """Which parameters get which transforms, and what a step costs in passes and bytes.
 
-        `program=True` adds the commands that a step runs. Their wording may change.
+        On several ranks it adds each one's state, matrix work and traffic. `ranks` gives those for
+        a planned number of ranks instead, without starting any. `program=True` adds the commands
+        that a step runs. Their wording may change.
         """
+        if ranks is not None and (type(ranks) is not int or ranks < 1):
+            raise RecipeError(f"ranks must be a whole number above 0; got {ranks!r}")
         self._engine.refresh(advance=False)
-        text = explain.explain(self._engine.table)
-        return type(text)(f"{text}\n\n{listing.listing(self._engine.table)}") if program else text
+        table = self._engine.table
+        parts: list[str] = [explain.explain(table)]
+        if ranks is not None or len(table.topology.group.axes) == 1:
+            parts.append("\n".join(described(table, ranks)))
+        if program:
+            parts.append(listing.listing(table))
+        return explain.Explanation("\n\n".join(parts))
 
     def averaged(self) -> AbstractContextManager[None]:
         """A context in which the model holds the averaged weights. It restores the live ones."""

@@ -50,6 +50,7 @@ class Settings:
     update_in_backward: bool
     seed: int
     backend: str
+    shard_state: bool = False
 
     def __post_init__(self) -> None:
         _require(isinstance(self.average, bool), "average", self.average, "True or False")
@@ -63,6 +64,7 @@ class Settings:
         _choose("rounding", self.rounding, ("stochastic", "nearest", "exact"))
         _choose("state_dtype", self.state_dtype, (None, torch.float32, torch.bfloat16, torch.int8))
         _choose("update_in_backward", self.update_in_backward, (True, False))
+        _choose("shard_state", self.shard_state, (True, False))
         _choose("backend", self.backend, BACKENDS)
         if self.dynamic is not None and self.nonfinite != "skip":
             raise RecipeError(

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.pipelining import (
     PipelineStage,
     Schedule1F1B,
@@ -112,8 +112,8 @@ def ddp(model, always_sync=False, **options):
     return Layout(DistributedDataParallel(model, **options), mesh(), always_sync=always_sync)
 
 
-def fsdp(model, always_sync=False):
-    return Layout(shard(model, mesh()), mesh(), always_sync=always_sync)
+def fsdp(model, always_sync=False, **options):
+    return Layout(shard(model, mesh(), **options), mesh(), always_sync=always_sync)
 
 
 def hsdp(model):
@@ -177,6 +177,7 @@ LAYOUTS = {
     "ddp_both": (2, functools.partial(ddp, always_sync=True, gradient_as_bucket_view=True)),
     "fsdp": (2, fsdp),
     "fsdp_always_sync": (2, functools.partial(fsdp, always_sync=True)),
+    "fsdp_offload": (2, functools.partial(fsdp, offload_policy=CPUOffloadPolicy(pin_memory=False))),
     "fsdp_4": (4, fsdp),
     "hsdp": (4, hsdp),
     "tensor_parallel": (2, tensor_parallel),

@@ -118,13 +118,9 @@ def test_a_closure_fails_while_the_others_are_in_the_models_collectives(layout):
 
 
 @contextmanager
-def failing_products(on_all):
-    def product(*_, **__):
-        raise MemoryError
-
-    patches = mock.patch("torch.addmm", product), mock.patch("torch.Tensor.__matmul__", product)
+def no_room_for_messages(on_all):
     if on_all or dist.get_rank() == 0:
-        with patches[0], patches[1]:
+        with mock.patch("gradweld.distributed.exchange._packed", side_effect=MemoryError):
             yield
     else:
         yield
@@ -137,11 +133,11 @@ def test_a_failure_between_two_collectives():
     split.backward(opt, batch(0))
 
     # Where all fail alike, the process group stays in use.
-    with unchanged(split.model), failing_products(on_all=True), pytest.raises(MemoryError):
+    with unchanged(split.model), no_room_for_messages(on_all=True), pytest.raises(MemoryError):
         opt.step()
     failures.PATIENCE = 0.5
     kind = RuntimeError if dist.get_rank() else MemoryError
-    with failing_products(on_all=False), pytest.raises(kind) as caught:
+    with no_room_for_messages(on_all=False), pytest.raises(kind) as caught:
         opt.step()
 
     assert "rank 0 failed inside step() with MemoryError" in caught.value.__notes__[-1]

@@ -1,5 +1,8 @@
 """Each matrix is worked on by one rank, and the update is that of one process."""
 
+from functools import partial
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,10 +11,13 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 import gradweld as gw
+from gradweld.distributed import exchange
+from gradweld.observe import ranks
 from gradweld.program import owners
 from tests.distributed import language
 from tests.distributed.language import assert_same_change, batch, gathered, weights, whole
 from tests.distributed.layouts import in_layouts, mesh, spread
+from tests.distributed.test_shard_state import held
 from tests.distributed.test_traffic import Operations
 from tests.distributed.worlds import on_ranks
 from tests.models import randn
@@ -27,7 +33,15 @@ RULES = {
 
 
 @pytest.mark.parametrize("rule", RULES)
-@in_layouts("ddp", "fsdp", "hsdp", "tensor_parallel", "fsdp_tensor_parallel", "pipeline_fsdp")
+@in_layouts(
+    "ddp",
+    "fsdp",
+    "fsdp_offload",
+    "hsdp",
+    "tensor_parallel",
+    "fsdp_tensor_parallel",
+    "pipeline_fsdp",
+)
 def test_every_layout_gives_the_update_of_one_process(layout, rule):
     make, limit = RULES[rule]
     alone, split, batches = language.make_model(), spread(layout), list(map(batch, range(5)))
@@ -42,13 +56,13 @@ def test_every_layout_gives_the_update_of_one_process(layout, rule):
 class Matrices:
     """Weights with given gradients. `placement` is None for replicas, or "alone"."""
 
-    def __init__(self, shapes, recipe, placement):
+    def __init__(self, shapes, recipe, placement, **options):
         self._placement = placement
         self.weights = {
             f"m{i}": nn.Parameter(self._spread(randn(shape, i))) for i, shape in enumerate(shapes)
         }
         group = "local" if placement == "alone" else mesh()
-        self.opt = gw.Optimizer(self.weights, recipe, group=group)
+        self.opt = gw.Optimizer(self.weights, recipe, group=group, **options)
         self.steps = 0
 
     def step(self, absent=()):
@@ -85,9 +99,9 @@ BLOCKS = [(24, 8), (8, 8), (32, 8), (8, 32)] * 3
 
 @pytest.mark.parametrize("rule", ["muon", "soap"])
 @pytest.mark.parametrize("placement", PLACEMENTS)
-@pytest.mark.parametrize(("ranks", "most"), [(2, 0.6), (4, 0.35)])
-@on_ranks(lambda ranks, **_: ranks)
-def test_the_work_is_shared(ranks, most, placement, rule):
+@pytest.mark.parametrize(("size", "most"), [(2, 0.6), (4, 0.35)])
+@on_ranks(lambda size, **_: size)
+def test_the_work_is_shared(size, most, placement, rule):
     make, limit = RULES[rule]
 
     share, _ = beside_one_process(BLOCKS, [make()], PLACEMENTS[placement], limit)
@@ -172,3 +186,43 @@ def test_owners_are_balanced_within_each_group_and_overall():
     groups = [{0: 9, 1: 5, 2: 4, 3: 1}, {4: 2}, {5: 3, 0: 9}]
 
     assert owners.assign(groups, 2) == {0: 0, 1: 1, 2: 1, 3: 0, 4: 1, 5: 0}
+
+
+@pytest.mark.parametrize("rule", [partial(gw.muon, normuon=0.9), gw.soap], ids=["normuon", "soap"])
+@pytest.mark.parametrize("kind", ranks.LAYOUTS)
+@on_ranks(4)
+def test_the_planned_state_and_traffic_are_what_the_ranks_hold_and_receive(kind, rule):
+    shapes, recipe = [(24, 8), (8, 8), (30, 8), (8, 32), (9,)], [rule(), gw.adamw()]
+    placement = Shard(0) if kind == "FSDP2" else None
+    ours = Matrices(shapes, recipe, placement, shard_state="shard_state" in kind)
+    alone = Matrices(shapes, recipe, "alone").opt
+    planned, received, wait = ranks.loads(alone._engine.table, 4, kind), [], exchange._arrival
+
+    def counted(work, parts, items):
+        others = (each for rank, each in enumerate(items) if rank != dist.get_rank())
+        received.extend(item.size for each in others for item in each if item.shape)
+        return wait(work, parts, items)
+
+    # The last of these is a usual step, with no decomposition.
+    for _ in range(2):
+        received.clear()
+        with mock.patch.object(exchange, "_arrival", counted):
+            ours.step()
+
+    assert held(ours.opt) == pytest.approx(planned.state[dist.get_rank()])
+    assert sum(received) == pytest.approx(planned.traffic[dist.get_rank()])
+    assert "rank 3" in ours.opt.explain()
+
+
+def test_a_model_without_memory_can_be_planned():
+    with torch.device("meta"):
+        model = nn.Sequential(*(nn.Linear(8192, 8192, bias=False) for _ in range(128)))
+    opt = gw.Optimizer(model.requires_grad_(False), [gw.muon(precision="bfloat16")])
+
+    lines = [line.split() for line in opt.explain(ranks=64).splitlines()]
+
+    # A rank owns 2 matrices of 268 MB, and the results of the other 126 come in bf16.
+    assert ["DDP", "34.4", "GB", "1.6%", "16.9", "GB"] in lines
+    assert ["FSDP2", "537", "MB", "1.6%", "793", "MB"] in lines
+    with pytest.raises(gw.RecipeError, match="ranks must be"):
+        opt.explain(ranks=0)

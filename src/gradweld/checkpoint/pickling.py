@@ -85,7 +85,7 @@ def describe(engine: Engine) -> dict[str, Any]:
 
 
 def plain_settings(settings: Any) -> dict[str, Any]:
-    plain = {name: getattr(settings, name) for name in _SETTINGS}
+    plain = {name: getattr(settings, name) for name in _SETTINGS if hasattr(settings, name)}
     if isinstance(settings.loss_scale, DynamicScale):
         plain["loss_scale"] = vars(settings.loss_scale)
     return plain

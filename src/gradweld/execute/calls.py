@@ -16,7 +16,7 @@ from gradweld.execute.buffers import Buffers
 from gradweld.ir.call import Task, View
 from gradweld.params.param import ParamFormat, TrainedParam
 from gradweld.plan.passes import real_type
-from gradweld.program.commands import Call, CallMember, Store
+from gradweld.program.commands import Call, CallMember, ShapedStore, Store
 from gradweld.tensors import dtensor, layout, views
 
 # The most elements in one argument of a batch, unless a single matrix has more. This bounds a
@@ -35,6 +35,9 @@ class _Job(NamedTuple):
 
 
 class Calls:
+    # Whether new state goes to other ranks, even if it is not sharded.
+    _sends_state = False
+
     def __init__(self, command: Call, buffers: Buffers, params: Sequence[TrainedParam]) -> None:
         self._call, self._members, _ = command
         self._buffers = buffers
@@ -68,8 +71,9 @@ class Calls:
                     self._run(each[start : start + count])
 
     def _largest(self, member: CallMember) -> int:
-        states = (self._buffers.tensors[s.at] for s in member.sources if s.kind == "state")
-        return max([self._params[member.operands.number].tensor.numel(), *map(torch.numel, states)])
+        format = member.operands.format
+        states = (format.specs[s.detail.key].placement for s in member.sources if s.kind == "state")
+        return max(math.prod(each.shape) for each in (format.placement, *states))
 
     def _run(self, members: Sequence[CallMember]) -> None:
         """For parameters of one shape, which have the same numbers among their arguments."""
@@ -93,23 +97,32 @@ class Calls:
             elif kind == "tensor":
                 columns.append(views.split(view, tensors[at]))
             elif kind == "state":
-                columns.append(views.unpack(detail, shape, buffers.tensors[at]))
+                columns.append(
+                    views.unpack(detail.shaped, shape, self._state(member, detail.key, at))
+                )
             else:
                 columns.append([results[detail] for results in buffers.tensors[at]])
         name = self._params[member.operands.number].name
         owned = [s.kind == "tensor" and bool(member.kernel.stores) for s in member.sources]
         return [_Job(name, p, [c[i] for c in columns], owned) for i, p in enumerate(pieces)]
 
+    def _state(self, member: CallMember, key: str, place: int) -> torch.Tensor:
+        """All of a state tensor that has a shape of its own."""
+        if member.operands.format.specs[key].placement.parts == 1:
+            return self._buffers.tensors[place]  # type: ignore[no-any-return]
+        return dtensor.whole(self._params[member.operands.number].state[key])
+
     def _tensors(self, member: CallMember) -> list[torch.Tensor]:
         """The arguments that a kernel computes, each gathered from all ranks."""
-        buffers, weight = self._buffers, self._params[member.operands.number].tensor
+        buffers = self._buffers
         parts = self._arguments(member)
         if not buffers.on_host[member.gate]:
             # The device may be skipping this step, and a decomposition must not see its NaN.
             closed = buffers.values[member.gate] == 0
             parts = [part.masked_fill(closed, 0) for part in parts]
-        if not dtensor.is_distributed(weight):
+        if not member.operands.format.is_distributed:
             return parts
+        weight = self._params[member.operands.number].distributed
         return [dtensor.whole(dtensor.like(weight, part.contiguous())) for part in parts]
 
     def _batch(self, jobs: Sequence[_Job], limit: int) -> list[list[Any]]:
@@ -136,13 +149,22 @@ class Calls:
         owner = self._params[member.operands.number].name
         for store in member.stores:
             assert store.state.shaped is not None
-            targets = views.unpack(store.state.shaped, shape, buffers.tensors[store.target])
+            spec = format.specs[store.state.key]
+            is_sent = self._sends_state or spec.placement.parts > 1
+            state = buffers.tensors[store.target]
+            state = state.new_empty(spec.placement.shape) if is_sent else state
+            targets = views.unpack(store.state.shaped, shape, state)
             for target, results in zip(targets, by_piece, strict=True):
                 if _shapes(results[store.result]) != _shapes(target):
                     raise RecipeError(
                         f"{store.state.key} of {owner} is {_shapes(target)}, but {name} gives "
                         f"{_shapes(results[store.result])} for it. Compute it inside a call"
                     )
+            if is_sent:
+                found = stacked.tensors_in([results[store.result] for results in by_piece])
+                for target, value in zip(stacked.tensors_in(targets), found, strict=True):
+                    target.copy_(value)
+                self._put_state(member, store, state)
         for (number, dtype), place in member.tensors:
             stacks = [results[number] for results in by_piece]
             for stack, piece in zip(stacks, views.pieces(view, shape), strict=True):
@@ -161,6 +183,10 @@ class Calls:
         buffers.tensors[member.place] = [
             {n: results[n] for n in member.kept} for results in by_piece
         ]
+
+    def _put_state(self, member: CallMember, store: ShapedStore, state: torch.Tensor) -> None:
+        region = member.operands.format.specs[store.state.key].placement.region
+        self._buffers.tensors[store.ready] = state[region].clone()
 
     def _put_whole(self, member: CallMember, place: int, whole: torch.Tensor) -> None:
         format = member.operands.format
@@ -205,6 +231,9 @@ class Calls:
 def store(command: Store, buffers: Buffers) -> None:
     for (gate, shape, each), active in zip(*command, strict=True):
         if 0 in shape or not (buffers.may_hold(active) and buffers.may_hold(gate)):
+            continue
+        if (ready := buffers.tensors[each.ready]) is not None:
+            buffers.tensors[each.target].copy_(ready)
             continue
         assert each.state.shaped is not None
         targets = views.unpack(each.state.shaped, shape, buffers.tensors[each.target])

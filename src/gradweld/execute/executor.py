@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from gradweld.distributed.consensus import RankStatus
-from gradweld.execute import calls, eager, rows, triton
+from gradweld.execute import calls, eager, rows, triton, weights
 from gradweld.execute.buckets import TorchSweep
 from gradweld.execute.buffers import Buffers
 from gradweld.execute.eager import Step
@@ -35,6 +35,7 @@ from gradweld.program.commands import (
     Op,
     Rows,
     Scalars,
+    ShareWeights,
     StepProgram,
     Store,
     Sweep,
@@ -208,9 +209,9 @@ class Executor:
                     tensor.add_(new - old) if adds_up else tensor.fill_(new)
 
     def _list_moving(self) -> None:
-        weights = list(itertools.compress(self._weights, self._moving))
-        shards = [dtensor.local(weight) for weight in weights if hasattr(weight, "_local_tensor")]
-        self._moved = self._moving.tobytes(), weights + shards
+        moving = list(itertools.compress(self._weights, self._moving))
+        shards = [dtensor.local(weight) for weight in moving if hasattr(weight, "_local_tensor")]
+        self._moved = self._moving.tobytes(), moving + shards
 
     def _prepare(self) -> tuple[list[Step | Collective], list[Step | Collective]]:
         """The steps of `measure`, and those of `write`."""
@@ -260,7 +261,9 @@ class Executor:
                 steps.append(self._in_plain_torch(command))
         return steps
 
-    def _in_plain_torch(self, command: Sweep | Call | Store | Export | Copy | Rows) -> Step:
+    def _in_plain_torch(
+        self, command: Sweep | Call | Store | Export | Copy | Rows | ShareWeights
+    ) -> Step:
         self._in_torch = True
         buffers = self.buffers
         step: Step
@@ -279,6 +282,8 @@ class Executor:
                 step = partial(eager.copy, command, buffers)
             case Rows():
                 step = partial(rows.copy, command, buffers, self.params)
+            case ShareWeights():
+                step = partial(weights.share, command, buffers, self.params, self._blocks.group)
         return partial(_without_grad, step)
 
 
@@ -293,7 +298,8 @@ def _sends_more(command: Command) -> bool:
         return command.has_owners or any(sharded)
     if isinstance(command, Export):
         return any(member.format.placement.parts > 1 for member in command.members)
-    return isinstance(command, Collective) and not command.first
+    is_later = isinstance(command, Collective) and not command.first
+    return is_later or isinstance(command, ShareWeights)
 
 
 def _is_sweep(command: Command, backend: str) -> bool:

@@ -6,7 +6,7 @@ its results while the next is.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -14,7 +14,6 @@ import torch
 from gradweld.distributed import exchange
 from gradweld.distributed.exchange import Item
 from gradweld.errors import RecipeError
-from gradweld.execute import stacked
 from gradweld.execute.buffers import Buffers
 from gradweld.execute.calls import Calls
 from gradweld.ir.call import View
@@ -30,11 +29,14 @@ _ROUNDS = 3
 # What each rank says of its work, in the last message.
 _DONE, _REFUSED, _FAILED = range(3)
 
+_Take = Callable[[torch.Tensor], object]
 # A tensor that will arrive, and the function that takes it.
-_Expected = tuple[Item, Callable[[torch.Tensor], None]]
+_Expected = tuple[Item, _Take]
 
 
 class OwnedCalls(Calls):
+    _sends_state = True
+
     def __init__(
         self, command: Call, buffers: Buffers, params: Sequence[TrainedParam], blocks: Blocks
     ) -> None:
@@ -46,8 +48,9 @@ class OwnedCalls(Calls):
         # By a member's place: its block on each rank, and if that holds whole matrices, their view.
         self._blocks: dict[int, Sequence[Placement]] = {}
         self._local: dict[int, View] = {}
-        # During a run, on the owner: whole arguments by a member's place, and results by their own.
-        self._given: dict[int, list[torch.Tensor]] = {}
+        # During a run, on the owner: whole arguments, by a member's place and their number or
+        # their key in the state, and whole results, by their own place.
+        self._given: dict[tuple[int, int | str], torch.Tensor] = {}
         self._results: dict[int, torch.Tensor] = {}
 
     def __call__(self) -> None:
@@ -115,30 +118,36 @@ class OwnedCalls(Calls):
     def _send_arguments(self, members: Sequence[CallMember]) -> Callable[[], None]:
         """Starts sending shards to their owners. The result waits, and joins this rank's."""
         outgoing: list[list[torch.Tensor]] = [[] for _ in self._ranks]
-        incoming: list[list[Item]] = [[] for _ in self._ranks]
-        places: list[list[torch.Tensor]] = [[] for _ in self._ranks]
-        given: dict[int, list[torch.Tensor]] = {}
-        sharded = [m for m in members if _is_sharded(m) and m.argument_types]
-        for member in sharded:
-            blocks, format = self._blocks[member.place], member.operands.format
-            senders = _senders(blocks, member.owner)
-            if self._rank in senders:
+        expected: list[list[_Expected]] = [[] for _ in self._ranks]
+        given: dict[tuple[int, int | str], torch.Tensor] = {}
+        is_needed = False
+        for member in filter(_is_sharded, members):
+            format, blocks = member.operands.format, self._blocks[member.place]
+            computed = enumerate(member.argument_types)
+            states = {s.detail.key: s.at for s in member.sources if s.kind == "state"}
+            wanted: list[tuple[int | str, torch.dtype, Sequence[Placement]]] = [
+                *((number, dtype, blocks) for number, dtype in computed),
+                *(
+                    (key, format.specs[key].dtype, self._state_blocks(member, key))
+                    for key in states
+                ),
+            ]
+            is_needed |= bool(wanted)
+            if self._rank in _senders(blocks, member.owner):
                 outgoing[member.owner] += self._arguments(member)
-            if member.owner != self._rank:
-                continue
-            new = partial(torch.empty, format.placement.shape, device=format.device)
-            given[member.place] = wholes = [new(dtype=t) for t in member.argument_types]
-            for rank in senders:
-                incoming[rank] += [Item(blocks[rank].sizes, whole.dtype) for whole in wholes]
-                places[rank] += [whole[blocks[rank].region] for whole in wholes]
-        if not sharded:
+            outgoing[member.owner] += [self._buffers.tensors[place] for place in states.values()]
+            for name, dtype, parts in wanted if member.owner == self._rank else ():
+                whole = torch.empty(parts[0].shape, dtype=dtype, device=format.device)
+                given[member.place, name] = whole
+                for rank in self._ranks if name in states else _senders(parts, member.owner):
+                    target = whole[parts[rank].region]
+                    expected[rank].append((Item(parts[rank].sizes, dtype), target.copy_))
+        if not is_needed:
             return lambda: None
-        arrival = exchange.all_to_all(self._group, outgoing, incoming, self._device)
+        arrival = exchange.all_to_all(self._group, outgoing, _items(expected), self._device)
 
         def receive() -> None:
-            for targets, parts in zip(places, arrival(), strict=True):
-                for target, part in zip(targets, parts, strict=True):
-                    target.copy_(part)
+            _hand_out(arrival, expected)
             self._given = given
 
         return receive
@@ -146,69 +155,51 @@ class OwnedCalls(Calls):
     def _send_results(
         self, members: Sequence[CallMember], has_failed: bool
     ) -> list[Callable[[], None]]:
-        """Shards go each to its rank. Replicated results, and new state, go to all."""
+        """Shards go each to its rank, and what is replicated goes to all."""
         outgoing: list[list[torch.Tensor]] = [[] for _ in self._ranks]
         common: list[torch.Tensor] = []
         # What each owner sends here.
         shards: list[list[_Expected]] = [[] for _ in self._ranks]
         wholes: list[list[_Expected]] = [[] for _ in self._ranks]
         for member in members:
-            format, is_own = member.operands.format, member.owner == self._rank
-            if not is_own:
-                pieces = views.pieces(*self._matrices(member))
-                self._buffers.tensors[member.place] = [{} for _ in pieces]
-            for (_, dtype), place in member.tensors:
-                item = Item(format.placement.sizes, dtype or real_type(format.dtype))
-                take = partial(self._put_part, member, place)
-                (shards if _is_sharded(member) else wholes)[member.owner].append((item, take))
-                if not is_own:
+            for place, dtype, blocks, take in self._outputs(member):
+                expected = Item(blocks[self._rank].sizes, dtype), take
+                (shards if _is_sharded(member) else wholes)[member.owner].append(expected)
+                if member.owner != self._rank:
                     continue
-                blank = partial(torch.empty, format.placement.shape, dtype=item.dtype)
+                blank = partial(torch.empty, blocks[0].shape, dtype=dtype)
                 whole = blank() if has_failed else self._results[place]
-                if not _is_sharded(member):
+                if _is_sharded(member):
+                    for message, block in zip(outgoing, blocks, strict=True):
+                        message.append(whole[block.region])
+                else:
                     common.append(whole)
-                    continue
-                for message, block in zip(outgoing, self._blocks[member.place], strict=True):
-                    message.append(whole[block.region])
-            for store in member.stores:
-                state = self._buffers.tensors[store.target]
-                take = partial(self._take_state, member, store)
-                wholes[member.owner].append((Item(tuple(state.shape), state.dtype), take))
-                if is_own:
-                    common.append(state if has_failed else self._new_state(member, store))
-
-        def items(expected: Sequence[Sequence[_Expected]]) -> list[list[Item]]:
-            return [[item for item, _ in each] for each in expected]
-
-        arrivals = []
+        arrivals: list[Callable[[], None]] = []
         if any(shards):
-            arrival = exchange.all_to_all(self._group, outgoing, items(shards), self._device)
+            arrival = exchange.all_to_all(self._group, outgoing, _items(shards), self._device)
             arrivals.append(partial(_hand_out, arrival, shards))
         if any(wholes):
-            arrival = exchange.all_gather(self._group, common, items(wholes), self._device)
+            arrival = exchange.all_gather(self._group, common, _items(wholes), self._device)
             arrivals.append(partial(_hand_out, arrival, wholes))
-        return list(arrivals)
+        return arrivals
 
-    def _new_state(self, member: CallMember, store: ShapedStore) -> torch.Tensor:
-        """The result for a store, laid out as the state is."""
-        assert store.state.shaped is not None
-        state = torch.empty_like(self._buffers.tensors[store.target])
-        targets = views.unpack(store.state.shaped, member.operands.format.placement.shape, state)
-        results = [each[store.result] for each in self._buffers.tensors[member.place]]
-        pairs = zip(stacked.tensors_in(targets), stacked.tensors_in(results), strict=True)
-        for target, result in pairs:
-            target.copy_(result)
-        return state
-
-    def _take_state(self, member: CallMember, store: ShapedStore, state: torch.Tensor) -> None:
-        assert store.state.shaped is not None
+    def _outputs(
+        self, member: CallMember
+    ) -> Iterator[tuple[int, torch.dtype, Sequence[Placement], _Take]]:
+        """The place, the type and the blocks of each result that leaves the owner."""
         format = member.operands.format
-        if member.owner != self._rank:
-            found = views.unpack(
-                store.state.shaped, format.placement.shape, state.to(format.device)
-            )
-            for results, stacks in zip(self._buffers.tensors[member.place], found, strict=True):
-                results[store.result] = stacks
+        for (_, dtype), place in member.tensors:
+            take = partial(self._put_part, member, place)
+            yield place, dtype or real_type(format.dtype), self._blocks[member.place], take
+        for store in member.stores:
+            key, keep = store.state.key, partial(self._buffers.tensors.__setitem__, store.ready)
+            yield store.ready, format.specs[key].dtype, self._state_blocks(member, key), keep
+
+    def _state_blocks(self, member: CallMember, key: str) -> Sequence[Placement]:
+        own = member.operands.format.specs[key].placement
+        if own.parts == 1:
+            return [own] * len(self._ranks)
+        return [Placement.rows(own.shape, rank, own.parts, own.counted) for rank in self._ranks]
 
     def _matrices(self, member: CallMember) -> tuple[View, tuple[int, ...]]:
         if member.place in self._local:
@@ -218,7 +209,15 @@ class OwnedCalls(Calls):
     def _tensors(self, member: CallMember) -> list[torch.Tensor]:
         if member.place in self._local or not _is_sharded(member):
             return self._arguments(member)
-        return self._given.pop(member.place, [])
+        return [self._given[member.place, n] for n in range(len(member.argument_types))]
+
+    def _state(self, member: CallMember, key: str, place: int) -> torch.Tensor:
+        if _is_sharded(member):
+            return self._given[member.place, key]
+        return super()._state(member, key, place)
+
+    def _put_state(self, member: CallMember, store: ShapedStore, state: torch.Tensor) -> None:
+        self._results[store.ready] = state
 
     def _put_whole(self, member: CallMember, place: int, whole: torch.Tensor) -> None:
         if member.place in self._local:
@@ -248,6 +247,10 @@ def _in_rounds(members: Sequence[CallMember], ranks: int) -> list[list[CallMembe
         for i, member in enumerate(own):
             rounds[i * count // len(own)].append(member)
     return rounds
+
+
+def _items(expected: Sequence[Sequence[_Expected]]) -> list[list[Item]]:
+    return [[item for item, _ in each] for each in expected]
 
 
 def _hand_out(

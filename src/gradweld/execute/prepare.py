@@ -81,7 +81,7 @@ def gather_exports(executor: Executor) -> Exports:
     exports, executor.buffers.exports = executor.buffers.exports, []
     outputs: Exports = {}
     for number, (position, name), part in sorted(exports, key=lambda export: export[:2]):
-        whole = dtensor.whole(dtensor.like(executor.params[number].tensor, part.contiguous()))
+        whole = dtensor.whole(dtensor.like(executor.params[number].distributed, part.contiguous()))
         outputs.setdefault((number, position), {})[name] = whole
     return outputs
 

@@ -26,6 +26,8 @@ def local_sums(table: ParamTable, gradients: Gradients, shared: bool = False) ->
     """
     if table.sharded:
         gradients = _local_parts(table, gradients)
+    if table.has_split:
+        gradients = list(map(_own_rows, table.params, gradients))
     return _summed_over_ties(table, gradients, shared) if table.pipeline.ties else gradients
 
 
@@ -34,8 +36,22 @@ def share_ties(table: ParamTable) -> None:
     sums = local_sums(table, [tensor.grad for tensor in table.tensors])
     for number in (number for tie in table.pipeline.ties for number in tie.copies):
         if sums[number] is not None:
-            weight = table.tensors[number]
-            weight.grad = dtensor.like(weight, sums[number].to(weight.dtype, copy=True))
+            param = table.params[number]
+            total = dtensor.like(param.distributed, sums[number].to(param.tensor.dtype, copy=True))
+            param.tensor.grad = dtensor.whole(total) if param.is_split else total
+
+
+def _own_rows(param: TrainedParam, gradient: Any) -> Any:
+    if gradient is None or not param.is_split:
+        return gradient
+    placement = (param.format or param).placement
+    rows = 0, placement.offsets[0], placement.sizes[0]
+    if gradient.shape != placement.shape:
+        raise RecipeError(f"the gradient of {param.name} has shape {tuple(gradient.shape)}")
+    if gradient.is_sparse:
+        return gradient.detach().narrow_copy(*rows)
+    checks.check_gradient(gradient := dense(gradient), f"the gradient of {param.name}")
+    return gradient.detach().narrow(*rows)
 
 
 def _local_parts(table: ParamTable, gradients: Gradients) -> Gradients:
@@ -92,5 +108,6 @@ def _summable(param: TrainedParam, gradient: torch.Tensor) -> torch.Tensor:
 def checksum(gradients: Gradients, replicated: Sequence[int]) -> float:
     """A number that replicas share if their gradients are synchronised, from a few of them."""
     whole = [gradients[number] for number in replicated if gradients[number] is not None]
-    samples = (gradient.detach().flatten()[:4096] for gradient in whole[:1] + whole[-2:])
+    chosen = (g._values() if g.is_sparse else g for g in whole[:1] + whole[-2:])
+    samples = (gradient.detach().flatten()[:4096] for gradient in chosen)
     return sum(float(sample.double().square().sum()) for sample in samples)

@@ -127,6 +127,8 @@ def _summary(table: ParamTable, routes: Mapping[TrainedParam, Route]) -> Iterato
         options["rounding"] = settings.rounding
     if settings.state_dtype is not None:
         options["state_dtype"] = settings.state_dtype
+    if settings.shard_state:
+        options["shard_state"] = True
     if settings.update_in_backward:
         options["update_in_backward"] = True
     yield from _field("options", ", ".join(f"{k}={show(v)}" for k, v in options.items()))

@@ -5,7 +5,17 @@ from __future__ import annotations
 from gradweld.execute import prepare
 from gradweld.lower import chunks
 from gradweld.params.table import ParamTable
-from gradweld.program.commands import Call, Collective, Command, Export, Rows, Scalars, Store, Sweep
+from gradweld.program.commands import (
+    Call,
+    Collective,
+    Command,
+    Export,
+    Rows,
+    Scalars,
+    ShareWeights,
+    Store,
+    Sweep,
+)
 from gradweld.trace.frame import Variant
 
 
@@ -33,7 +43,7 @@ def _describe(command: Command) -> str:
         case Call(call, members, has_owners):
             owners = f", shared by {_count(len({m.owner for m in members}), 'rank')}" * has_owners
             return f"{call.name} on {_count(len(members), 'tensor')}{owners}"
-        case Export(members=members) | Store(members=members):
+        case Export(members=members) | Store(members=members) | ShareWeights(numbers=members):
             return _count(len(members), "tensor")
         case Collective(ranks, op, message):
             return f"{op} of {_count(message.size, 'number')} over the {ranks}"

@@ -77,7 +77,7 @@ class Monitor:
         for param in (param for param in self._table.params if self._position in param.chain):
             found[f"weight/{param.name}"] = _histogram(dtensor.whole(param.tensor), 1.0)
             if (part := gradients[param.number]) is not None:
-                whole = dtensor.whole(dtensor.like(param.tensor, part.contiguous()))
+                whole = dtensor.whole(dtensor.like(param.distributed, part.contiguous()))
                 found[f"gradient/{param.name}"] = _histogram(whole, scale)
 
     def record(self, report: Report, executors: Sequence[Executor]) -> None:

@@ -40,6 +40,11 @@ class TensorTable:
         self.tensors = dtensor.locals_of(tensors)
         weights = (self.starts[param.number] for param in params if param.format is not None)
         self._sharded = {i: tensors[i] for i in weights if tensors[i] is not self.tensors[i]}
+        split = {self.starts[p.number]: p for p in params if p.is_split and p.format is not None}
+        for place, param in split.items():
+            self.tensors[place] = param.local
+        # A view of some rows would not show that the weight has moved.
+        self._split = [param.tensor for param in split.values()]
         self._complex: dict[int, torch.Tensor] = {}
         for param in (param for param in params if param.format and param.format.is_complex):
             places = range(self.starts[param.number], self.starts[param.number + 1])
@@ -50,6 +55,8 @@ class TensorTable:
         ndim = max(map(torch.Tensor.dim, self.tensors), default=0)
         self._watch = watch(len(self.tensors), ndim, may_move=False)
         self._watch.compare(self.tensors, 0, 0, len(self.tensors))
+        self._watch_split = watch(len(split), ndim, may_move=False) if split else None
+        self._has_split_moved()
         self._written: overlap.Written | None = None
         self.gradients = watch(len(params), ndim, may_move=True)
 
@@ -62,7 +69,13 @@ class TensorTable:
                 self.tensors[place] = part
         if self._complex:
             self._view_pairs()
+        if self._split and self._has_split_moved():
+            return False
         return not self._watch.compare(self.tensors, 0, self.starts[first], self.starts[stop])
+
+    def _has_split_moved(self) -> bool:
+        watch, count = self._watch_split, len(self._split)
+        return watch is not None and bool(watch.compare(self._split, 0, 0, count))
 
     def _view_pairs(self) -> None:
         for place, tensor in self._complex.items():

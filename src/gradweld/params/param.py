@@ -88,6 +88,11 @@ class TrainedParam:
     partner: TrainedParam | None = None
     # See `Placement.counted`.
     counted: bool = True
+    # A mesh of the group's ranks, if the weight is sharded or `is_split`. State with a shape of
+    # its own is sharded over it.
+    mesh: Any = None
+    # Under `shard_state`: every rank has the whole weight, but updates only its own rows.
+    is_split: bool = False
     # The dict in `optimizer.state`.
     state: dict[str, Any] = field(default_factory=dict)
     # What a joint call keeps between steps, and no checkpoint holds.
@@ -113,7 +118,15 @@ class TrainedParam:
     def local(self) -> torch.Tensor:
         """This rank's part of the weight, as kernels see it."""
         tensor = self.source.tensor
+        if self.is_split:
+            return tensor.detach()[self.placement.region[0]]
         return as_pairs(tensor) if tensor.dtype.is_complex else dtensor.local(tensor)
+
+    @property
+    def distributed(self) -> torch.Tensor:
+        """The weight, as a DTensor if its update is divided among ranks."""
+        tensor = self.source.tensor
+        return dtensor.by_rows(self.mesh, self.local, tensor.shape) if self.is_split else tensor
 
     @property
     def ndim(self) -> int:
@@ -123,6 +136,9 @@ class TrainedParam:
 
     @property
     def placement(self) -> Placement:
+        if self.is_split:
+            rank, ranks = self.mesh.get_local_rank(), self.mesh.size()
+            return Placement.rows(tuple(self.tensor.shape), rank, ranks, self.counted)
         return Placement.of(self.tensor, self.name, self.counted)
 
     def borrowed_streams(self) -> dict[str, str]:

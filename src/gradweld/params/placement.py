@@ -29,6 +29,14 @@ class Placement(NamedTuple):
             return cls(shape, *dtensor.shard_of(tensor, name), counted)
         return cls(shape, (0,) * len(shape), shape, 1, counted)
 
+    @classmethod
+    def rows(cls, shape: tuple[int, ...], rank: int, ranks: int, counted: bool) -> Placement:
+        """One rank's block, if the ranks divide the first dimension."""
+        start, stop = dtensor.row_bounds(shape[0], ranks)[rank : rank + 2]
+        return cls(
+            shape, (start, *[0] * len(shape[1:])), (stop - start, *shape[1:]), ranks, counted
+        )
+
     @property
     def region(self) -> tuple[slice, ...]:
         """The block, as an index into the whole tensor."""

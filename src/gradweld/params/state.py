@@ -67,12 +67,12 @@ class StateStore:
         """Checks the weight, and describes it. `extra` is state beyond what the programs use."""
         weight, local = param.tensor, param.local
         checks.check_trainable(local, param.name)
-        part = (local.shape, param.counted) if local is weight else param.placement
+        part = (local.shape, param.counted) if local is weight else (param.placement, param.mesh)
         key = id(signature), extra, part, local.dtype, local.device, local.stride(), local.is_neg()
         if (found := self._formats.get(key)) is None:
             placement, strides = param.placement, layout.dense(local)
             states = self._traces.states[signature] + extra
-            specs = state_dtypes.specs(weight, placement, strides, states, self._settings)
+            specs = state_dtypes.specs(param, strides, states, self._settings)
             dense = layout.lies_as(local, strides)
             found = ParamFormat(
                 signature,
@@ -81,7 +81,7 @@ class StateStore:
                 placement,
                 strides,
                 dense,
-                dtensor.is_distributed(weight),
+                param.is_split or dtensor.is_distributed(weight),
                 weight.is_complex(),
                 specs,
             )
@@ -131,7 +131,7 @@ class StateStore:
         Unless `copy`, a tensor that fits already is used as it is. With `writes`, the parameter's
         present tensor takes the place of a new one, and filling it is added to that list.
         """
-        spec, weight, scale_key = format.specs[key], param.tensor, codecs.scale_key(key)
+        spec, weight, scale_key = format.specs[key], param.distributed, codecs.scale_key(key)
         value, scales = source.get(key, 0.0), source.get(scale_key, 0.0)
         if format.is_complex:
             if isinstance(value, torch.Tensor) and not value.is_complex():
@@ -170,11 +170,13 @@ class StateStore:
         writes: Writes | None = None,
     ) -> torch.Tensor:
         """`value`, a tensor or a number, in the spec's type, layout and placement."""
-        weight, part = param.tensor, value
-        if isinstance(value, torch.Tensor) and spec.extent is ELEMENT:
-            part = dtensor.part_for(weight, value, spec.placement.region)
+        like, part = _model(param, spec), value
+        if isinstance(value, torch.Tensor):
+            part = dtensor.part_for(like, value, spec.placement.region)
+            # A view of a part would keep all of it alive.
+            copy = copy or part.numel() < dtensor.local(value).numel()
         if not copy and _fits(part, spec, format.device):
-            alike = dtensor.is_distributed(value) == dtensor.is_distributed(weight)
+            alike = dtensor.is_distributed(value) == dtensor.is_distributed(like)
             return value if alike and part is dtensor.local(value) else _like(param, spec, part)
         present = param.state.get(spec.key)
         if writes is not None and _fits(dtensor.local(present), spec, format.device):
@@ -220,12 +222,19 @@ def _is_shared_counter(value: Any) -> bool:
     return bool(plain and value.is_shared() and value.is_floating_point() and not value.ndim)
 
 
+def _model(param: TrainedParam, spec: StateSpec) -> torch.Tensor | None:
+    """A tensor that is distributed as this state is."""
+    if spec.extent is ELEMENT:
+        return param.distributed
+    if spec.placement.parts == 1:
+        return None
+    return dtensor.by_rows(param.mesh, torch.empty(0, device="meta"), (0,))
+
+
 def _like(param: TrainedParam, spec: StateSpec, part: torch.Tensor) -> torch.Tensor:
-    """This rank's part of a state tensor, distributed as the weight is."""
-    if spec.extent is not ELEMENT:
-        return part
-    own = spec.placement.shape == param.tensor.shape
-    return dtensor.like(param.tensor, part, None if own else spec.placement.shape)
+    """This rank's part of a state tensor, as a DTensor if the state is distributed."""
+    own = spec.extent is ELEMENT and spec.placement.shape == param.tensor.shape
+    return dtensor.like(_model(param, spec), part, None if own else spec.placement.shape)
 
 
 def fill(writes: Sequence[tuple[torch.Tensor, Any]]) -> None:
@@ -260,6 +269,11 @@ def _fits(value: Any, spec: StateSpec, device: torch.device) -> bool:
 def _check(value: Any, shape: tuple[int, ...], key: str, param: TrainedParam) -> None:
     if type(value) is float:
         return
+    if dtensor.is_distributed(value) and (share := dtensor.foreign_share(value)):
+        raise RecipeError(
+            f"{key} of {param.name} holds {share}. Save sharded state from all ranks, with "
+            "torch.distributed.checkpoint"
+        )
     checks.check_state(dtensor.local(value), f"{key} of {param.name}")
     if isinstance(value, torch.Tensor) and value.shape != shape and (shape or value.numel() != 1):
         raise RecipeError(

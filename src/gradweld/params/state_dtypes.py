@@ -13,7 +13,7 @@ from gradweld.ir import node as ir
 from gradweld.ir.node import BLOCK, ELEMENT, SCALAR
 from gradweld.ir.program import State
 from gradweld.lower import reference
-from gradweld.params.param import StateSpec
+from gradweld.params.param import StateSpec, TrainedParam
 from gradweld.params.placement import Placement
 from gradweld.plan import codecs, formats, kernel
 from gradweld.plan.passes import real_type
@@ -27,13 +27,13 @@ _SHORTEST_VECTOR = 4096
 
 
 def specs(
-    weight: torch.Tensor,
-    placement: Placement,
+    param: TrainedParam,
     strides: layout.Strides,
     states: Sequence[State],
     settings: Settings,
 ) -> dict[str, StateSpec]:
     """The transforms' states, the scales of int8 ones, and the state that exact rounding adds."""
+    weight, placement = param.tensor, param.placement
     full = real_type(weight.dtype.to_real())
     moments = settings.state_dtype or full
     if weight.is_complex() or any(state.storage == "cancels" for state in states):
@@ -49,11 +49,13 @@ def specs(
     for key, extent, storage, _, _, shaped, _ in states:
         dtype = torch.float64 if extent == SCALAR else types[storage]
         if extent is not None:
-            # Every rank keeps it whole.
             shape = placement.kept(extent).shape if extent else ()
             shape = shape if shaped is None else views.stored_shape(shaped, placement.shape)
-            whole = Placement(shape, (0,) * len(shape), shape, 1, placement.counted)
-            result.append(contiguous(key, extent, dtype, whole))
+            part = Placement(shape, (0,) * len(shape), shape, 1, placement.counted)
+            if shaped is not None and param.mesh is not None and placement.parts > 1:
+                rank, ranks = param.mesh.get_local_rank(), param.mesh.size()
+                part = Placement.rows(shape, rank, ranks, placement.counted)
+            result.append(contiguous(key, extent, dtype, part))
             continue
         result.append(StateSpec(key, ELEMENT, dtype, placement, strides))
         if dtype is torch.int8:

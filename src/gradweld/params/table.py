@@ -80,7 +80,7 @@ class ParamTable:
         self.groups: list[Group] = []
         self.params: list[TrainedParam] = []
         self.tensors: list[torch.Tensor] = []
-        self.sharded = self._has_complex = False
+        self.sharded = self.has_split = self._has_complex = False
         # All that were given, in that order, and those of them that are not trained.
         self.parameters: list[Parameter] = []
         self.frozen: list[Parameter] = []
@@ -270,6 +270,13 @@ class ParamTable:
         self._proofs = RowProofs(self.traces)
         self.store = StateStore(self.traces, self.settings, len(self.params))
         self.sharded = any(map(dtensor.is_distributed, self.tensors))
+        if self.sharded or self.settings.shard_state:
+            for group in self.groups:
+                # gradweld cannot divide state whose structure it does not know.
+                splits = self.settings.shard_state and not group.definition.opaque_state
+                for param in group.params:
+                    self.blocks.divide(param, splits)
+        self.has_split = any(param.is_split for param in self.params)
         self._has_complex = any(tensor.dtype.is_complex for tensor in self.tensors)
         self.starts_late = self.like_torch and like_torch.starts_late(self.recipe, self._forms)
         keys = {state.key for states in self.traces.states.values() for state in states}

@@ -26,6 +26,7 @@ from gradweld.program.commands import (
     Copy,
     Export,
     Outputs,
+    ShareWeights,
     Slot,
     StepProgram,
 )
@@ -101,6 +102,7 @@ class _Builder:
             self.emit(command._replace(places=written, condition=gate, writes_back=True))
         if stores := calls.stores(self.batches, self.places):
             self.emit(*stores)
+        self.share_weights()
         routes = {route for batch in self.batches for route in batch.routes}
         devices = {route.format.device if route.asynchronous else None for route in routes}
         # Other ranks and other devices are reached through the host, whatever the wait.
@@ -211,6 +213,15 @@ class _Builder:
                 copies.append(Copy(kept, places.tolist(), active.tolist()))
         if copies:
             self.emit(*copies)
+
+    def share_weights(self) -> None:
+        numbers, gates = [], []
+        for batch in (b for b in self.batches if given.WEIGHT in dict(b.plan.program.stores)):
+            if rows := [row for row, param in enumerate(batch.params) if param.is_split]:
+                numbers += batch.numbers[rows].tolist()
+                gates += batch.each(batch.plan.gate)[rows].tolist()
+        if numbers:
+            self.emit(ShareWeights(numbers, gates))
 
     def outputs(self, on_host: bool) -> Outputs:
         values, count, rows = self.values, self.count, self.environment.counter_rows

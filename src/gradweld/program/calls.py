@@ -116,7 +116,7 @@ def _sources(batch: Batch, arg: Node, call: Node, places: Places) -> list[Source
         return [Source("number", position) for position in batch.each(arg).tolist()]
     if arg.op == "stored":
         own = places.of(batch, arg.attr.key).tolist()
-        return [Source("state", place, arg.attr.shaped) for place in own]
+        return [Source("state", place, arg.attr) for place in own]
     if not in_kernel(arg):
         own = places.of(batch, arg.args[0]).tolist()
         return [Source("result", place, arg.attr.number) for place in own]
@@ -124,5 +124,6 @@ def _sources(batch: Batch, arg: Node, call: Node, places: Places) -> list[Source
 
 
 def _store(batch: Batch, state: Any, result: Node, row: int, places: Places) -> ShapedStore:
-    source, target = (int(places.of(batch, each)[row]) for each in (result.args[0], state.key))
-    return ShapedStore(state, target, source, result.attr.number)
+    keys = result.args[0], state.key, state.node
+    source, target, ready = (int(places.of(batch, key)[row]) for key in keys)
+    return ShapedStore(state, target, source, result.attr.number, ready)

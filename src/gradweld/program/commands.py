@@ -109,7 +109,7 @@ class Source(NamedTuple):
 
     - `number`: at this position among the values.
     - `tensor`: this result of the member's kernel.
-    - `state`: at this place, with the `Shaped` in `detail`.
+    - `state`: at this place, with the `State` in `detail`.
     - `result`: at the place of an earlier call, whose result number `detail` it is.
     """
 
@@ -125,6 +125,8 @@ class ShapedStore(NamedTuple):
     target: int
     source: int
     result: int
+    # If this rank's part of the new state is at this place, it stands in for that result.
+    ready: int
 
 
 class CallMember(NamedTuple):
@@ -217,7 +219,15 @@ class Rows(NamedTuple):
     writes_back: bool
 
 
-Command = Scalars | Sweep | Call | Store | Export | Collective | Copy | Rows
+class ShareWeights(NamedTuple):
+    """Gives all ranks the rows that each has updated of these replicated weights."""
+
+    numbers: Sequence[int]
+    # For each, the position of the condition that it was written.
+    gates: Sequence[int]
+
+
+Command = Scalars | Sweep | Call | Store | Export | Collective | Copy | Rows | ShareWeights
 
 
 class Inputs(NamedTuple):

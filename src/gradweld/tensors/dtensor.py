@@ -84,6 +84,36 @@ def like(weight: Any, part: torch.Tensor, shape: tuple[int, ...] | None = None) 
     return DTensor.from_local(part, mesh, placements, run_check=False, shape=size, stride=stride)
 
 
+def row_bounds(rows: int, ranks: int) -> list[int]:
+    """Where each rank's rows start under `Shard(0)`, and where the last end."""
+    return [min(rank * -(-rows // ranks), rows) for rank in range(ranks + 1)]
+
+
+def rows_by_rank(tensor: torch.Tensor, ranks: int) -> Sequence[torch.Tensor]:
+    return tensor.tensor_split(row_bounds(len(tensor), ranks)[1:-1])
+
+
+def by_rows(mesh: Any, part: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """`part` as this rank's rows of a tensor that is sharded over a mesh of one axis."""
+    from torch.distributed.tensor import DTensor, Shard
+
+    size, stride = torch.Size(shape), torch.empty(shape, device="meta").stride()
+    return DTensor.from_local(part, mesh, [Shard(0)], run_check=False, shape=size, stride=stride)
+
+
+def foreign_share(tensor: Any) -> str | None:
+    """Why a DTensor that was read from a file cannot be this rank's, if it cannot."""
+    mesh, ranks = tensor.device_mesh, tensor.device_mesh.mesh
+    if all(placement.is_replicate() for placement in tensor.placements):
+        return None
+    saver = int(ranks[tuple(mesh.get_coordinate() or ())])
+    live = torch.distributed.is_initialized()
+    if live and saver == torch.distributed.get_rank():
+        if int(ranks.max()) < torch.distributed.get_world_size():
+            return None
+    return f"only the share of rank {saver} of {ranks.numel()}"
+
+
 def whole(tensor: Any) -> torch.Tensor:
     """All of a tensor. For a DTensor, every rank of its mesh must ask."""
     return local(tensor.detach().full_tensor()) if is_distributed(tensor) else tensor.detach()

@@ -82,8 +82,10 @@ class _Sparse(Constraint):
 
     def begin(self, weight: torch.Tensor, state: Mapping[str, Any]) -> None:
         # A weight that is already as sparse may be a resumed one, whose mask is yet to be loaded.
-        if dtensor.whole(weight).count_nonzero() > dtensor.whole(state["mask"]).count_nonzero():
-            dtensor.local(weight).masked_fill_(~dtensor.local(state["mask"]), 0)
+        mask = dtensor.whole(state["mask"])
+        if dtensor.whole(weight).count_nonzero() > mask.count_nonzero():
+            own = dtensor.local(state["mask"]) if dtensor.is_distributed(weight) else mask
+            dtensor.local(weight).masked_fill_(~own, 0)
 
     def due(self, arguments: Arguments, updates: int) -> bool:
         running = arguments["until"] is None or updates + 1 < arguments["until"]

@@ -67,7 +67,8 @@ def run(optimizer: Optimizer, loop: Callable[[Any], object], batches: list[Any])
         trial.drew = not all(map(torch.equal, generators, _generators()))
         for param in table.params:
             after = param.local.detach().cpu().double()
-            trial.change[param.number] = after - before[param.tensor].cpu()
+            own = param.placement.region if param.is_split else ...
+            trial.change[param.number] = after - before[param.tensor][own].cpu()
             trial.dtypes.add(param.tensor.dtype)
     return trial
 

@@ -1,0 +1,55 @@
+"""Exchanging replicated weights, of which each rank has updated its own rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from gradweld.distributed import exchange
+from gradweld.distributed.collectives import Ranks
+from gradweld.distributed.exchange import Item
+from gradweld.execute import eager
+from gradweld.execute.buffers import Buffers
+from gradweld.params.param import TrainedParam
+from gradweld.program.commands import ShareWeights
+from gradweld.tensors import dtensor
+
+# The most weight in one message, unless a single tensor has more. Two are under way at a time.
+_BYTES = 2**26
+
+
+def share(
+    command: ShareWeights, buffers: Buffers, params: Sequence[TrainedParam], ranks: Ranks
+) -> None:
+    pairs = zip(command.numbers, command.gates, strict=True)
+    weights = [params[number].tensor.detach() for number, gate in pairs if buffers.read(gate)]
+    waiting: list[tuple[exchange.Arrival, list[Sequence[torch.Tensor]]]] = []
+    for bucket in _buckets(weights):
+        by_rank = list(zip(*(dtensor.rows_by_rank(w, ranks.size) for w in bucket), strict=True))
+        items = [[Item(tuple(part.shape), part.dtype) for part in parts] for parts in by_rank]
+        device = ranks.device_for(bucket[0].device)
+        arrival = exchange.all_gather(ranks.axes[0], by_rank[ranks.rank], items, device)
+        waiting.append((arrival, [*by_rank]))
+        if len(waiting) > 1:
+            _take(*waiting.pop(0), ranks.rank)
+    for arrival, targets in waiting:
+        _take(arrival, targets, ranks.rank)
+
+
+def _take(arrival: exchange.Arrival, targets: Sequence[Sequence[torch.Tensor]], own: int) -> None:
+    for rank, parts in enumerate(arrival()):
+        if rank != own:
+            eager.copy_all(list(targets[rank]), parts)
+
+
+def _buckets(weights: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    bucket, size = list[torch.Tensor](), 0
+    for weight in weights:
+        if bucket and size + weight.nbytes > _BYTES:
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(weight)
+        size += weight.nbytes
+    if bucket:
+        yield bucket
