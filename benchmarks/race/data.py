@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 # Tables of characters, and the parts of the library that many installations lack.
 _LEFT_OUT = {"encodings", "idlelib", "lib2to3", "site-packages", "test", "tests", "tkinter"}
+_WORD = rb"[A-Za-z]+|\d+|[^\w\s]+"
 
 
 class Rows(NamedTuple):
@@ -37,7 +38,7 @@ def torch_source(context: int) -> Data:
 
 
 def torch_docstrings(context: int, vocabulary: int) -> Data:
-    """The prose in torch's docstrings, as words and signs. All rare words share the token 0."""
+    """The prose in torch's docstrings, as words and signs."""
     seen: set[bytes] = set()
     documents = []
     for source in _files(Path(torch.__file__).parent):
@@ -47,13 +48,24 @@ def torch_docstrings(context: int, vocabulary: int) -> Data:
             # A paragraph that is copied between files would reward memory.
             if b">>>" not in plain and plain not in seen:
                 seen.add(plain)
-                words += re.findall(rb"[a-z]+|\d+|[^\w\s]+", plain)
+                words += re.findall(_WORD, plain)
         documents.append(words)
-    train, held_out = ([word for words in part for word in words] for part in _split(documents))
-    commonest = Counter(train).most_common(vocabulary - 1)
-    token = {word: number for number, (word, _) in enumerate(commonest, 1)}
-    tokens = (torch.tensor([token.get(word, 0) for word in part]) for part in (train, held_out))
-    return _next_tokens(*tokens, context, 2**16)
+    return _words(documents, vocabulary, context)
+
+
+def torch_headers(context: int, vocabulary: int) -> Data:
+    """torch's C++ headers, as words and signs. A quarter are hidden, and only those are targets."""
+    root = Path(torch.__file__).parent / "include"
+    # Not ATen, most of which is generated.
+    files = _files(root / "c10", "*.h") + _files(root / "torch", "*.h")
+    data = _words([re.findall(_WORD, file) for file in files], vocabulary - 1, context)
+    generator = torch.Generator().manual_seed(0)
+
+    def masked(tokens: torch.Tensor) -> Rows:
+        hidden = torch.rand(tokens.shape, generator=generator) < 0.25
+        return Rows(tokens.masked_fill(hidden, vocabulary - 1), tokens.masked_fill(~hidden, -100))
+
+    return Data(*(masked(rows.inputs) for rows in data))
 
 
 def digits(side: int) -> Data:
@@ -75,8 +87,8 @@ def digits(side: int) -> Data:
     return Data(distorted(~is_held_out, 8), distorted(is_held_out, 4))
 
 
-def _files(root: Path) -> list[bytes]:
-    paths = sorted(root.rglob("*.py"))
+def _files(root: Path, pattern: str = "*.py") -> list[bytes]:
+    paths = sorted(root.rglob(pattern))
     return [p.read_bytes() for p in paths if not _LEFT_OUT & set(p.relative_to(root).parts)]
 
 
@@ -88,6 +100,15 @@ def _split(documents: list) -> tuple[list, list]:
 def _bytes(files: list[bytes], context: int, held_out: int) -> Data:
     parts = (bytearray().join(part) for part in _split(files))
     return _next_tokens(*(torch.frombuffer(p, dtype=torch.uint8) for p in parts), context, held_out)
+
+
+def _words(documents: list[list[bytes]], vocabulary: int, context: int) -> Data:
+    """All rare words share the token 0."""
+    train, held_out = ([word for words in part for word in words] for part in _split(documents))
+    commonest = Counter(train).most_common(vocabulary - 1)
+    token = {word: number for number, (word, _) in enumerate(commonest, 1)}
+    tokens = (torch.tensor([token.get(word, 0) for word in part]) for part in (train, held_out))
+    return _next_tokens(*tokens, context, 2**16)
 
 
 def _next_tokens(train: torch.Tensor, held_out: torch.Tensor, context: int, limit: int) -> Data:

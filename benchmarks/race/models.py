@@ -1,4 +1,4 @@
-"""Three small transformers in plain torch. Each has `embed`, `blocks`, `norm` and `head`."""
+"""Small transformers in plain torch. Each has `embed`, `blocks`, `norm` and `head`."""
 
 import torch
 from torch import nn
@@ -8,11 +8,14 @@ from torch.nn import functional as F
 class Llama(nn.Module):
     """Rotary positions, RMSNorm, SwiGLU, a matrix for each projection, and no biases."""
 
+    causal = True
+
     def __init__(self, width: int, depth: int, vocabulary: int, context: int) -> None:
         super().__init__()
         head_size = 64 if width >= 256 else 32
+        heads = width // head_size
         self.embed = nn.Embedding(vocabulary, width)
-        self.blocks = nn.ModuleList(LlamaBlock(width, width // head_size) for _ in range(depth))
+        self.blocks = nn.ModuleList(LlamaBlock(width, heads, self.causal) for _ in range(depth))
         self.norm = nn.RMSNorm(width, eps=1e-6)
         self.head = nn.Linear(width, vocabulary, bias=False)
         angles = torch.arange(context)[:, None] * 1e4 ** -torch.arange(0, 1, 2 / head_size)
@@ -27,10 +30,20 @@ class Llama(nn.Module):
         return self.head(self.norm(x))
 
 
+class Encoder(Llama):
+    """The same blocks without the mask, as in recent BERTs, and a head tied to the embedding."""
+
+    causal = False
+
+    def __init__(self, width: int, depth: int, vocabulary: int, context: int) -> None:
+        super().__init__(width, depth, vocabulary, context)
+        self.head.weight = self.embed.weight
+
+
 class LlamaBlock(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
+    def __init__(self, width: int, heads: int, causal: bool) -> None:
         super().__init__()
-        self.heads = heads
+        self.heads, self.causal = heads, causal
         inner = 32 * round(width / 12)
         self.attention_norm, self.mlp_norm = (nn.RMSNorm(width, eps=1e-6) for _ in range(2))
         self.q, self.k, self.v, self.out = (nn.Linear(width, width, bias=False) for _ in range(4))
@@ -42,7 +55,7 @@ class LlamaBlock(nn.Module):
         q, k, v = (layer(h).unflatten(-1, (self.heads, -1)) for layer in (self.q, self.k, self.v))
         cos, sin = cos.to(q.dtype), sin.to(q.dtype)
         q, k = (torch.addcmul(t * cos, t.roll(t.shape[-1] // 2, -1), sin) for t in (q, k))
-        x = x + self.out(_attend(q, k, v, causal=True))
+        x = x + self.out(_attend(q, k, v, self.causal))
         h = self.mlp_norm(x)
         return x + self.down(F.silu(self.gate(h)) * self.up(h))
 

@@ -14,14 +14,15 @@ GRID: dict[str, Sequence[float]] = {
     "momentum": _AVERAGES,
     "beta1": _AVERAGES,
     "decay": (0.0, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0),
-    "warmup": (0.0, 0.03, 0.1, 0.2, 0.35, 0.5, 0.7),
+    "warmup": (0.0, 0.03, 0.1, 0.2, 0.35, 0.5, 0.7, 0.85),
     "embedding_lr": _RATES[::2],
     "head_lr": _RATES[::2],
     "beta2": (0.5, 0.8, 0.9, 0.95, 0.99, 0.999, 0.9999),
     "cooldown": (0.1, 0.25, 0.5, 0.75, 1.0),
 }
 # Nothing lies beyond these, so a best value here is not at an edge that a larger grid would move.
-_LIMITS = {("momentum", 0), ("beta1", 0), ("decay", 0), ("warmup", 0), ("cooldown", 1)}
+# In runs of these lengths, a beta2 of 0.9999 already gives the plain mean of all steps.
+_LIMITS = {"momentum": 0, "beta1": 0, "decay": 0, "warmup": 0, "cooldown": 1, "beta2": 0.9999}
 
 
 def nearest(axis: str, value: float) -> float:
@@ -50,7 +51,7 @@ def edges(best: Setting, tried: Sequence[Setting]) -> list[str]:
 
     def is_inside(axis: str) -> bool:
         values = {setting[axis] for setting in tried}
-        if (axis, best[axis]) in _LIMITS:
+        if best[axis] == _LIMITS.get(axis):
             return len(values) > 1
         return min(values) < best[axis] < max(values)
 

@@ -56,6 +56,16 @@ _ALL = (
         batch=128,
         steps=200,
     ),
+    # The preset's numbers are never chosen on this task, nor on the one for a GPU.
+    Task(
+        "encoder",
+        partial(models.Encoder, vocabulary=512, context=32),
+        partial(data.torch_headers, context=32, vocabulary=512),
+        width=64,
+        depth=2,
+        batch=64,
+        steps=250,
+    ),
     # Here so that the rival in `make demo` is tuned as the others are.
     Task("demo", demo.model, demo.data, width=128, depth=3, batch=24, steps=200),
     Task(
@@ -72,4 +82,4 @@ TASKS = {task.name: task for task in _ALL}
 
 
 def usual(device: str) -> list[str]:
-    return ["llama", "gpt2", "vit"] if device == "cpu" else ["llama-gpu"]
+    return ["llama", "gpt2", "vit", "encoder"] if device == "cpu" else ["llama-gpu"]

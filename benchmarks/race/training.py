@@ -48,7 +48,7 @@ class Run:
         inputs, targets = self.data.held_out
         size = self.batches.shape[1]
         pairs = zip(inputs.split(size), targets.split(size), strict=True)
-        # Padding has a negative target.
+        # Padding and unmasked words have a negative target.
         loss = float(sum(self._loss(*pair, "sum") for pair in pairs) / (targets >= 0).sum())
         return loss if math.isfinite(loss) else math.inf
 

@@ -36,6 +36,10 @@ class Tuner:
         if rival == "adamw":
             record.lengths[rival] = self.task.steps
         else:
+            if not record.tried("adamw"):
+                raise SystemExit(f"{self.task.name}: tune adamw first; its loss is the target")
+            found = record.best("adamw").setting
+            start = {**start, **{axis: found[axis] for axis in ("embedding_lr", "head_lr")}}
             start = descend(partial(self.loss, rival, self.task.steps // 2), start, ["lr"])
             if rival not in record.lengths:
                 record.lengths[rival] = round(_GAIN * self.level_length(rival, start))
@@ -52,8 +56,6 @@ class Tuner:
         print(summary(self.task, record, rival), flush=True)
 
     def level_length(self, rival: str, setting: Setting) -> int:
-        if not self.record.tried("adamw"):
-            raise SystemExit(f"{self.task.name}: tune adamw first, since its loss is the target")
         target, finishes = self.record.best("adamw").loss, []
         steps: int | None = self.task.steps // 2
         while steps:

@@ -56,8 +56,8 @@ def transformer(
         recipe.append(view(**layout._asdict(), on=patterns.selector(alike, parameters)))
     recipe.append(
         muon(
-            lr=rate(by_length(0.035, 0.02)),
-            momentum=_rounded(1 - by_length(0.2, 0.05)),
+            lr=rate(by_length(0.045, 0.02)),
+            momentum=_rounded(1 - by_length(0.3, 0.05)),
             weight_decay=_rounded(min(0.1, 20 / found.width)),
             cautious_decay=True,
             coefficients="polar_express",
@@ -72,10 +72,10 @@ def transformer(
 
     betas = _rounded(1 - by_length(0.3, 0.1)), 0.95
     if Role.OUTER in present:
-        outer = rate(min(0.008, 0.5 / found.width))
+        outer = rate(min(0.005, 0.5 / found.width))
         recipe.append(adamw(outer, betas, eps=1e-10, weight_decay=0.0, on=on(Role.OUTER)))
     if present & {Role.EMBEDDING, Role.VECTOR}:
-        recipe.append(adamw(rate(by_length(0.02, 0.008)), betas, eps=1e-10, weight_decay=0.0))
+        recipe.append(adamw(rate(by_length(0.04, 0.008)), betas, eps=1e-10, weight_decay=0.0))
     return recipe
 
 
