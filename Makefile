@@ -4,13 +4,16 @@ OLDEST ?= .venv-oldest
 OLDEST_TESTS ?= $(addprefix tests/,checkpoint execute gradients ir lower optim params plan program \
 	tensors trace transforms test_optimizer.py test_outcome.py test_scaling.py test_averaging.py \
 	released/test_checkpoints.py distributed/test_layouts.py)
+NEWEST ?= .venv-newest
+NEWEST_TESTS ?= $(OLDEST_TESTS) $(addprefix tests/,distributed verification test_torch_private.py)
 PTX_TESTS ?= $(addprefix tests/lower/triton/test_,simulator.py scalars.py results.py)
 
 # Compiling every installed file takes longer than installing it, so leave that to the first import.
 INSTALL := -m pip install --quiet --no-compile
+CORE_EXTRAS := expecttest omegaconf pytest pytest-xdist scikit-learn tqdm
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-ranks test-ptx test-gpu test-slow test-oldest lint bench clean
+.PHONY: demo test test-quick test-ranks test-ptx test-gpu test-slow test-oldest test-newest lint bench clean
 
 demo: .venv/has-demo
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -44,6 +47,12 @@ test-oldest: $(OLDEST)/ready
 		--deselect tests/lower/triton/test_compiled.py::test_nothing_spills \
 		-k "not tensor_parallel and not ((added_later or stay_alike) and Adagrad)" $(ARGS)
 
+# The newest torch, Triton, numpy and llvmlite that pip offers today, in a venv of their own.
+test-newest: | $(NEWEST)/bin/python
+	$(NEWEST)/bin/python $(INSTALL) --upgrade --editable . torch numpy llvmlite $(CORE_EXTRAS)
+	$(NEWEST)/bin/python -c "import torch; print('torch', torch.__version__)"
+	$(NEWEST)/bin/python -m pytest -q -n 2 --dist loadgroup $(NEWEST_TESTS) $(ARGS)
+
 lint: .venv/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -53,7 +62,7 @@ bench: .venv/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf .venv .venv-oldest build dist
+	rm -rf .venv .venv-oldest .venv-newest build dist
 
 # One stamp for each extra, so that a target installs only what it needs.
 .venv/has-%: pyproject.toml constraints.txt | $(BIN)/python
@@ -62,9 +71,11 @@ clean:
 
 $(OLDEST)/ready: pyproject.toml constraints-oldest.txt
 	$(PYTHON) -m venv $(OLDEST)
-	$(OLDEST)/bin/python $(INSTALL) --constraint constraints-oldest.txt --editable . \
-		expecttest omegaconf pytest pytest-xdist scikit-learn tqdm
+	$(OLDEST)/bin/python $(INSTALL) --constraint constraints-oldest.txt --editable . $(CORE_EXTRAS)
 	@touch $@
+
+$(NEWEST)/bin/python:
+	$(PYTHON) -m venv $(NEWEST)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -11,9 +11,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any, ClassVar, Literal, Self, TypeVar, overload
 
 import torch
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from gradweld import averaging, backward
+from gradweld import averaging, backward, torch_private
 from gradweld.checkpoint import legacy, pickling
 from gradweld.checkpoint.findings import Loaded
 from gradweld.checkpoint.format import Saved
@@ -286,13 +285,7 @@ class Optimizer(torch.optim.Optimizer):
 
         @functools.wraps(func)
         def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            watched = (
-                self._optimizer_step_pre_hooks
-                or self._optimizer_step_post_hooks
-                or len(_global_optimizer_pre_hooks) > len(others.step_hooks)
-                or _global_optimizer_post_hooks
-                or torch._C._autograd._profiler_enabled()
-            )
+            watched = torch_private.is_step_watched(self, len(others.step_hooks))
             call = wrapped if watched else func
             if self._engine.table.topology.alone:
                 return call(self, *args, **kwargs)
@@ -367,7 +360,7 @@ class Optimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """The optimizer's state, in torch's layout. It loads with `weights_only=True`."""
         self._engine.refuse_saving("state_dict()")
-        for before in self._optimizer_state_dict_pre_hooks.values():
+        for before in torch_private.hooks(self, "state_dict_pre"):
             before(self)
         if self._engine.window.is_open:
             warnings.warn(
@@ -377,7 +370,7 @@ class Optimizer(torch.optim.Optimizer):
             )
         self._engine.refresh(advance=False)
         saved = save(self._engine.table)
-        for after in self._optimizer_state_dict_post_hooks.values():
+        for after in torch_private.hooks(self, "state_dict_post"):
             saved = after(self, saved) or saved
         return saved
 
@@ -391,7 +384,7 @@ class Optimizer(torch.optim.Optimizer):
         the recipe's values in place of the saved ones.
         """
         self._engine.refuse_if_swapped("load_state_dict()")
-        for before in self._optimizer_load_state_dict_pre_hooks.values():
+        for before in torch_private.hooks(self, "load_state_dict_pre"):
             state_dict = dict(state_dict)
             state_dict = before(self, state_dict) or state_dict
         table = self._engine.table
@@ -401,7 +394,7 @@ class Optimizer(torch.optim.Optimizer):
                 stack.enter_context(self._engine.relisting())
                 stack.enter_context(adding.releasing(table, released))
             loaded = load(table, saved, strict, hyperparameters)
-        for after in self._optimizer_load_state_dict_post_hooks.values():
+        for after in torch_private.hooks(self, "load_state_dict_post"):
             after(self)
         return loaded
 

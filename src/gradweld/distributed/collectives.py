@@ -11,6 +11,8 @@ import numpy.typing as npt
 import torch
 import torch.distributed as dist
 
+from gradweld import torch_private
+
 Vector = npt.NDArray[np.float64]
 T = TypeVar("T")
 
@@ -32,7 +34,7 @@ class Ranks:
 
     def device_for(self, device: torch.device) -> torch.device:
         """Where a message from this device must be: there, if the group has a back end for it."""
-        kinds = (kind.type for axis in self.axes for kind in axis._device_types)
+        kinds = (kind for axis in self.axes for kind in torch_private.device_types(axis))
         return device if device.type in kinds else self.device
 
     def reduce(self, message: Vector, op: str = "sum") -> Vector:
@@ -42,7 +44,7 @@ class Ranks:
         )
         for axis in self.axes:
             # The message is on the host, and stays there if the group has a back end for that.
-            on_host = any(device.type == "cpu" for device in axis._device_types)
+            on_host = "cpu" in torch_private.device_types(axis)
             tensor = tensor.to("cpu" if on_host else self.device)
             dist.all_reduce(tensor, dist.ReduceOp.SUM if op == "sum" else dist.ReduceOp.MAX, axis)
         return tensor.cpu().numpy()

@@ -18,6 +18,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from gradweld import torch_private
+
 # How many seconds a rank that has failed waits for the others.
 PATIENCE = 5.0
 _POLL = 0.005
@@ -64,7 +66,7 @@ def close(groups: Sequence[Any], error: BaseException) -> None:
             group.get_group_store().set(_CLOSED, reason)
     error.add_note(f"gradweld closed the process group, so that no rank is left waiting: {reason}")
     for group in groups:
-        if any(device.type == "cpu" for device in group._device_types):
+        if "cpu" in torch_private.device_types(group):
             # gloo ignores `abort`, but closes its connections when a receive times out.
             for peer in (rank for rank in range(group.size()) if rank != group.rank()):
                 with suppress(RuntimeError):

@@ -7,11 +7,13 @@ the same all-reduce first, so both sides learn of each other before the step's o
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from gradweld import torch_private
 from gradweld.distributed.collectives import Ranks
 from gradweld.errors import RecipeError
 
@@ -30,12 +32,11 @@ def watch() -> None:
     from torch.distributed.algorithms.join import Join
 
     base: Any = Join
-    enter, leave, count = base.__enter__, base.__exit__, base._get_num_nonjoined_procs
+    enter, leave = base.__enter__, base.__exit__
 
     @functools.wraps(enter)
     def on_enter(self: Any) -> Any:
-        if self._enable:
-            entered.append(self)
+        entered.append(self)
         return enter(self)
 
     @functools.wraps(leave)
@@ -44,21 +45,25 @@ def watch() -> None:
             entered.remove(self)
         return leave(self, *error)
 
+    base.__enter__, base.__exit__ = on_enter, on_exit
+    torch_private.wrap_join_count(Join, _refusing_steps)
+
+
+def _refusing_steps(count: Callable[[Any], int]) -> Callable[[Any], int]:
     @functools.wraps(count)
-    def on_count(self: Any) -> Any:
+    def on_count(self: Any) -> int:
         if (running := count(self)) < 0:
             raise RecipeError(_UNEVEN)
         return running
 
-    base.__enter__, base.__exit__, base._get_num_nonjoined_procs = on_enter, on_exit, on_count
+    return on_count
 
 
 def announce_step(ranks: Ranks) -> None:
     """Raises, here and on those ranks, if some of `ranks` are waiting at the end of a `Join`."""
-    for join in entered:
-        group = join._process_group
+    for group, device in filter(None, map(torch_private.join_channel, entered)):
         if ranks.contain(group):
-            calls = torch.full((1,), -1.0, device=join._device)
+            calls = torch.full((1,), -1.0, device=device)
             dist.all_reduce(calls, group=group)
             if calls.item() != -group.size():
                 raise RecipeError(_UNEVEN)

@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 
+from gradweld import torch_private
 from gradweld.errors import RecipeError
 
 
 def has_loss(schedule: Any) -> bool:
     """Whether this rank runs the schedule's last stage."""
-    if getattr(schedule, "_loss_fn", None) is None or not hasattr(schedule, "scale_grads"):
+    if not hasattr(schedule, "scale_grads") or torch_private.schedule_loss(schedule) is None:
         raise RecipeError(
             "run_schedule needs a torch.distributed.pipelining schedule with a loss_fn"
         )
-    stages = schedule._stages if hasattr(schedule, "_stages") else [schedule._stage]
-    return any(stage.is_last for stage in stages)
+    return any(stage.is_last for stage in torch_private.schedule_stages(schedule))
 
 
 @contextmanager
@@ -27,10 +27,11 @@ def summing(schedule: Any, scale: Callable[[torch.Tensor], torch.Tensor]) -> Ite
 
     That scaling divides all of `.grad` after each call, the earlier calls' share too.
     """
-    loss_fn, scale_grads = schedule._loss_fn, schedule.scale_grads
-    schedule._loss_fn = lambda *args, **kwargs: scale(loss_fn(*args, **kwargs))
+    loss_fn, scale_grads = torch_private.schedule_loss(schedule), schedule.scale_grads
+    torch_private.set_schedule_loss(schedule, lambda *a, **kwargs: scale(loss_fn(*a, **kwargs)))
     schedule.scale_grads = False
     try:
         yield
     finally:
-        schedule._loss_fn, schedule.scale_grads = loss_fn, scale_grads
+        torch_private.set_schedule_loss(schedule, loss_fn)
+        schedule.scale_grads = scale_grads

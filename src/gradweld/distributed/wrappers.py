@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from gradweld import torch_private
 from gradweld.distributed.collectives import members
 from gradweld.errors import RecipeError
 
@@ -34,8 +35,8 @@ class Wrappers:
         own = set(map(id, tensors))
         around = [
             unit
-            for unit in _units_of(_composed_modules())
-            if any(id(parameter.sharded_param) in own for parameter in unit.fsdp_params)
+            for unit in _units_of(torch_private.composed_modules())
+            if not own.isdisjoint(map(id, torch_private.unit_parameters(unit)))
         ]
         return cls(ddp, list(dict.fromkeys(_units_of(modules) + around)))
 
@@ -54,7 +55,7 @@ class Wrappers:
         if not (self.ddp or self.units):
             return None
         own = {dist.get_rank()}
-        by_fsdp = (set(unit.mesh_info.mesh.mesh.flatten().tolist()) for unit in self.units)
+        by_fsdp = (set(torch_private.unit_mesh(u).mesh.flatten().tolist()) for u in self.units)
         sharded = max(by_fsdp, key=len, default=own)
         averaged = max((members(module.process_group) for module in self.ddp), key=len, default=own)
         # Wrappers side by side may average over the same ranks, which count once.
@@ -66,17 +67,13 @@ class Wrappers:
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        before = [(unit, unit.reduce_grads, unit.all_reduce_grads) for unit in self.units]
         with ExitStack() as stack:
             for module in self.ddp:
                 stack.enter_context(module.no_sync())
-            try:
-                for unit in self.units:
-                    unit.reduce_grads = unit.all_reduce_grads = False
-                yield
-            finally:
-                for unit, scatter, across in before:
-                    unit.reduce_grads, unit.all_reduce_grads = scatter, across
+            for unit in self.units:
+                before = torch_private.swap_reduces(unit, torch_private.Reduces(False, False))
+                stack.callback(torch_private.swap_reduces, unit, before)
+            yield
 
     def forward_was_local(self) -> bool:
         """Whether DDP's last forward pass was one whose backward pass does not synchronise."""
@@ -84,39 +81,36 @@ class Wrappers:
 
     def holds_unreduced(self) -> bool:
         """Whether FSDP2 still keeps gradients that have not reached `.grad`."""
-        return any(map(_holds_unreduced, self.units))
+        return any(map(torch_private.holds_unreduced, self.units))
 
     def sums(self) -> bool:
         """Whether FSDP2 was told to divide by something other than its number of ranks."""
         return any(
-            unit.gradient_divide_factor != unit.mesh_info.mesh.size()
+            divisor != torch_private.unit_mesh(unit).size()
             for unit in self.units
-            if unit.gradient_divide_factor is not None
+            if (divisor := torch_private.unit_divisor(unit)) is not None
         )
 
     def discard_unreduced(self) -> None:
         for unit in self.units:
-            unit._partial_reduce_output = None
-            for parameter in filter(_unreduced, unit.fsdp_params):
-                parameter.unsharded_accumulated_grad = parameter._unsharded_param.grad = None
+            torch_private.discard_unreduced(unit)
 
     def reshard(self) -> None:
         """After a forward pass alone FSDP2 stays gathered, and ignores a write to its shards."""
         for unit in self.units:
-            if not unit.is_sharded:
-                unit.reshard()
+            torch_private.reshard(unit)
 
 
 def ddp_around(tensors: Sequence[Any]) -> list[Any]:
     """The DDP modules of this process that average a gradient of these tensors."""
     alive = [module for module in list(_ddp_modules()) if _is_working(module)]
     own = set(map(id, tensors)) if alive else set()
-    return [module for module in alive if not own.isdisjoint(map(id, module._module_parameters))]
+    return [ddp for ddp in alive if not own.isdisjoint(map(id, torch_private.ddp_parameters(ddp)))]
 
 
 def _is_working(ddp: Any) -> bool:
     """False if its constructor has failed, or if its process group has been destroyed."""
-    return hasattr(ddp, "reducer") and ddp.process_group in dist.distributed_c10d._world.pg_map
+    return hasattr(ddp, "reducer") and torch_private.is_alive(ddp.process_group)
 
 
 @functools.cache
@@ -139,8 +133,7 @@ def _ddp_modules() -> weakref.WeakSet[Any]:
 
 
 def refuse_unsupported(tensors: Sequence[Any]) -> None:
-    flattened = any(getattr(tensor, "_fsdp_flattened", False) for tensor in tensors)
-    if flattened or _instances(tensors, "FlatParameter"):
+    if any(map(torch_private.is_flattened, tensors)) or _instances(tensors, "FlatParameter"):
         raise RecipeError(_FSDP1)
     if _is_for_zero(tensors):
         raise RecipeError(
@@ -161,9 +154,8 @@ def _is_for_zero(tensors: Sequence[Any]) -> bool:
     base, own = module.ZeroRedundancyOptimizer, set(map(id, tensors))
     return any(
         issubclass(type(found), base)
-        and hasattr(found, "_optim_constructor")
-        and not hasattr(found, "optim")
-        and own <= set(map(id, found._all_params))
+        and (held := torch_private.parameters_of_unbuilt_zero(found)) is not None
+        and own <= set(map(id, held))
         for found in gc.get_referrers(base, *base.__subclasses__())
     )
 
@@ -180,34 +172,6 @@ def _instances(things: Sequence[Any], class_name: str) -> list[Any]:
     return [thing for thing in things if type(thing) in kinds]
 
 
-def _composed_modules() -> list[nn.Module]:
-    """All living modules that `fully_shard` or its kin were applied to."""
-    registry = sys.modules.get("torch.distributed._composable_state")
-    return list(getattr(registry, "_module_state_mapping", ()))
-
-
 def _units_of(modules: Sequence[Any]) -> list[Any]:
-    units: list[Any] = []
-    for state in (module._get_fsdp_state() for module in _instances(modules, "FSDPModule")):
-        several = getattr(state, "_fsdp_param_groups", None)
-        units += [state._fsdp_param_group] if several is None else several
-    return [unit for unit in units if unit is not None]
-
-
-def _holds_unreduced(unit: Any) -> bool:
-    if unit._partial_reduce_output is not None:
-        return True
-    for parameter in unit.fsdp_params:
-        if _unreduced(parameter):
-            return True
-        # A unit is reduced as a whole, so one parameter that is in use speaks for the rest.
-        if parameter.sharded_param.grad is not None:
-            break
-    return False
-
-
-def _unreduced(parameter: Any) -> bool:
-    gathered = getattr(parameter, "_unsharded_param", None)
-    return gathered is not None and (
-        gathered.grad is not None or parameter.unsharded_accumulated_grad is not None
-    )
+    sharded = _instances(modules, "FSDPModule")
+    return [unit for module in sharded for unit in torch_private.fsdp_units(module)]

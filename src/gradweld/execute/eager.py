@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from gradweld import torch_private
 from gradweld.execute.buffers import Buffers
 from gradweld.lower import reference
 from gradweld.plan.kernel import Kernel
@@ -80,7 +81,7 @@ def copy_all(targets: list[torch.Tensor], sources: Sequence[torch.Tensor]) -> No
         for target, source in zip(targets, sources, strict=True):
             target.copy_(source)
     else:
-        torch._foreach_copy_(targets, list(sources))
+        torch_private.foreach("copy_")(targets, list(sources))
 
 
 def operands(kernel: Kernel, member: Operands, buffers: Buffers) -> reference.Operands:

@@ -171,7 +171,7 @@ class Executor:
         # A write through a pointer is invisible to a pending backward pass and to autocast.
         if self._moving.tobytes() != self._moved[0]:
             self._list_moving()
-        torch._C._increment_version(self._moved[1])
+        torch.autograd.graph.increment_version(self._moved[1])
         torch.clear_autocast_cache()
         self._finish()
 
@@ -210,7 +210,7 @@ class Executor:
 
     def _list_moving(self) -> None:
         moving = list(itertools.compress(self._weights, self._moving))
-        shards = [dtensor.local(weight) for weight in moving if hasattr(weight, "_local_tensor")]
+        shards = [dtensor.local(weight) for weight in moving if dtensor.is_distributed(weight)]
         self._moved = self._moving.tobytes(), moving + shards
 
     def _prepare(self) -> tuple[list[Step | Collective], list[Step | Collective]]:

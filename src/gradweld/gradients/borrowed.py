@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from gradweld import torch_private
 from gradweld.errors import RecipeError
 from gradweld.gradients.hooks import TensorHooks
 from gradweld.gradients.passes import Passes, clock, is_one
@@ -247,7 +248,7 @@ class Borrowed:
     def _before_gradient(self, gradient: torch.Tensor | None) -> None:
         """Once another pass has added to the gradients, nothing shows that they were cleared."""
         if self.source is not None and not self.receiving:
-            if self._last_pass != (number := torch._C._current_graph_task_id()):
+            if self._last_pass != (number := torch_private.backward_pass_number()):
                 self._last_pass = number
                 self.catch_up()
                 self._computed = []

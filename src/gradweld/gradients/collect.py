@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from itertools import repeat
 from typing import Any
 
 import torch
 
+from gradweld import torch_private
 from gradweld.errors import RecipeError
 from gradweld.params.memory import Gradients
 from gradweld.params.param import TrainedParam
@@ -55,7 +55,7 @@ def _own_rows(param: TrainedParam, gradient: Any) -> Any:
 
 
 def _local_parts(table: ParamTable, gradients: Gradients) -> Gradients:
-    specs = list(map(getattr, gradients, repeat("_spec"), repeat(None)))
+    specs = torch_private.specs(gradients)
     # FSDP2 uses the same objects in every step, so thousands of tensors need no second look.
     known = table.cache.fitting_specs
     if not (len(known) == len(specs) and all(map(operator.is_, specs, known))):
@@ -71,7 +71,7 @@ def _local_parts(table: ParamTable, gradients: Gradients) -> Gradients:
 def _sharded_alike(spec: Any, param: TrainedParam) -> bool:
     if spec is None:
         return True
-    own = getattr(param.tensor, "_spec", None)
+    (own,) = torch_private.specs([param.tensor])
     return own is not None and spec.placements == own.placements and spec.mesh is own.mesh
 
 
@@ -108,6 +108,8 @@ def _summable(param: TrainedParam, gradient: torch.Tensor) -> torch.Tensor:
 def checksum(gradients: Gradients, replicated: Sequence[int]) -> float:
     """A number that replicas share if their gradients are synchronised, from a few of them."""
     whole = [gradients[number] for number in replicated if gradients[number] is not None]
-    chosen = (g._values() if g.is_sparse else g for g in whole[:1] + whole[-2:])
+    chosen = (
+        torch_private.uncoalesced_values(g) if g.is_sparse else g for g in whole[:1] + whole[-2:]
+    )
     samples = (gradient.detach().flatten()[:4096] for gradient in chosen)
     return sum(float(sample.double().square().sum()) for sample in samples)

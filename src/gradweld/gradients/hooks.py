@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from gradweld import torch_private
+
 
 class TensorHooks:
     """Calls `method` with each gradient that is computed for one of the tensors.
@@ -66,7 +68,7 @@ def around_backward(loss: torch.Tensor, begin: Callable[[], Callable[[bool], Non
 
 def after_backward(end: Callable[[bool], None]) -> None:
     """From inside a backward pass: calls `end` when it is over, with whether it has failed."""
-    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue = torch_private.queue_after_backward
 
     def finish() -> None:
         on_failure.detach()

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from gradweld import torch_private
 from gradweld.distributed.topology import Topology
 from gradweld.errors import RecipeError
 from gradweld.gradients import reach, torch_optimizers
@@ -259,7 +260,7 @@ def _for_torch(optimizer: Any) -> Borrowed | None:
 
 
 def _is_finite(gradient: torch.Tensor) -> bool:
-    values = gradient._values() if gradient.is_sparse else gradient.detach()
+    values = torch_private.uncoalesced_values(gradient) if gradient.is_sparse else gradient.detach()
     total = values.sum(dtype=torch.promote_types(values.dtype, torch.float32))
     return bool(dtensor.whole(total).isfinite())
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from gradweld import torch_private
 from gradweld.params.table import ParamTable
 from gradweld.scaling import GradientScale
 from gradweld.tensors import dtensor
@@ -68,13 +69,13 @@ def multiply(tensors: Iterable[torch.Tensor], factor: Any) -> None:
         else:
             part = dtensor.local(gradient)
             # Views of one of DDP's buckets share a version counter, so the rest would look edited.
-            part = part.data if part._is_view() else part
+            part = part.data if torch_private.is_view(part) else part
             parts[part.device, part.data_ptr() or id(part), part.numel()] = part
     if isinstance(factor, torch.Tensor):
         for part in parts.values():
             part.mul_(_beside(factor, part))
     elif parts:
-        torch._foreach_mul_(list(parts.values()), factor)
+        torch_private.foreach("mul_")(list(parts.values()), factor)
 
 
 def _beside(factor: Any, gradient: torch.Tensor) -> Any:

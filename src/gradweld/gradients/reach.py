@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.function import BackwardCFunction
 
+from gradweld import torch_private
 from gradweld.gradients.borrowed import Borrowed
 from gradweld.gradients.passes import Passes, clock, is_one, multiply
 from gradweld.gradients.tamper import Gradients, nonzero_later
@@ -40,7 +41,7 @@ class Pass:
     def __init__(self, passes: Passes, weight: Any, root: Any, thread: int) -> None:
         """`weight` is None if it comes only afterwards. `thread` has asked for the pass."""
         self.passes, self.weight = passes, weight
-        self.number = torch._C._current_graph_task_id()
+        self.number = torch_private.backward_pass_number()
         self._root, self._thread = root, thread
         self._before: dict[Borrowed, _Before] = {}
 
@@ -145,7 +146,9 @@ def _follow_loss_scale(others: list[Borrowed], passes: Passes) -> None:
 
 def _versions(gradients: Gradients) -> list[int]:
     try:
-        return [g._version for g in gradients if g is not None]
+        return [v for v in torch_private.versions(gradients) if v is not None]
     except RuntimeError:
         # A tensor made in inference mode has no version, and no backward pass can add to it.
-        return [0 if g.is_inference() else g._version for g in gradients if g is not None]
+        return [
+            0 if g.is_inference() else torch_private.version(g) for g in gradients if g is not None
+        ]

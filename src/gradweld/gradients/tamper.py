@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from gradweld import torch_private
 from gradweld.tensors import dtensor
 from gradweld.tensors.checks import is_freed
 
@@ -27,7 +28,7 @@ class GradSnapshot:
     def __init__(self, gradients: Gradients, bucketed: bool = False) -> None:
         self._bucketed = bucketed
         self._references = [None if g is None else weakref.ref(g) for g in gradients]
-        self._versions = [None if g is None else g._version for g in gradients]
+        self._versions = torch_private.versions(gradients)
         # The number of the gradient whose values are kept.
         self.sampled: int | None = None
         self._sample, self._dtype = b"", torch.float32
@@ -50,9 +51,11 @@ class GradSnapshot:
         gradient, reference = gradients[i], self._references[i]
         if gradient is None or reference is None:
             return gradient is None and reference is None
-        if reference() is not gradient or gradient._version != self._versions[i]:
+        if reference() is not gradient or torch_private.version(gradient) != self._versions[i]:
             # DDP with gradient_as_bucket_view moves gradients into its buckets, in a forward pass.
-            if not (self._bucketed and gradient._is_view() and reference() is not gradient):
+            if not (
+                self._bucketed and torch_private.is_view(gradient) and reference() is not gradient
+            ):
                 return False
         if i != self.sampled:
             return True
@@ -66,7 +69,7 @@ class GradSnapshot:
         if self._bucketed:
             return all(self.same(gradients, i) for i in range(len(self._versions)))
         return (
-            self._versions == [None if g is None else g._version for g in gradients]
+            self._versions == torch_private.versions(gradients)
             and len(self.still_there(gradients)) == len(gradients) - self._versions.count(None)
             and (self.sampled is None or self.same(gradients, self.sampled))
         )
@@ -79,8 +82,9 @@ class GradSnapshot:
         if any(gradient is None for gradient in gradients):
             return False
         # An edit through `.data` changes no version, and any other changes that of each.
-        marks = zip(self._references, self._versions, gradients, strict=True)
-        if len({bool(ref and ref() is g and g._version == v) for ref, v, g in marks}) > 1:  # type: ignore[union-attr]
+        now = torch_private.versions(gradients)
+        marks = zip(self._references, self._versions, gradients, now, strict=True)
+        if len({bool(ref and ref() is g and old == new) for ref, old, g, new in marks}) > 1:
             return False
         if len(sample := _sample(sampled)) != len(self._sample):
             return False
@@ -127,13 +131,13 @@ def nonzero_later(gradients: Gradients, in_full: bool) -> list[Any]:
         local = dtensor.local(gradient).detach()
         if is_freed(local) or not (local.is_sparse or local.layout is torch.strided):
             return [True]
-        parts.append(local._values() if local.is_sparse else local)
+        parts.append(torch_private.uncoalesced_values(local) if local.is_sparse else local)
         if len(parts) == 1:
             first = parts[0]
             start = (first.view(-1)[:4096] if first.is_contiguous() else first).any()
             if not in_full or (start.is_cpu and start):
                 return [start]
-    return list(torch._foreach_norm(parts, 1)) if parts else []
+    return list(torch_private.foreach("norm")(parts, 1)) if parts else []
 
 
 def _sample(gradient: torch.Tensor | None) -> bytes:

@@ -17,6 +17,8 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from gradweld import torch_private
+
 _FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
 _on_step: list[Callable[[Any], None]] = []
 
@@ -47,8 +49,7 @@ def listen(on_parameters: Callable[[Any, Any], None], on_step: Callable[[Any], N
 
 def involve(optimizer: Any) -> None:
     """Has the optimizer's steps reported under torch.compile too, at the cost of a graph break."""
-    hooks = getattr(optimizer, "_optimizer_step_pre_hooks", None)
-    if hooks is not None and _before_step not in hooks.values():
+    if torch_private.lacks_step_hook(optimizer, _before_step):
         optimizer.register_step_pre_hook(_before_step)
 
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from gradweld import torch_private
 from gradweld.errors import RecipeError
 from gradweld.gradients.hooks import TensorHooks
 from gradweld.gradients.passes import Passes, is_one
@@ -325,7 +326,7 @@ class Window:
 
     def _before_late_pass(self, _: torch.Tensor) -> None:
         """A gradient is being computed, which may or may not go into `.grad`."""
-        if self.is_true and self._late_pass != (number := torch._C._current_graph_task_id()):
+        if self.is_true and self._late_pass != (number := torch_private.backward_pass_number()):
             self._late_pass = number
             if all_clear(self.gradients()):
                 self._reset()

@@ -7,6 +7,7 @@ import math
 import torch
 from torch.nn import functional
 
+from gradweld import torch_private
 from gradweld.plan.passes import real_type
 
 # Room grows by whole multiples of this, so that kernels sum in the same order at any size.
@@ -25,14 +26,15 @@ class ListedRows:
 
     def take(self, gradient: torch.Tensor, marks_zeros: bool) -> torch.Tensor:
         """The dense gradient of those rows. For `marks_zeros`, see `ir.program.LISTED`."""
-        lookups, order = gradient._indices()[0].sort(stable=True)
+        lookups, order = torch_private.uncoalesced_indices(gradient)[0].sort(stable=True)
         index, repeats = lookups.unique_consecutive(return_counts=True)  # type: ignore[no-untyped-call]
         self.count, size = len(index), len(self.index)
         if self.count > size or not size:
             size = _MULTIPLE * (math.ceil(1.125 * self.count / _MULTIPLE) or 1)
         self.index = functional.pad(index, (0, size - self.count))
         # This sums each row's repeats in at least fp32, and in half the time of `coalesce`.
-        values = gradient._values().detach().to(real_type(gradient.dtype)).flatten(1)
+        values = torch_private.uncoalesced_values(gradient).detach()
+        values = values.to(real_type(gradient.dtype)).flatten(1)
         bounds = functional.pad(repeats, (1, size - self.count)).cumsum(0)
         sums = functional.embedding_bag(order, values, bounds, mode="sum", include_last_offset=True)
         if marks_zeros:

@@ -14,7 +14,9 @@ from functools import cached_property
 import torch
 from torch import nn
 
-from gradweld.recipe.parameters import REPLICATORS, WRAPPER_SEGMENTS, is_convolution
+from gradweld import torch_private
+from gradweld.recipe.parameters import REPLICATORS, is_convolution
+from gradweld.torch_private import WRAPPER_SEGMENTS
 
 _HEAD_COUNT = re.compile(r"(num_|n_?)?(attention_|attn_|q_)?heads?")
 _ATTENTION = re.compile("attention|attn", re.IGNORECASE)
@@ -140,7 +142,7 @@ def _as_layer(name: str, module: nn.Module) -> Layer | None:
         return Layer(name, weight, weight.shape[1], weight.shape[0], convolution=True)
 
     # A module that wraps one layer has it as a child. peft says which.
-    base = module._modules.get("base_layer")
+    base = torch_private.children(module).get("base_layer")
     children = list(module.children()) if base is None else [base]
     for child in map(_unwrapped, children):
         if not (_is_dense(child) and (layer := _as_layer(name, child))):
@@ -152,7 +154,9 @@ def _as_layer(name: str, module: nn.Module) -> Layer | None:
             return layer
 
     if _is_dense(module):
-        weight = next((t for t in matrices if t is module._parameters.get("weight")), weight)
+        weight = next(
+            (t for t in matrices if t is torch_private.own_parameters(module).get("weight")), weight
+        )
         # transformers' Conv1D has `nf` outputs, and stores them last.
         transposed = number(module, "nf") is not None
         outputs, inputs = weight.shape[-2:][::-1] if transposed else weight.shape[-2:]
@@ -168,7 +172,7 @@ def _is_dense(module: nn.Module) -> bool:
     """Whether it is a linear layer, of torch's or another class, and not a wrapper of one."""
     if isinstance(module, _EMBEDDINGS) or is_convolution(type(module)) or _is_norm(module):
         return False
-    weight = module._parameters.get("weight")
+    weight = torch_private.own_parameters(module).get("weight")
     return isinstance(module, nn.Linear) or (weight is not None and weight.ndim == 2)
 
 

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from gradweld import torch_private
 from gradweld.errors import RecipeError
 from gradweld.ir import noise
+from gradweld.torch_private import WRAPPER_SEGMENTS
 
-WRAPPER_SEGMENTS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 REPLICATORS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
@@ -100,7 +101,7 @@ def is_stack(ndim: int, in_convolution: bool) -> bool:
 
 
 def is_convolution(owner: type) -> bool:
-    return issubclass(owner, nn.modules.conv._ConvNd)
+    return torch_private.is_convolution(owner)
 
 
 def check_names(parameters: Sequence[Parameter]) -> None:
@@ -128,12 +129,13 @@ def clean(names: Sequence[str]) -> list[str]:
 def find(module: nn.Module, name: str) -> torch.Tensor | None:
     """The parameter that `collect` would give this name now, if there is one."""
     head, _, rest = name.partition(".")
-    if not rest and head in module._parameters:
-        return module._parameters[head]
-    if rest and (child := module._modules.get(head)) is not None:
+    own, children = torch_private.own_parameters(module), torch_private.children(module)
+    if not rest and head in own:
+        return own[head]
+    if rest and (child := children.get(head)) is not None:
         if not isinstance(module, REPLICATORS):
             return find(child, rest)
-    for key, inner in module._modules.items():
+    for key, inner in children.items():
         if inner is not None and (key in WRAPPER_SEGMENTS or isinstance(module, REPLICATORS)):
             return find(inner, name)
     return None
@@ -143,10 +145,10 @@ _Entry = tuple[str | None, torch.Tensor, type | None]
 
 
 def _in_module(module: nn.Module, prefix: str) -> Iterator[_Entry]:
-    for name, tensor in module._parameters.items():
+    for name, tensor in torch_private.own_parameters(module).items():
         if tensor is not None:
             yield prefix + name, tensor, type(module)
-    for name, child in module._modules.items():
+    for name, child in torch_private.children(module).items():
         if child is None:
             continue
         if name == "parametrizations":

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 import gradweld as gw
+from gradweld import torch_private
 
 Weights = list[torch.Tensor]
 # A step, and a function that gives the tensors to compare.
@@ -34,7 +35,7 @@ def _full_in_torch(weights: Weights) -> Contender:
     def step() -> None:
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         adamw.step()
-        torch._foreach_lerp_(averages, live, 0.1)
+        torch_private.foreach("lerp_")(averages, live, 0.1)
 
     return step, lambda: averages
 
@@ -47,7 +48,7 @@ def _with_master_weights(weights: Weights) -> Contender:
         for master, weight in zip(masters, weights, strict=True):
             master.grad = None if weight.grad is None else weight.grad.float()
         adamw.step()
-        torch._foreach_copy_([weight.detach() for weight in weights], masters)
+        torch_private.foreach("copy_")([weight.detach() for weight in weights], masters)
 
     return step, lambda: weights
 

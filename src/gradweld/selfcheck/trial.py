@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gradweld import torch_private
 from gradweld.optimizer import Optimizer
 from gradweld.program.commands import Sweep
 from gradweld.selfcheck.cases import Case, Weights
@@ -37,7 +38,7 @@ def compare(case: Case, device: torch.device) -> Result:
     ratios = []
     for _ in range(_STEPS):
         gradients: list[Any] = [weight.grad for weight in ours + theirs]
-        torch._foreach_copy_(gradients, 2 * drawn())
+        torch_private.foreach("copy_")(gradients, 2 * drawn())
         ratios.append(_seconds(torch_step, device) / _seconds(step, device))
     has_average = any(t.definition.view for t in opt._engine.table.recipe.transforms.values())
     with opt.averaged() if has_average else torch.no_grad():

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from gradweld import torch_private
 from gradweld.errors import RecipeError
 from gradweld.tensors import dtensor, layout
 
@@ -35,7 +36,9 @@ def check_gradient(gradient: torch.Tensor, name: str) -> None:
 def check_state(value: Any, name: str) -> None:
     """For what a user or a checkpoint has put in the state. Any real dtype can be converted."""
     if isinstance(value, torch.Tensor):
-        if not value.is_complex() and (value._is_zerotensor() or not _unreadable(value)):
+        if not value.is_complex() and (
+            torch_private.is_symbolic_zero(value) or not _unreadable(value)
+        ):
             return
     elif isinstance(value, numbers.Real):
         return
@@ -43,7 +46,9 @@ def check_state(value: Any, name: str) -> None:
 
 
 def is_writable(state: torch.Tensor) -> bool:
-    return not (state.is_inference() or state._is_zerotensor() or _is_read_only(state))
+    return not (
+        state.is_inference() or torch_private.is_symbolic_zero(state) or _is_read_only(state)
+    )
 
 
 def is_freed(tensor: torch.Tensor) -> bool:

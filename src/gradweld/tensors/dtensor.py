@@ -9,11 +9,11 @@ import functools
 import math
 import sys
 from collections.abc import Sequence
-from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
 
+from gradweld import torch_private
 from gradweld.errors import RecipeError
 
 
@@ -31,7 +31,7 @@ def is_distributed(tensor: Any) -> bool:
 
 
 def local(tensor: Any) -> torch.Tensor:
-    part: Any = getattr(tensor, "_local_tensor", tensor)
+    part = torch_private.local_tensor(tensor)
     # The result of a collective that may still be running.
     result: torch.Tensor = part.wait() if hasattr(part, "trigger_wait") else part
     return result
@@ -39,13 +39,14 @@ def local(tensor: Any) -> torch.Tensor:
 
 def locals_of(tensors: Sequence[Any]) -> list[Any]:
     """`local` of each, without a call for each. None stays None."""
-    parts = list(map(getattr, tensors, repeat("_local_tensor"), tensors))
+    parts = torch_private.local_tensors(tensors)
     waiting = any(hasattr(kind, "trigger_wait") for kind in set(map(type, parts)))
     return list(map(local, parts)) if waiting else parts
 
 
 def shard_of(tensor: Any, name: str) -> Shard:
     """Which part of a DTensor this rank holds."""
+    torch_private.check_dtensor(tensor)
     shard = _shard(tensor.shape, tensor.device_mesh, tuple(tensor.placements))
     if shard is None or shard.sizes != local(tensor).shape:
         raise RecipeError(
@@ -57,8 +58,6 @@ def shard_of(tensor: Any, name: str) -> Shard:
 
 @functools.lru_cache(maxsize=1024)
 def _shard(shape: torch.Size, mesh: Any, placements: tuple[Any, ...]) -> Shard | None:
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-
     if mesh.get_coordinate() is None or any(placement.is_partial() for placement in placements):
         return None
     # A strided shard is not `is_shard()`.
@@ -67,7 +66,7 @@ def _shard(shape: torch.Size, mesh: Any, placements: tuple[Any, ...]) -> Shard |
         later = math.prod(mesh.size(j) for j in range(i + 1, mesh.ndim) if dims[j] == dims[i])
         if getattr(placement, "split_factor", later) != later:
             return None
-    sizes, offsets = compute_local_shape_and_global_offset(shape, mesh, placements)
+    sizes, offsets = torch_private.local_sizes_and_offsets(shape, mesh, placements)
     parts = math.prod(mesh.size(i) for i, dim in enumerate(dims) if dim is not None)
     return Shard(tuple(offsets), tuple(sizes), parts)
 

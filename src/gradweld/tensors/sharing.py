@@ -16,6 +16,8 @@ from typing import Any
 
 import torch
 
+from gradweld import torch_private
+
 _POLL = 1e-4
 
 # The threads that are using addresses, and those that are moving a storage or waiting to. Each
@@ -77,8 +79,7 @@ def released() -> Iterator[None]:
 @functools.cache
 def watch() -> None:
     """From now on, moves wait for `release`."""
-    for name in ("_share_fd_cpu_", "_share_filename_cpu_"):
-        setattr(torch.UntypedStorage, name, _in_turn(getattr(torch.UntypedStorage, name)))
+    torch_private.wrap_moves_to_shared_memory(_in_turn)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_forget_other_threads)
 

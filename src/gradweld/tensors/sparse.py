@@ -2,6 +2,7 @@
 
 import torch
 
+from gradweld import torch_private
 from gradweld.errors import RecipeError
 
 
@@ -10,7 +11,7 @@ def dense(gradient: torch.Tensor) -> torch.Tensor:
     if gradient.layout is not torch.strided:
         return gradient.detach().to_dense()
     # The backward pass of `sgn` gives a symbolic zero, which has no memory.
-    return gradient.clone() if gradient._is_zerotensor() else gradient
+    return gradient.clone() if torch_private.is_symbolic_zero(gradient) else gradient
 
 
 def marked(gradient: torch.Tensor, name: str) -> torch.Tensor:

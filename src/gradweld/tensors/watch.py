@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from gradweld import torch_private
 from gradweld.tensors import layout
 
 Tensors = list[Any]
@@ -117,12 +118,13 @@ def _sees_changes() -> bool:
         changes(first)
         return not changes(first) and changes(second)
 
-    others = [whole[:3], whole[1:3], probe.T, probe.view(torch.int32), torch._neg_view(probe)]
+    others = [whole[:3], whole[1:3], probe.T, probe.view(torch.int32)]
+    others.append(torch_private.negated_view(probe))
     if not (all(differ(probe, other) for other in others) and differ(deep, deep.transpose(0, 1))):
         return False
     trial.accept([0], [probe])
     changes(probe)
     if trial.pointers[0] != probe.data_ptr():
         return False
-    torch._lazy_clone(probe)
+    torch_private.copy_on_write(probe)
     return changes(probe)

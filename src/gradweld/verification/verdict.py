@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree
 
+from gradweld import torch_private
 from gradweld.distributed.topology import Topology
 from gradweld.engine import Engine
 from gradweld.errors import RecipeError
@@ -118,7 +118,7 @@ def _whole(topology: Topology, micro_batches: list[Any]) -> Any:
     if sum(map(len, everyone)) < 2 * copies:
         raise RecipeError("verify() has nothing to compare. Give it two or more micro-batches")
     if copies > 1:
-        shares = [_pytree.tree_leaves(_joined(each)) for each in everyone]
+        shares = [torch_private.pytree().tree_leaves(_joined(each)) for each in everyone]
         seen = [
             sum(all(map(torch.equal, share, earlier)) for earlier in shares[:i])
             for i, share in enumerate(shares)
@@ -134,7 +134,7 @@ def _joined(batches: list[Any]) -> Any:
         return torch.cat([part.to(parts[0].device) for part in parts])
 
     try:
-        return _pytree.tree_map(join, *batches)
+        return torch_private.pytree().tree_map(join, *batches)
     except (RuntimeError, TypeError, ValueError) as error:
         raise RecipeError(
             f"verify() cannot concatenate the micro-batches ({error}). Pass whole=, with the "

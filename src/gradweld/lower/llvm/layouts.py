@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gradweld import torch_private
 from gradweld.lower.llvm import jit
 from gradweld.lower.llvm.builder import Builder, Typed
 
@@ -64,25 +65,26 @@ def function() -> tuple[Any, jit.Compiled]:
 
 def _find_fields() -> _Fields:
     probe = torch.ones(11, 13, 17, dtype=torch.float32, device="cpu")[3:]
-    storage, keys = probe.untyped_storage(), torch._C._dispatch_keys(probe)
+    storage = probe.untyped_storage()
+    impl, storage_impl = map(torch_private.record_address, (probe, storage))
 
     def find(address: int, count: int, *wanted: int) -> int:
         words = (ctypes.c_uint64 * count).from_address(address)[:]
         return next(i for i in range(count) if tuple(words[i : i + len(wanted)]) == wanted)
 
     # The offset and the number of elements come just before the type and the device.
-    offset = find(probe._cdata, 24, int(probe.storage_offset()), probe.numel())
-    ndim = find(probe._cdata, 24, probe.ndim, *probe.shape)
-    assert find(probe._cdata, 24, *probe.stride()) == ndim + 1 + _INLINE_DIMS
+    offset = find(impl, 24, int(probe.storage_offset()), probe.numel())
+    ndim = find(impl, 24, probe.ndim, *probe.shape)
+    assert find(impl, 24, *probe.stride()) == ndim + 1 + _INLINE_DIMS
     return _Fields(
-        impl=find(id(probe), 6, probe._cdata),
-        storage=find(probe._cdata, 24, storage._cdata),
+        impl=find(id(probe), 6, impl),
+        storage=find(impl, 24, storage_impl),
         ndim=ndim,
         offset=offset,
         kind=offset + 2,
-        keys=find(probe._cdata, 24, keys.raw_repr()),
-        data=find(storage._cdata, 9, storage.data_ptr()),
-        nbytes=find(storage._cdata, 9, storage.nbytes()),
+        keys=find(impl, 24, torch_private.dispatch_keys(probe)),
+        data=find(storage_impl, 9, storage.data_ptr()),
+        nbytes=find(storage_impl, 9, storage.nbytes()),
     )
 
 

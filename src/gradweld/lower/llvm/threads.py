@@ -10,8 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Any
 
-import torch
-
+from gradweld import torch_private
 from gradweld.lower import forks
 from gradweld.lower.llvm.jit import Compiled
 
@@ -58,7 +57,7 @@ def openmp() -> Any:
     """
     try:
         # Looking a symbol up in a library also searches the libraries that it depends on.
-        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+        parallel = ctypes.CDLL(torch_private.extension_path()).GOMP_parallel
     except (OSError, AttributeError):
         return None
     parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
