@@ -237,3 +237,18 @@ def test_one_ranks_share_loads_on_that_rank_and_nowhere_else(worlds, tmp_path, l
 
     with pytest.raises(gw.CheckpointError, match="only the share of rank 0 of 2"):
         opt.load_state_dict(torch.load(tmp_path / "share.pt", weights_only=False))
+
+
+@on_ranks(4)
+def test_large_weights_are_exchanged_as_small_ones_are():
+    """On a CPU the first two are sent in place, and two ranks have no row of the second."""
+
+    def train(**options):
+        parameters = make_parameters([(1025, 300), (2, 2**18), (5, 3)], torch.float64)
+        opt = gw.Optimizer(parameters, [gw.sgd(0.1, momentum=0.9)], **options)
+        for step in range(2):
+            set_gradients(parameters, step)
+            opt.step()
+        return flat(parameters)
+
+    assert torch.equal(train(shard_state=True, group=mesh()), train())

@@ -59,6 +59,12 @@ def all_gather(
     )
 
 
+def broadcast(group: Any, tensor: torch.Tensor, source: int) -> Callable[[], object]:
+    """In place, for a contiguous tensor. The result waits for it."""
+    message = tensor.view(-1).view(torch.uint8)
+    return dist.broadcast(message, group=group, async_op=True, group_src=source).wait  # type: ignore[no-any-return]
+
+
 def _arrival(work: Any, parts: Sequence[torch.Tensor], items: Sequence[Sequence[Item]]) -> Arrival:
     def wait() -> list[list[torch.Tensor]]:
         work.wait()

@@ -2,45 +2,80 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Hashable, Sequence
+
+import numpy as np
 import torch
 
 from gradweld.execute import eager
 from gradweld.execute.buffers import Buffers
+from gradweld.execute.triton import TritonSweep
 from gradweld.lower import chunks, reference
 from gradweld.program import tiles
-from gradweld.program.commands import CallMember, Sweep
+from gradweld.program.commands import CallMember, Slot, Sweep
 
 
 class Arguments:
-    """This rank's part of them, for one parameter at a time, so that few are held at once."""
+    """This rank's part of them, for a few parameters at a time, so that few are held at once.
 
-    def __init__(self, buffers: Buffers) -> None:
+    They are 0 in a step that a device skips, since a decomposition must not see its NaN.
+    """
+
+    def __init__(self, buffers: Buffers, members: int) -> None:
         self._buffers = buffers
-        self._compiled: dict[int, eager.Step] = {}
+        # By the members' places. Batches change with the set of gradients, so not all are kept.
+        self._compiled: dict[tuple[int, ...], eager.Step] = {}
+        self._room = 2 * members
 
-    def __call__(self, member: CallMember) -> list[torch.Tensor]:
-        buffers, kernel, format = self._buffers, member.kernel, member.operands.format
-        if not kernel.stores:
-            return reference.run(kernel, eager.operands(kernel, member.operands, buffers))[1]
-        if member.place not in self._compiled:
-            self._compiled[member.place] = self._compile(member)
-        parts = []
+    def __call__(self, members: Sequence[CallMember]) -> list[list[torch.Tensor]]:
+        found: list[list[torch.Tensor]] = []
+        for _, group in itertools.groupby(members, _form):
+            alike = list(group)
+            found += map(self._in_torch, alike) if alike[0].backend == "torch" else self._run(alike)
+        return found
+
+    def _in_torch(self, member: CallMember) -> list[torch.Tensor]:
+        buffers, kernel = self._buffers, member.kernel
+        parts = reference.run(kernel, eager.operands(kernel, member.operands, buffers))[1]
+        if buffers.on_host[member.gate]:
+            return parts
+        closed = buffers.values[member.gate] == 0
+        return [part.masked_fill(closed, 0) for part in parts]
+
+    def _run(self, members: Sequence[CallMember]) -> list[list[torch.Tensor]]:
+        """One launch, which fills one stack for each argument."""
+        kernel, format = members[0].kernel, members[0].operands.format
+        if (key := tuple(member.place for member in members)) not in self._compiled:
+            if len(self._compiled) >= self._room:
+                del self._compiled[next(iter(self._compiled))]
+            self._compiled[key] = self._compile(members)
+        sizes, strides = (len(members), *format.placement.sizes), (format.numel, *format.strides)
+        columns = []
         for stream, _ in kernel.stores:
-            part = torch.empty_strided(
-                format.placement.sizes, format.strides, dtype=kernel.real, device=format.device
-            )
-            buffers.pointers[member.operands.places[stream]] = part.data_ptr()
-            parts.append(part)
-        self._compiled[member.place]()
-        return parts
+            stack = torch.empty_strided(sizes, strides, dtype=kernel.real, device=format.device)
+            columns.append(parts := stack.unbind())
+            for member, part in zip(members, parts, strict=True):
+                self._buffers.pointers[member.operands.places[stream]] = part.data_ptr()
+        self._compiled[key]()
+        return list(map(list, zip(*columns, strict=True)))
 
-    def _compile(self, member: CallMember) -> eager.Step:
+    def _compile(self, members: Sequence[CallMember]) -> eager.Step:
+        kernel, backend = members[0].kernel, members[0].backend
+        walk, operands = tiles.walk_of(kernel, None), [member.operands for member in members]
+        table, owners, _ = tiles.flat(walk, tiles.CUTS[backend], [o.format for o in operands])
+        table[:, chunks.SCALARS] = np.array([each.scalars for each in operands])[owners]
+        table[:, walk.stream(0) : walk.small(0)] = np.array([o.places for o in operands])[owners]
+        reads = [Slot(each.scalars, kernel.scalars) for each in operands]
+        sweep = Sweep(kernel, backend, operands[0].format.device, walk, table, reads)
+        if backend == "triton":
+            return TritonSweep(sweep, self._buffers)
         # Imported here, so that the torch back end works where llvmlite does not.
         from gradweld.execute.native import Stretch
 
-        walk, operands = tiles.walk_of(member.kernel, None), member.operands
-        table = tiles.flat(walk, tiles.CUTS["llvm"], [operands.format]).table
-        table[:, chunks.SCALARS] = operands.scalars
-        table[:, walk.stream(0) : walk.small(0)] = operands.places
-        sweep = Sweep(member.kernel, "llvm", operands.format.device, walk, table)
         return Stretch([sweep], self._buffers)
+
+
+def _form(member: CallMember) -> Hashable:
+    format = member.operands.format
+    return member.backend, format.placement.sizes, format.strides

@@ -42,7 +42,7 @@ class Calls:
         self._call, self._members, _ = command
         self._buffers = buffers
         self._params = params
-        self._arguments = Arguments(buffers)
+        self._arguments = Arguments(buffers, len(command.members))
         self._function = stacked.StackedFunction(self._call)
 
     def __call__(self) -> None:
@@ -81,15 +81,15 @@ class Calls:
             for member in members:
                 self._keep_nothing(member)
             return
-        jobs = [self._jobs(member) for member in members]
+        jobs = list(map(self._jobs, members, self._tensors(members)))
         limit = _limit(members[0].operands.format.device)
         by_piece = [self._batch(alike, limit) for alike in zip(*jobs, strict=True)]
         for member, results in zip(members, zip(*by_piece, strict=True), strict=True):
             self._keep(member, results)
 
-    def _jobs(self, member: CallMember) -> list[_Job]:
+    def _jobs(self, member: CallMember, tensors: Sequence[torch.Tensor]) -> list[_Job]:
         buffers, (view, shape) = self._buffers, self._matrices(member)
-        pieces, tensors = views.pieces(view, shape), self._tensors(member)
+        pieces = views.pieces(view, shape)
         columns: list[Sequence[Any]] = []
         for kind, at, detail in member.sources:
             if kind == "number":
@@ -103,7 +103,7 @@ class Calls:
             else:
                 columns.append([results[detail] for results in buffers.tensors[at]])
         name = self._params[member.operands.number].name
-        owned = [s.kind == "tensor" and bool(member.kernel.stores) for s in member.sources]
+        owned = [s.kind == "tensor" and member.backend != "torch" for s in member.sources]
         return [_Job(name, p, [c[i] for c in columns], owned) for i, p in enumerate(pieces)]
 
     def _state(self, member: CallMember, key: str, place: int) -> torch.Tensor:
@@ -112,18 +112,16 @@ class Calls:
             return self._buffers.tensors[place]  # type: ignore[no-any-return]
         return dtensor.whole(self._params[member.operands.number].state[key])
 
-    def _tensors(self, member: CallMember) -> list[torch.Tensor]:
-        """The arguments that a kernel computes, each gathered from all ranks."""
-        buffers = self._buffers
-        parts = self._arguments(member)
-        if not buffers.on_host[member.gate]:
-            # The device may be skipping this step, and a decomposition must not see its NaN.
-            closed = buffers.values[member.gate] == 0
-            parts = [part.masked_fill(closed, 0) for part in parts]
-        if not member.operands.format.is_distributed:
-            return parts
-        weight = self._params[member.operands.number].distributed
-        return [dtensor.whole(dtensor.like(weight, part.contiguous())) for part in parts]
+    def _tensors(self, members: Sequence[CallMember]) -> list[list[torch.Tensor]]:
+        """For each member, the arguments that a kernel computes, gathered from all ranks."""
+
+        def whole(member: CallMember, parts: list[torch.Tensor]) -> list[torch.Tensor]:
+            if not member.operands.format.is_distributed:
+                return parts
+            weight = self._params[member.operands.number].distributed
+            return [dtensor.whole(dtensor.like(weight, part.contiguous())) for part in parts]
+
+        return list(map(whole, members, self._arguments(members)))
 
     def _batch(self, jobs: Sequence[_Job], limit: int) -> list[list[Any]]:
         """The results for each of these equal pieces."""
@@ -136,8 +134,9 @@ class Calls:
             own = slice(start, start + size) if total > size else slice(None)
             given = [stacked.rows(job.arguments, own) for job in jobs]
             arguments = partial(stacked.joined, given)
-            if len(jobs) == 1 and self._function.runs_once:
-                arguments = partial(stacked.copied, given[0], jobs[0].owned)
+            if self._function.runs_once:
+                owned = list(map(all, zip(*(job.owned for job in jobs), strict=True)))
+                arguments = partial(stacked.joined, given, owned)
             parts.append(self._function(arguments, names[own]))
         results = parts[0] if len(parts) == 1 else stacked.joined(parts)
         return [stacked.rows(results, slice(i, i + count)) for i in range(0, total, count)]
@@ -216,7 +215,7 @@ class Calls:
         active = [m for m in self._members if self._buffers.may_hold(m.operands.active)]
         given = {}
         for member in members:
-            (job,) = self._jobs(member)
+            (job,) = self._jobs(member, *self._tensors([member]))
             values = stacked.rows(job.arguments, 0)
             given[member.operands.number] = stacked.filled(member.arguments, values)
         numbers = dict.fromkeys(member.operands.number for member in self._members)

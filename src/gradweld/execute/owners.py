@@ -134,7 +134,7 @@ class OwnedCalls(Calls):
             ]
             is_needed |= bool(wanted)
             if self._rank in _senders(blocks, member.owner):
-                outgoing[member.owner] += self._arguments(member)
+                outgoing[member.owner] += self._arguments([member])[0]
             outgoing[member.owner] += [self._buffers.tensors[place] for place in states.values()]
             for name, dtype, parts in wanted if member.owner == self._rank else ():
                 whole = torch.empty(parts[0].shape, dtype=dtype, device=format.device)
@@ -206,10 +206,13 @@ class OwnedCalls(Calls):
             return self._local[member.place], member.operands.format.placement.sizes
         return super()._matrices(member)
 
-    def _tensors(self, member: CallMember) -> list[torch.Tensor]:
-        if member.place in self._local or not _is_sharded(member):
-            return self._arguments(member)
-        return [self._given[member.place, n] for n in range(len(member.argument_types))]
+    def _tensors(self, members: Sequence[CallMember]) -> list[list[torch.Tensor]]:
+        here = [m for m in members if m.place in self._local or not _is_sharded(m)]
+        computed = dict(zip((m.place for m in here), self._arguments(here), strict=True))
+        return [
+            computed.get(m.place) or [self._given[m.place, n] for n in range(len(m.argument_types))]
+            for m in members
+        ]
 
     def _state(self, member: CallMember, key: str, place: int) -> torch.Tensor:
         if _is_sharded(member):

@@ -8,6 +8,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import chain, pairwise, repeat
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch.linalg import LinAlgError  # type: ignore[attr-defined]
 
 from gradweld.errors import RecipeError
 from gradweld.ir.call import Argument, Call
+from gradweld.tensors import layout
 
 # Gives new copies each time, so that the function may change them in place and still run again.
 Arguments = Callable[[], list[Any]]
@@ -124,21 +126,29 @@ def rows(values: list[Any], index: int | slice | None) -> list[Any]:
     return _each(values, lambda stack: stack[index])
 
 
-def joined(parts: Sequence[list[Any]]) -> list[Any]:
-    """Lists of values of one form, as one whose stacks are new and hold those of all."""
+def joined(parts: Sequence[list[Any]], owned: Sequence[bool] = ()) -> list[Any]:
+    """Lists of values of one form, as one whose stacks hold those of all.
 
-    def join(column: Sequence[Any]) -> Any:
-        if isinstance(column[0], list):
-            return joined(column)
-        return torch.cat(list(column)) if isinstance(column[0], torch.Tensor) else column[0]
+    The stacks are new, unless the caller gives the values away, as `owned` says for each.
+    """
 
-    return list(map(join, zip(*parts, strict=True)))
+    def join(column: Sequence[Any], is_owned: bool) -> Any:
+        first = column[0]
+        if not isinstance(first, torch.Tensor):
+            return joined(column) if isinstance(first, list) else first
+        if is_owned and _are_consecutive(column):
+            shape = sum(map(len, column)), *first.shape[1:]
+            return first.as_strided(shape, layout.contiguous(shape))
+        return torch.cat(list(column))
+
+    return list(map(join, zip(*parts, strict=True), chain(owned, repeat(False))))
 
 
-def copied(values: list[Any], owned: Sequence[bool]) -> list[Any]:
-    """As `joined` of these values alone, but with no copy of those that the caller gives away."""
-    pairs = zip(values, owned, strict=True)
-    return [value.contiguous() if is_own else joined([[value]])[0] for value, is_own in pairs]
+def _are_consecutive(stacks: Sequence[torch.Tensor]) -> bool:
+    """Whether they are the parts of one contiguous stack."""
+    ends = (a.data_ptr() + a.nbytes == b.data_ptr() for a, b in pairwise(stacks))
+    first, last = (stacks[i].untyped_storage().data_ptr() for i in (0, -1))
+    return first == last and all(ends) and all(map(torch.Tensor.is_contiguous, stacks))
 
 
 def tensors_in(values: Any) -> Iterator[torch.Tensor]:

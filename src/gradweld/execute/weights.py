@@ -17,6 +17,8 @@ from gradweld.tensors import dtensor
 
 # The most weight in one message, unless a single tensor has more. Two are under way at a time.
 _BYTES = 2**26
+# From this many bytes for each rank, a message of its own costs a CPU less than packing does.
+_IN_PLACE = 2**19
 
 
 def share(
@@ -24,6 +26,14 @@ def share(
 ) -> None:
     pairs = zip(command.numbers, command.gates, strict=True)
     weights = [params[number].tensor.detach() for number, gate in pairs if buffers.read(gate)]
+    # gloo's all-gather copies through a buffer of its own, and its broadcast does not.
+    large = [w for w in weights if _is_sent_in_place(w, ranks)]
+    weights = [w for w in weights if not _is_sent_in_place(w, ranks)]
+    broadcasts = [
+        exchange.broadcast(ranks.axes[0], part, rank)
+        for weight in large
+        for rank, part in enumerate(dtensor.rows_by_rank(weight, ranks.size))
+    ]
     waiting: list[tuple[exchange.Arrival, list[Sequence[torch.Tensor]]]] = []
     for bucket in _buckets(weights):
         by_rank = list(zip(*(dtensor.rows_by_rank(w, ranks.size) for w in bucket), strict=True))
@@ -35,6 +45,14 @@ def share(
             _take(*waiting.pop(0), ranks.rank)
     for arrival, targets in waiting:
         _take(arrival, targets, ranks.rank)
+    for wait in broadcasts:
+        wait()
+
+
+def _is_sent_in_place(weight: torch.Tensor, ranks: Ranks) -> bool:
+    is_large = weight.nbytes >= ranks.size * _IN_PLACE
+    on_cpu = weight.is_cpu and ranks.device_for(weight.device) == weight.device
+    return is_large and on_cpu and weight.is_contiguous()
 
 
 def _take(arrival: exchange.Arrival, targets: Sequence[Sequence[torch.Tensor]], own: int) -> None:

@@ -143,6 +143,8 @@ class CallMember(NamedTuple):
     # The results that kernels read, each with the place for this rank's part of it.
     tensors: Sequence[tuple[ir_call.Result, int]]
     stores: Sequence[ShapedStore]
+    # What runs the kernel. A compiled one stores the arguments, and has no results.
+    backend: str = "torch"
     # The rank of the group that runs the function, if `Call.has_owners`.
     owner: int = 0
     # A shard that holds whole matrices may run it on those, since no other rank needs the results.

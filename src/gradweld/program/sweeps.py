@@ -39,7 +39,7 @@ class Places:
         copies, routes = {}, batch.routes
         for stream in dict.fromkeys(s for route in dict.fromkeys(routes) for s in route.staged):
             rows = [row for row, route in enumerate(routes) if stream in route.staged]
-            places, temporaries = self.of(batch, stream), self._new(len(rows))
+            places, temporaries = self.of(batch, stream), self.new(len(rows))
             active = batch.each(batch.plan.program.active)[rows].tolist()
             strides = [batch.formats[row].strides for row in rows]
             copies[stream] = Copy(places[rows].tolist(), temporaries.tolist(), active, strides)
@@ -55,7 +55,7 @@ class Places:
         by_row = [state.key for state in program.states if state.extent and 0 in state.extent]
         for stream in (stream for stream in batch.plan.streams + by_row if stream != GRADIENT):
             own = self.of(batch, stream)
-            places[stream] = int(own[row]), int(self._new(1)[0])
+            places[stream] = int(own[row]), int(self.new(1)[0])
             own[row] = places[stream][1]
         active = int(batch.each(program.active)[row])
         written = [places[key] for key, _ in program.stores + program.small_stores if key in places]
@@ -64,7 +64,7 @@ class Places:
 
     def _find(self, batch: Batch, stream: str | Node) -> Index:
         if isinstance(stream, Node):
-            return self._new(len(batch.params))
+            return self.new(len(batch.params))
         if stream == GRADIENT:
             return batch.numbers.copy()
         owners: list[Any] = batch.params
@@ -75,7 +75,8 @@ class Places:
         places: Index = self._starts[[owner.number for owner in owners]]
         return places + np.array([offsets[format] for format in formats], np.int64)
 
-    def _new(self, count: int) -> Index:
+    def new(self, count: int) -> Index:
+        """Places for temporaries."""
         self.temporaries += count
         return self._first_temporary + np.arange(self.temporaries - count, self.temporaries)
 

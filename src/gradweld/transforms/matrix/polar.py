@@ -72,14 +72,15 @@ def polar(
     x = x.mT if tall else x
     dtype, runs = _plan(x, steps, gram, precision)
     if safety is not None:
-        x = x.div_((safety * _norm(x) + eps).clamp(min=torch.finfo(x.dtype).tiny))
+        norm = (safety * _norm(x) + eps).clamp(min=torch.finfo(x.dtype).tiny)
     else:
         # The range of fp16 cannot hold a gradient before it is normalised. And to round once, and
         # not twice as torch does, gains more on real gradients than the Gram form loses in bf16.
         later = dtype is torch.float16 or (dtype is torch.bfloat16 and len(runs) < len(steps))
         x = x if later else x.to(dtype)
-        x = x.div_(_norm(x).clamp(min=eps))
-    x = x.to(dtype)
+        norm = _norm(x).clamp(min=eps)
+    # A GPU rounds as it divides, which saves a pass. A CPU would make a temporary for that.
+    x = torch.div(x, norm, out=x if x.is_cpu else torch.empty_like(x, dtype=dtype)).to(dtype)
     for run in runs:
         x = _as_torch(x, *run) if as_torch else _iterated(x, run)
     return x.mT if tall else x
