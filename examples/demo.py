@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import math
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -17,6 +18,7 @@ from tuned_adamw import TUNED_STEPS, tuned_adamw
 import gradweld as gw
 
 BATCH = 24  # Passages in a step.
+SHARE = 0.6  # gradweld's steps, as a share of AdamW's.
 TURNS = 15  # The runs take turns, so that the machine's load falls on both alike.
 
 Update = Callable[[], None]
@@ -60,7 +62,7 @@ def race(text: str, steps: int, seed: int) -> dict[str, list[Point]]:
 
     # torch's first optimizer imports much of torch, which should count against neither.
     tuned_adamw(copy.deepcopy(model), steps)()
-    plans = {"tuned AdamW": (tuned_adamw, steps), "gradweld": (one_line, (steps + 1) // 2)}
+    plans = {"tuned AdamW": (tuned_adamw, steps), "gradweld": (one_line, math.ceil(SHARE * steps))}
     total = sum(length for _, length in plans.values())
     with tqdm(total=total, unit="step", leave=False, disable=None) as bar:
         turns = list(zip(*(train(*plan) for plan in plans.values()), strict=True))
@@ -81,7 +83,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--text", type=Path, metavar="FILE", help="your own UTF-8 text")
-    add("--steps", type=int, default=TUNED_STEPS, help="AdamW's; gradweld gets half as many")
+    add("--steps", type=int, default=TUNED_STEPS, help="AdamW's; gradweld gets fewer")
     add("--seed", type=int, default=1, help="default: %(default)s")
     add("--plot", type=Path, default="build/demo.png", metavar="FILE", help="default: %(default)s")
     args = parser.parse_args()

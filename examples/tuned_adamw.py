@@ -9,10 +9,10 @@ import torch
 from byte_model import ByteModel
 
 TUNED_STEPS = 200
-LR, HEAD_LR, EMBEDDING_LR = 0.0033, 0.0047, 0.022
-BETAS, DECAY = (0.8, 0.95), 0.1
+LR, HEAD_LR, EMBEDDING_LR = 0.0033, 0.0047, 0.1
+BETAS, DECAY = (0.7, 0.99), 0.0
 # Shares of all steps, and of those after the warm-up.
-WARMUP, COOLDOWN = 0.2, 0.75
+WARMUP, COOLDOWN = 0.7, 0.75
 
 
 def tuned_adamw(model: ByteModel, steps: int) -> Callable[[], None]:

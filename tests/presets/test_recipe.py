@@ -30,7 +30,7 @@ def rules(width=32, depth=1, **keywords):
     """The arguments of Muon, of the head's AdamW and of the other AdamW."""
     with torch.device("meta"):
         model = byte_model.ByteModel(width, depth)
-    return [entry.arguments for entry in gw.presets.transformer(model, **keywords)[-3:]]
+    return [entry.arguments for entry in gw.presets.transformer(model, **keywords)[2:5]]
 
 
 def peaks(steps, **keywords):
@@ -41,7 +41,7 @@ def test_it_is_a_flat_list_whose_print_does_not_grow_with_the_depth():
     shallow, deep = (gw.presets.transformer(byte_model.ByteModel(8, n), steps=9) for n in (2, 12))
     assert type(deep) is list
     names = [repr(entry).partition("(")[0] for entry in deep]
-    assert names == ["clip_norm", "view", "muon", "adamw", "adamw"]
+    assert names == ["clip_norm", "view", "muon", "adamw", "adamw", "override"]
     assert repr(deep[1]) == "view(rows=3, on='blocks.*.qkv.weight')"
     assert repr(deep) == repr(shallow)
 
@@ -82,7 +82,7 @@ def test_each_block_of_a_fused_weight_takes_a_step_as_large_as_the_rate(width):
     recipe = gw.presets.transformer(model, steps=20)
     opt = gw.Optimizer(model, recipe)
     windows = corpus.windows(corpus.passages(corpus.read_text(), model.context), seed=0)
-    for _ in range(8):
+    for step in range(8):
         before = copy.deepcopy(model.blocks)
         byte_model.summed_loss(model, next(windows)[0])[0].backward()
         opt.step()
@@ -92,7 +92,7 @@ def test_each_block_of_a_fused_weight_takes_a_step_as_large_as_the_rate(width):
             changes += (new.qkv.weight - old.qkv.weight).chunk(3)
             changes.append(new.mlp[3].weight - old.mlp[3].weight)
         for change in changes:
-            size = torch.linalg.matrix_norm(change, 2) / recipe[2].arguments["lr"](0)
+            size = torch.linalg.matrix_norm(change, 2) / recipe[2].arguments["lr"](step)
             assert 0.6 < size < 2.5
 
 
@@ -121,10 +121,39 @@ def test_the_heads_rate_and_the_decay_fall_with_the_width():
 
 def test_short_runs_have_less_momentum_and_long_ones_the_published_settings():
     momenta = [rules(steps=steps)[0]["momentum"] for steps in (10, 150, 1000, 10**4, 10**7)]
-    assert 0.8 == momenta[0] == momenta[1] < momenta[2] < momenta[3] == momenta[4] == 0.95
+    assert 0.7 == momenta[0] == momenta[1] < momenta[2] < momenta[3] == momenta[4] == 0.95
     muon, _, rest = peaks(10**5)
     assert (muon, rest) == (0.02, 0.008)
     assert peaks(150)[0] > muon
+
+
+def test_normuon_is_for_runs_that_are_not_very_short():
+    assert [rules(steps=steps)[0]["normuon"] for steps in (999, 1000)] == [None, 0.95]
+
+
+def test_a_short_run_gives_vectors_a_lower_rate_than_embeddings():
+    model = demo()
+    opt = gw.Optimizer(model, gw.presets.transformer(model, steps=5))
+    before = copy.deepcopy(model)
+    train(model, opt, 1)
+    # Adam's first step is its rate.
+    steps = [
+        (new - old).abs().max()
+        for new, old in zip(model.parameters(), before.parameters(), strict=True)
+    ]
+    by_name = dict(zip(dict(model.named_parameters()), map(torch.Tensor.item, steps), strict=True))
+    assert by_name["embed.byte.weight"] == pytest.approx(0.04, rel=1e-3)
+    assert by_name["head.0.weight"] == pytest.approx(0.01, rel=1e-3)
+
+
+@pytest.mark.parametrize(("width", "peak"), [(64, 0.04), (1024, 4 / 1024)])
+def test_a_tied_head_has_the_embeddings_rate_until_it_is_wide(width, peak):
+    with torch.device("meta"):
+        model = byte_model.ByteModel(width, 1)
+    model.head[-1].weight = model.embed.byte.weight
+    tied = gw.presets.transformer(model, steps=100)[3]
+    assert "on='embed.byte.weight'" in repr(tied)
+    assert tied.arguments["lr"](25) == pytest.approx(peak, rel=0.01)
 
 
 def test_only_muon_decays():

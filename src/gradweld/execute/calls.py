@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -83,9 +83,18 @@ class Calls:
             return
         jobs = list(map(self._jobs, members, self._tensors(members)))
         limit = _limit(members[0].operands.format.device)
-        by_piece = [self._batch(alike, limit) for alike in zip(*jobs, strict=True)]
+        types = self._final_types(members[0])
+        by_piece = [self._batch(alike, limit, types) for alike in zip(*jobs, strict=True)]
         for member, results in zip(members, zip(*by_piece, strict=True), strict=True):
             self._keep(member, results)
+
+    def _final_types(self, member: CallMember) -> dict[int, torch.dtype]:
+        """For the results that only kernels read, and that need not be joined from pieces."""
+        if self._matrices(member)[0].cuts:
+            return {}
+        real = real_type(member.operands.format.dtype)
+        types = {number: dtype or real for (number, dtype), _ in member.tensors}
+        return {number: dtype for number, dtype in types.items() if number not in member.kept}
 
     def _jobs(self, member: CallMember, tensors: Sequence[torch.Tensor]) -> list[_Job]:
         buffers, (view, shape) = self._buffers, self._matrices(member)
@@ -123,7 +132,9 @@ class Calls:
 
         return list(map(whole, members, self._arguments(members)))
 
-    def _batch(self, jobs: Sequence[_Job], limit: int) -> list[list[Any]]:
+    def _batch(
+        self, jobs: Sequence[_Job], limit: int, types: Mapping[int, torch.dtype]
+    ) -> list[list[Any]]:
         """The results for each of these equal pieces."""
         count, shape = jobs[0].piece
         size, total = max(1, limit // math.prod(shape)), count * len(jobs)
@@ -131,14 +142,19 @@ class Calls:
         parts = []
         # Only a single stack of many matrices is ever larger than the limit.
         for start in range(0, total, size):
-            own = slice(start, start + size) if total > size else slice(None)
-            given = [stacked.rows(job.arguments, own) for job in jobs]
+            own, given = slice(start, start + size), [job.arguments for job in jobs]
+            if total > size:
+                given = [stacked.rows(each, own) for each in given]
             arguments = partial(stacked.joined, given)
             if self._function.runs_once:
                 owned = list(map(all, zip(*(job.owned for job in jobs), strict=True)))
                 arguments = partial(stacked.joined, given, owned)
             parts.append(self._function(arguments, names[own]))
         results = parts[0] if len(parts) == 1 else stacked.joined(parts)
+        # One conversion for the batch saves one for each parameter.
+        for number, dtype in types.items():
+            if isinstance(results[number], torch.Tensor):
+                results[number] = results[number].to(dtype, memory_format=torch.contiguous_format)
         return [stacked.rows(results, slice(i, i + count)) for i in range(0, total, count)]
 
     def _keep(self, member: CallMember, by_piece: Sequence[list[Any]]) -> None:
@@ -236,12 +252,12 @@ def store(command: Store, buffers: Buffers) -> None:
             continue
         assert each.state.shaped is not None
         targets = views.unpack(each.state.shaped, shape, buffers.tensors[each.target])
-        for stacks, results in zip(targets, buffers.tensors[each.source], strict=True):
-            found = stacked.tensors_in(results[each.result])
-            for target, value in zip(stacked.tensors_in(stacks), found, strict=True):
-                if not buffers.on_host[gate]:
-                    value = torch.where(buffers.values[gate] != 0, value, target)
+        found = [results[each.result] for results in buffers.tensors[each.source]]
+        for target, value in zip(*map(stacked.tensors_in, (targets, found)), strict=True):
+            if buffers.on_host[gate]:
                 target.copy_(value)
+            else:
+                torch.where(buffers.values[gate] != 0, value.to(target.dtype), target, out=target)
 
 
 def _is_ready(

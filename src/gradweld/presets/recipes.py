@@ -20,6 +20,8 @@ from gradweld.transforms.view import view
 
 # Runs of up to the first length take the short-run numbers, and from the second the long-run ones.
 _SHORT, _LONG = 150, 5_000
+# In the runs of a few hundred steps that were tried, NorMuon only cost time.
+_NORMUON_FROM = 1_000
 
 
 def transformer(
@@ -45,7 +47,7 @@ def transformer(
         return _rounded(short * (long / short) ** share)
 
     def rate(peak: float) -> schedules.Schedule:
-        peak, warmup = _rounded(peak) * lr_scale, steps // 100
+        peak, warmup = _rounded(peak) * lr_scale, max(steps // 100, min(steps // 10, 8))
         # From a start of 0 the first update would be wasted.
         start = _rounded(peak / (warmup + 1)) if warmup else 0.0
         return schedules.warmup_stable_decay(peak, warmup, steps, (steps + 1) // 2, start=start)
@@ -56,12 +58,12 @@ def transformer(
         recipe.append(view(**layout._asdict(), on=patterns.selector(alike, parameters)))
     recipe.append(
         muon(
-            lr=rate(by_length(0.045, 0.02)),
+            lr=rate(by_length(0.042, 0.02)),
             momentum=_rounded(1 - by_length(0.3, 0.05)),
             weight_decay=_rounded(min(0.1, 20 / found.width)),
             cautious_decay=True,
             coefficients="polar_express",
-            normuon=0.95,
+            normuon=0.95 if steps >= _NORMUON_FROM else None,
             on=on(Role.HIDDEN, Role.ADAPTER),
         )
     )
@@ -71,11 +73,20 @@ def transformer(
         recipe.append(override(adjust_lr_fn="unscaled", on=on(Role.ADAPTER)))
 
     betas = _rounded(1 - by_length(0.3, 0.1)), 0.95
-    if Role.OUTER in present:
-        outer = rate(min(0.005, 0.5 / found.width))
-        recipe.append(adamw(outer, betas, eps=1e-10, weight_decay=0.0, on=on(Role.OUTER)))
+    lookup, vector = by_length(0.04, 0.008), by_length(0.01, 0.008)
+    outer = [p for p in parameters if found.roles[p] is Role.OUTER and p not in found.tied]
+    for peak, chosen in (
+        (min(0.003, 0.5 / found.width), outer),
+        (min(lookup, 4 / found.width), found.tied),
+    ):
+        if chosen:
+            selector = patterns.selector(chosen, parameters)
+            recipe.append(adamw(rate(peak), betas, eps=1e-10, weight_decay=0.0, on=selector))
     if present & {Role.EMBEDDING, Role.VECTOR}:
-        recipe.append(adamw(rate(by_length(0.04, 0.008)), betas, eps=1e-10, weight_decay=0.0))
+        recipe.append(adamw(rate(lookup), betas, eps=1e-10, weight_decay=0.0))
+    # One rule serves both, so that `gw.freeze` can take the embeddings without emptying an entry.
+    if Role.VECTOR in present and vector != lookup:
+        recipe.append(override(lr=rate(vector), on=on(Role.VECTOR)))
     return recipe
 
 

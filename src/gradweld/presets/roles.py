@@ -47,6 +47,8 @@ class Sorted:
     roles: dict[Parameter, Role] = field(default_factory=dict)
     # Of the hidden weights that are not one matrix with its outputs first.
     layouts: dict[Parameter, Layout] = field(default_factory=dict)
+    # The outer weights that are also looked up, as a head that is tied to an embedding is.
+    tied: list[Parameter] = field(default_factory=list)
 
 
 def sort(model: nn.Module, parameters: list[Parameter], hidden: Selector | None) -> Sorted:
@@ -85,6 +87,10 @@ def sort(model: nn.Module, parameters: list[Parameter], hidden: Selector | None)
     result.roles = dict.fromkeys(parameters, Role.VECTOR)
     for tensor, role in sorted(uses, key=lambda use: -use[1].value):
         result.roles[by_id[id(tensor)]] = role
+    tables = {id(tensor) for tensor, role in uses if role is Role.EMBEDDING}
+    result.tied = [
+        p for p in parameters if result.roles[p] is Role.OUTER and id(p.tensor) in tables
+    ]
     result.layouts = {
         parameter: layout
         for parameter, layout in result.layouts.items()

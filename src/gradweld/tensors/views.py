@@ -62,6 +62,8 @@ def within(view: View, shape: Shape, region: tuple[slice, ...]) -> View | None:
 def split(view: View, tensor: torch.Tensor) -> list[torch.Tensor]:
     """Each piece as one stack."""
     found = pieces(view, tuple(tensor.shape))
+    if not view.cuts:
+        return [tensor.reshape(found[0].matrices, *found[0].shape)]
     return [
         part.reshape(piece.matrices, *piece.shape)
         for part, piece in zip(_parts(view, tensor), found, strict=True)
@@ -110,6 +112,8 @@ def stored_shape(shaped: Shaped, shape: Shape) -> Shape:
 
 def unpack(shaped: Shaped, shape: Shape, state: torch.Tensor) -> list[Stacks]:
     """Views of the state of a parameter of this shape, for each piece."""
+    if (stack := _one_stack(shaped, shape)) is not None:
+        return [state.view(stack)]
     result: list[Stacks] = []
     flat, start = state.view(-1), 0
     for piece in pieces(shaped.view, shape):
@@ -130,6 +134,14 @@ def filled(shaped: Shaped, shape: Shape, start: Any) -> torch.Tensor:
             for each in stack:
                 each.copy_(start(*each.shape))
     return state
+
+
+@functools.lru_cache(maxsize=4096)
+def _one_stack(shaped: Shaped, shape: Shape) -> Shape | None:
+    """The shape of the state as a stack, if it is a single one."""
+    first, *others = pieces(shaped.view, shape)
+    each = state_shapes(shaped, first.shape)
+    return None if others or isinstance(each, list) else (first.matrices, *each)
 
 
 def _listed(shaped: Shaped, piece: Piece) -> list[Shape]:
