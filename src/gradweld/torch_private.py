@@ -208,6 +208,18 @@ def specs(tensors: Iterable[Any]) -> list[Any]:
 
 
 @_clear_error
+def dtensor_in_place(
+    part: torch.Tensor, mesh: Any, placements: Any, shape: torch.Size, stride: tuple[int, ...]
+) -> torch.Tensor:
+    """As `DTensor.from_local`, which would move `part` to the mesh's device."""
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    spec = DTensorSpec(mesh, tuple(placements), tensor_meta=TensorMeta(shape, stride, part.dtype))
+    return DTensor(part.detach(), spec, requires_grad=False)
+
+
+@_clear_error
 def local_sizes_and_offsets(shape: torch.Size, mesh: Any, placements: Any) -> tuple[Any, Any]:
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
@@ -301,12 +313,6 @@ def unit_parameters(unit: Any) -> list[torch.Tensor]:
 @_clear_error
 def unit_mesh(unit: Any) -> Any:
     return unit.mesh_info.mesh
-
-
-@_clear_error
-def unit_device(unit: Any) -> torch.device:
-    """Where it computes, also if it keeps its shards on the CPU."""
-    return unit.device  # type: ignore[no-any-return]
 
 
 @_clear_error

@@ -29,9 +29,10 @@ class Tie:
         order, so the copies stay bitwise equal.
         """
         wide = torch.promote_types(weight.dtype, torch.float32)
-        message = torch.zeros(weight.numel() + 2, dtype=wide, device=weight.device)
+        device = stages.device_for(weight.device)
+        message = torch.zeros(weight.numel() + 2, dtype=wide, device=device)
         for gradient in gradients:
-            message[:-2] += gradient.detach().flatten()
+            message[:-2] += gradient.detach().flatten().to(device)
         message[-2] = len(gradients)
         if not self.compared:
             # As many bits of a checksum as fp32 holds exactly.
@@ -48,7 +49,7 @@ class Tie:
         ]
         for work in dist.batch_isend_irecv(transfers) if transfers else ():
             work.wait()
-        total = sum(parts[1:], parts[0])
+        total = sum(parts[1:], parts[0]).to(weight.device)
         self.compared = self.compared or all(part[-1] == message[-1] for part in parts)
         if mean:
             total = total / total[-2].clamp(min=1)

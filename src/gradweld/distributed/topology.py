@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from gradweld.distributed import joins
-from gradweld.distributed.collectives import Ranks, members
+from gradweld.distributed.collectives import Ranks, Stages, members
 from gradweld.distributed.wrappers import Wrappers, ddp_around, refuse_unsupported
 from gradweld.errors import RecipeError
 from gradweld.tensors import dtensor
@@ -55,14 +55,14 @@ class Topology:
         refuse_unsupported(tensors)
         wrappers = Wrappers.find(model, tensors)
         world = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-        device = tensors[0].device if tensors else torch.device("cpu")
-        pipeline = Ranks([] if stages is None else _axes(stages, "stages"), device)
+        near = tensors[0] if tensors else torch.device("cpu")
+        pipeline = Stages([] if stages is None else _axes(stages, "stages"), near)
         meshes = _meshes(tensors)
         found = _groups(meshes, wrappers)
         if group is None:
-            ranks = _grid(found, device, world)
+            ranks = _grid(found, near, world)
         else:
-            ranks = Ranks([] if group == "local" else _axes(group, "group"), device)
+            ranks = Ranks([] if group == "local" else _axes(group, "group"), near)
         local_under_ddp = group == "local" and any(axis.size() > 1 for axis in found)
         if group is not None and found and (meshes or not local_under_ddp):
             if not all(members(axis) <= _reach(group) for axis in found):
@@ -177,16 +177,16 @@ def _axes(given: Any, keyword: str) -> list[Any]:
     )
 
 
-def _grid(found: list[Any], device: torch.device, world: int) -> Ranks:
+def _grid(found: list[Any], near: torch.Tensor | torch.device, world: int) -> Ranks:
     """The fewest of these groups whose reductions, one after another, reach all of their ranks."""
     axes = {members(axis): axis for axis in found}
     widest = [ranks for ranks in axes if not any(ranks < other for other in axes)]
-    grid = Ranks([axes[ranks] for ranks in widest], device)
+    grid = Ranks([axes[ranks] for ranks in widest], near)
     if len(grid.axes) < 2:
         return grid
     reached = grid.gather(dist.get_rank())
     if len(set(reached)) == world:
-        return Ranks([dist.group.WORLD], device)
+        return Ranks([dist.group.WORLD], near)
     if len(set(reached)) < len(reached):
         raise RecipeError("the parameters' meshes form no grid. Pass group=, with all their ranks")
     return grid

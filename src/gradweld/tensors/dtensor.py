@@ -75,11 +75,19 @@ def like(weight: Any, part: torch.Tensor, shape: tuple[int, ...] | None = None) 
     """`part` as this rank's share of a tensor that is distributed as `weight` is."""
     if not is_distributed(weight):
         return part
-    from torch.distributed.tensor import DTensor
-
     size = weight.shape if shape is None else torch.Size(shape)
     stride = weight.stride() if shape is None else torch.empty(size, device="meta").stride()
-    mesh, placements = weight.device_mesh, weight.placements
+    return _from_local(part, weight.device_mesh, weight.placements, size, stride)
+
+
+def _from_local(
+    part: torch.Tensor, mesh: Any, placements: Any, size: Any, stride: Any
+) -> torch.Tensor:
+    from torch.distributed.tensor import DTensor
+
+    # Under FSDP2's CPU offload, shards are on the CPU and their mesh is of GPUs.
+    if part.device.type != mesh.device_type:
+        return torch_private.dtensor_in_place(part, mesh, placements, size, stride)
     return DTensor.from_local(part, mesh, placements, run_check=False, shape=size, stride=stride)
 
 
@@ -94,10 +102,10 @@ def rows_by_rank(tensor: torch.Tensor, ranks: int) -> Sequence[torch.Tensor]:
 
 def by_rows(mesh: Any, part: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     """`part` as this rank's rows of a tensor that is sharded over a mesh of one axis."""
-    from torch.distributed.tensor import DTensor, Shard
+    from torch.distributed.tensor import Shard
 
     size, stride = torch.Size(shape), torch.empty(shape, device="meta").stride()
-    return DTensor.from_local(part, mesh, [Shard(0)], run_check=False, shape=size, stride=stride)
+    return _from_local(part, mesh, [Shard(0)], size, stride)
 
 
 def foreign_share(tensor: Any) -> str | None:
@@ -115,7 +123,15 @@ def foreign_share(tensor: Any) -> str | None:
 
 def whole(tensor: Any) -> torch.Tensor:
     """All of a tensor. For a DTensor, every rank of its mesh must ask."""
-    return local(tensor.detach().full_tensor()) if is_distributed(tensor) else tensor.detach()
+    if not is_distributed(tensor):
+        return tensor.detach()  # type: ignore[no-any-return]
+    return local(_sendable(tensor).full_tensor()).to(tensor.device)
+
+
+def _sendable(tensor: Any) -> Any:
+    """The DTensor, on its mesh's device, since its groups may have no back end for another."""
+    kind = tensor.device_mesh.device_type
+    return tensor.detach() if tensor.device.type == kind else like(tensor, local(tensor).to(kind))
 
 
 def part_for(weight: Any, tensor: Any, region: tuple[slice, ...]) -> torch.Tensor:
@@ -125,6 +141,7 @@ def part_for(weight: Any, tensor: Any, region: tuple[slice, ...]) -> torch.Tenso
     if is_distributed(weight) and tensor.device_mesh == weight.device_mesh:
         if tensor.placements != weight.placements:
             # Under sequence parallelism, a replicated weight's gradient is a partial sum.
-            tensor = tensor.detach().redistribute(placements=weight.placements)
+            summed = _sendable(tensor).redistribute(placements=weight.placements)
+            return local(summed).to(tensor.device)
         return local(tensor)
     return whole(tensor)[region]

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import copy
-import random
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import numpy as np
 import torch
 
 from gradweld import backward
@@ -18,13 +16,16 @@ from gradweld.checkpoint.save import save
 from gradweld.engine import Engine
 from gradweld.outcome import Outcomes
 from gradweld.tensors import dtensor
+from gradweld.verification import generators
 
 
 class _Silent(Outcomes):
     """Counts the trial's steps, without a warning or an error for a skipped one."""
 
     def announce(self) -> None:
-        pass
+        self.unannounced = ()
+        # It still raises the ranks' refusal of a step.
+        super().announce()
 
 
 @contextmanager
@@ -36,8 +37,7 @@ def rewound(engine: Engine) -> Iterator[dict[torch.Tensor, torch.Tensor]]:
     if table.model is not None:
         tensors += [*table.model.parameters(), *table.model.buffers()]
     values = {tensor: dtensor.local(tensor).detach().clone() for tensor in dict.fromkeys(tensors)}
-    devices = sorted({value.device.index for value in values.values() if value.is_cuda})
-    with _optimizer_kept(engine), _gradients_aside(engine, list(values)), _generators_kept(devices):
+    with _optimizer_kept(engine), _gradients_aside(engine, list(values)), generators.kept(tensors):
         try:
             yield values
         finally:
@@ -88,14 +88,3 @@ def _gradients_aside(engine: Engine, tensors: list[torch.Tensor]) -> Iterator[No
             tensor.grad = gradient
         for view, value in copies:
             view.data.copy_(value)
-
-
-@contextmanager
-def _generators_kept(devices: list[int]) -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)

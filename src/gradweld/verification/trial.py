@@ -12,6 +12,7 @@ import torch
 from gradweld.errors import RecipeError
 from gradweld.optimizer import Optimizer
 from gradweld.params.memory import Gradients
+from gradweld.verification import generators
 from gradweld.verification.rewind import rewound
 
 # This rank's part of a tensor for each parameter, by its number, in fp64 on the host.
@@ -47,10 +48,11 @@ class Trial:
 
 def run(optimizer: Optimizer, loop: Callable[[Any], object], batches: list[Any]) -> Trial:
     engine = optimizer._engine
-    table = engine.table
+    table, progress = engine.table, engine.table.progress
     trial = Trial(table.settings.average)
     with rewound(engine) as before, _noting_dtypes(table.model, trial.dtypes):
-        generators, updates, skips = _generators(), table.progress.updates, table.progress.skips
+        devices = generators.devices(before)
+        drawn, updates, skips = generators.states(devices), progress.updates, progress.skips
         engine.observer = trial.see
         loop(batches)
         if not trial.weights:
@@ -64,7 +66,7 @@ def run(optimizer: Optimizer, loop: Callable[[Any], object], batches: list[Any])
         if not any(trial.weights):
             raise RecipeError("verify(): the batch has weight 0, so there is nothing to compare")
         trial.updates = engine.report.updates - updates
-        trial.drew = not all(map(torch.equal, generators, _generators()))
+        trial.drew = not all(map(torch.equal, drawn, generators.states(devices)))
         for param in table.params:
             after = param.local.detach().cpu().double()
             own = param.placement.region if param.is_split else ...
@@ -78,8 +80,9 @@ def _noting_dtypes(model: torch.nn.Module | None, dtypes: set[torch.dtype]) -> I
     """Under autocast or FSDP2's mixed precision, fp32 gradients are only as exact as 16 bits."""
 
     def note(module: torch.nn.Module, _: Any) -> None:
-        dtypes.update(p.dtype for p in module.parameters(recurse=False) if p.is_floating_point())
-        for kind in ("cpu", "cuda"):
+        own = list(module.parameters(recurse=False))
+        dtypes.update(p.dtype for p in own if p.is_floating_point())
+        for kind in filter(torch.amp.is_autocast_available, {"cpu", *(p.device.type for p in own)}):
             if torch.is_autocast_enabled(kind):
                 dtypes.add(torch.get_autocast_dtype(kind))
 
@@ -89,8 +92,3 @@ def _noting_dtypes(model: torch.nn.Module | None, dtypes: set[torch.dtype]) -> I
     finally:
         for handle in handles:
             handle.remove()
-
-
-def _generators() -> list[torch.Tensor]:
-    on_gpu = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
-    return [torch.get_rng_state(), *on_gpu]

@@ -112,19 +112,25 @@ def verify(
 
 
 def _whole(topology: Topology, micro_batches: list[Any]) -> Any:
-    everyone = topology.group.gather(micro_batches)
+    pytree = torch_private.pytree()
+    # A tensor that is pickled on one rank's GPU would arrive on that GPU, also on other ranks.
+    sent = pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.cpu(), micro_batches)
+    everyone = topology.group.gather(sent) if topology.group.size > 1 else [micro_batches]
     # The ranks of one tensor-parallel replica hold the same data.
     copies = len(everyone) // (topology.replicas or len(everyone))
     if sum(map(len, everyone)) < 2 * copies:
         raise RecipeError("verify() has nothing to compare. Give it two or more micro-batches")
     if copies > 1:
-        shares = [torch_private.pytree().tree_leaves(_joined(each)) for each in everyone]
+        shares = [pytree.tree_leaves(_joined(each)) for each in everyone]
         seen = [
             sum(all(map(torch.equal, share, earlier)) for earlier in shares[:i])
             for i, share in enumerate(shares)
         ]
         everyone = [each for each, n in zip(everyone, seen, strict=True) if n % copies == 0]
-    return _joined([batch for each in everyone for batch in each])
+    whole = _joined([batch for each in everyone for batch in each])
+    if not micro_batches:
+        return whole
+    return pytree.tree_map(lambda joined, own: joined.to(own.device), whole, micro_batches[0])
 
 
 def _joined(batches: list[Any]) -> Any:
