@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -47,15 +48,21 @@ class TorchSweep:
         if self._after_fork != forks.is_child:
             self._fill_buckets()
         kernel, buffers = self._kernel, self._buffers
+        # By the bytes of the scalars, which most tensors have alike.
+        steady: dict[bytes, reference.Steady] = defaultdict(reference.Steady)
         for member in self._alone:
             if buffers.may_hold(member.active) and buffers.may_hold(member.scalars):
-                results, _ = reference.run(kernel, eager.operands(kernel, member, buffers))
+                operands = eager.operands(kernel, member, buffers)
+                if self._on_host:
+                    own = buffers.host[member.scalars : member.scalars + kernel.scalars]
+                    operands.steady = steady[own.tobytes()]
+                results, _ = reference.run(kernel, operands)
                 for start, result in zip(member.results, results, strict=True):
                     buffers.values[start : start + result.numel()] = result.reshape(-1)
         for bucket in self._buckets:
-            self._run(bucket)
+            self._run(bucket, steady)
 
-    def _run(self, bucket: _Bucket) -> None:
+    def _run(self, bucket: _Bucket, steady: dict[bytes, reference.Steady]) -> None:
         """A tensor whose gate is closed is neither read nor written. Its room holds leftovers."""
         kernel, buffers = self._kernel, self._buffers
         rows = buffers.host[bucket.scalars]
@@ -75,7 +82,10 @@ class TorchSweep:
         scalars = [column[first] if same else column for column, same in columns]
         size, device = sum(bucket.lengths), bucket.vectors[0].device
         whole = (size,), (slice(0, size),), device, bucket.lengths, bucket.firsts
-        results, _ = reference.run(kernel, reference.Operands(bucket.vectors, scalars, (), *whole))
+        operands = reference.Operands(bucket.vectors, scalars, (), *whole)
+        if shared.all():
+            operands.steady = steady[rows[first].tobytes()]
+        results, _ = reference.run(kernel, operands)
         for stream, _ in kernel.stores:
             eager.copy_all(*pairs(stream))
         for positions, result in zip(bucket.results, results, strict=True):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,16 @@ from gradweld.plan.kernel import Instruction, Kernel
 
 # Kernels see 16-bit floats as their bits: the codec that decodes them is part of the program.
 _BITS = {torch.bfloat16: torch.int16, torch.float16: torch.int16}
+
+
+@dataclass
+class Steady:
+    """The values that follow from scalars alone, by instruction."""
+
+    # Where the scalars are. On the host they cost no launch, and can decide a `where`.
+    computed: dict[int, torch.Tensor] = field(default_factory=dict)
+    # Copies on the tensors' device, of those that meet a tensor.
+    placed: dict[int, torch.Tensor] = field(default_factory=dict)
 
 
 @dataclass
@@ -36,6 +46,8 @@ class Operands:
     firsts: Sequence[int] = ()
     # The caller has not made sure that the gate is open, since that would wait for a device.
     gate_unread: bool = False
+    # Runs of one kernel on equal scalars may share this.
+    steady: Steady = field(default_factory=Steady)
 
     @property
     def local_shape(self) -> tuple[int, ...]:
@@ -52,10 +64,6 @@ def run(kernel: Kernel, operands: Operands) -> tuple[list[torch.Tensor], list[to
         _reduce(op, values[i].expand(shape), kept, operands.lengths)
         for op, i, kept in kernel.reductions
     ]
-    # A value that is merely loaded or chosen is the stream itself, which may be about to change.
-    for i in {*(i for _, i in kernel.stores), *kernel.results}:
-        if kernel.code[i].op in ("load", "where"):
-            values[i] = values[i].clone()
     for stream, i in kernel.stores:
         target, value = _raw(operands.streams[stream]), values[i]
         if stream in kernel.blocked:
@@ -69,28 +77,49 @@ def run(kernel: Kernel, operands: Operands) -> tuple[list[torch.Tensor], list[to
 def _evaluate(kernel: Kernel, operands: Operands, wanted: set[int]) -> dict[int, torch.Tensor]:
     last_use = {arg: i for i, instruction in enumerate(kernel.code) for arg in instruction.args}
     needed = wanted | last_use.keys()
+    steady = operands.steady.computed
     values: dict[int, torch.Tensor] = {}
+    # The values that may be a stream itself.
+    loaded: set[int] = set()
+
+    def placed(i: int) -> torch.Tensor:
+        if i in steady and i not in operands.steady.placed:
+            operands.steady.placed[i] = _on(operands.device, steady[i])
+        return operands.steady.placed[i] if i in steady else values[i]
+
     for i, instruction in enumerate(kernel.code):
-        if i not in needed:
+        op, args = instruction.op, instruction.args
+        if i not in needed or i in steady:
             continue
-        if instruction.op == "block_max":
-            values[i] = _block_max(values[instruction.args[0]].expand(operands.local_shape))
-        elif instruction.op == "load" and instruction.attr in kernel.blocked:
-            values[i] = _from_blocks(
-                _leaf(instruction, kernel.real, operands), operands.local_shape
-            )
-        elif instruction.op == "where" and _is_decided(values[instruction.args[0]]):
-            condition, first, second = (values[arg] for arg in instruction.args)
-            values[i] = first if condition else second
-        elif instruction.args:
-            args = [values[arg] for arg in instruction.args]
-            values[i] = meaning.on_tensors(instruction.op, args, kernel.real)
-        else:
+        if op == "block_max":
+            values[i] = _block_max(placed(args[0]).expand(operands.local_shape))
+        elif op == "load" and instruction.attr in kernel.blocked:
+            blocks = _leaf(instruction, kernel.real, operands)
+            values[i] = _from_blocks(blocks, operands.local_shape)
+        elif op in ("const", "scalar"):
+            value = _leaf(instruction, kernel.real, operands)
+            (values if value.ndim else steady)[i] = value
+        elif not args:
             values[i] = _leaf(instruction, kernel.real, operands)
-        for arg in {*instruction.args} - wanted:
+            loaded |= {i} if op == "load" else set()
+        elif all(arg in steady for arg in args):
+            steady[i] = meaning.on_tensors(op, [steady[arg] for arg in args], kernel.real)
+        elif op == "where" and args[0] in steady and _is_decided(steady[args[0]]):
+            chosen = args[1] if steady[args[0]] else args[2]
+            values[i] = placed(chosen)
+            loaded |= {i} if chosen in loaded else set()
+        else:
+            values[i] = meaning.on_tensors(op, list(map(placed, args)), kernel.real)
+        for arg in {*args} - wanted:
             if last_use[arg] == i:
-                del values[arg]
-    return values
+                values.pop(arg, None)
+    # A stream may be about to change. Reductions are taken before that.
+    kept = loaded & {*(i for _, i in kernel.stores), *kernel.results}
+    return {i: placed(i).clone() if i in kept else placed(i) for i in wanted}
+
+
+def _on(device: torch.device, value: torch.Tensor) -> torch.Tensor:
+    return value.to(device, non_blocking=device.type == "cuda")
 
 
 def _is_decided(condition: torch.Tensor) -> bool:
@@ -100,17 +129,19 @@ def _is_decided(condition: torch.Tensor) -> bool:
 def _leaf(instruction: Instruction, real: torch.dtype, operands: Operands) -> torch.Tensor:
     dtype = {"real": real, "bool": torch.bool, "bits": torch.int32}[instruction.kind]
     if instruction.op == "const":
-        return torch.full(
-            (), _rounded(instruction.attr, dtype), dtype=dtype, device=operands.device
-        )
+        scalars = operands.scalars
+        device = scalars.device if isinstance(scalars, torch.Tensor) else "cpu"
+        return torch.full((), _rounded(instruction.attr, dtype), dtype=dtype, device=device)
     if instruction.op == "index":
         return _index(operands).to(dtype)
     if instruction.op == "load":
         return _raw(operands.streams[instruction.attr]).to(dtype)
     source: Any = operands.scalars if instruction.op == "scalar" else operands.units
-    value: torch.Tensor = source[instruction.attr]
-    value = value.to(dtype).to(operands.device, non_blocking=operands.device.type == "cuda")
-    return _per_element(value, operands) if operands.lengths and value.ndim else value
+    value: torch.Tensor = source[instruction.attr].to(dtype)
+    if instruction.op == "scalar" and not value.ndim:
+        return value
+    value = _on(operands.device, value)
+    return _per_element(value, operands) if operands.lengths else value
 
 
 def _rounded(number: float, dtype: torch.dtype) -> Any:
