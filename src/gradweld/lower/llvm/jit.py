@@ -46,7 +46,7 @@ def compile(walk: Walk, target: Target) -> Compiled:
 
 
 def assemble(text: str, target: Target) -> Compiled:
-    """Compiles a module whose one function is named `kernel`."""
+    """Compiles a module whose entry point is named `kernel`."""
     # The IR is already vectorised and in SSA form, so LLVM's slow middle end has nothing to add.
     with _lock:
         module = llvm.parse_assembly(text)
