@@ -13,6 +13,9 @@ from gradweld.lower.chunks import Walk
 
 BACKENDS = ("auto", "llvm", "triton", "torch")
 _DEFAULTS = {"cpu": "llvm", "cuda": "triton"}
+# Their kernels run on a device that the host should not wait for.
+ASYNCHRONOUS = {"triton"}
+_warned: set[str] = set()
 
 
 def wanted_on(wanted: str, device: torch.device) -> str | None:
@@ -69,6 +72,8 @@ def _problem(backend: str, device: str) -> str | None:
     return None
 
 
-@functools.cache
 def _warn_once(problem: str) -> None:
-    warnings.warn(f"gradweld falls back to its slower torch back end: {problem}", stacklevel=2)
+    # A compiler's own words, in brackets, differ from kernel to kernel.
+    if (kind := problem.partition(" (")[0]) not in _warned:
+        _warned.add(kind)
+        warnings.warn(f"gradweld falls back to its slower torch back end: {problem}", stacklevel=2)

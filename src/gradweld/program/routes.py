@@ -92,7 +92,7 @@ class Router:
         plan = self._traced.planner.plan(program, tuple(dtypes.items()))
 
         backend, detour = backends.choose(self._backend, format.device, param.name)
-        asynchronous, shaped = backend == "triton", _needs_shape(plan, format)
+        asynchronous, shaped = backend in backends.ASYNCHRONOUS, _needs_shape(plan, format)
         staged = tuple(s for s in plan.streams if backend != "torch" and not in_place.get(s, True))
         for stream in (stream for stream in in_place if stream in staged):
             problem = "is strided" if stream == WEIGHT else "lies otherwise than the weight"
@@ -108,7 +108,8 @@ class Router:
         if backend == "triton":
             walks = (tiles.walk_of(p.kernel, format if shaped else None) for p in plan.passes)
             backend, failure = backends.vet(self._backend, format.device, param.name, walks)
-            detour = failure or detour
+            # Only with its values on the host can the torch back end join tensors.
+            asynchronous, detour = asynchronous and not failure, failure or detour
         staged = () if backend == "torch" else staged
         return Route(format, plan, backend, asynchronous, shaped, staged, detour, on_rows)
 

@@ -88,7 +88,7 @@ def test_torch_computes_the_small_values_if_the_kernel_is_wrong(device, monkeypa
     monkeypatch.setattr(tasks, "launches", lambda *_: [])
     monkeypatch.setattr(tasks, "problem", tasks.problem.__wrapped__)
     monkeypatch.setitem(backends._DEFAULTS, device.type, "triton")
-    backends._warn_once.cache_clear()
+    monkeypatch.setattr(backends, "_warned", set())
     parameters = make_parameters([(50,)], device=device)
     opt = gw.Optimizer(parameters, [gw.clip_norm(1.0), gw.sgd(lr=0.1)])
     set_gradients(parameters, 0)
