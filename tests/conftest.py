@@ -2,6 +2,7 @@ import gc
 import os
 import re
 import zlib
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where tests with a `device` put the model")
     parser.addoption("--quick", action="store_true", help="one case of each short test")
     parser.addoption("--ptx", action="store_true", help="simulate Triton's compiled kernels")
+    parser.addoption("--host-route", action="store_true", help="step as on CUDA, and never wait")
     parser.addoption("--cpu", help="compile llvm kernels for this CPU, such as x86-64")
 
 
@@ -54,6 +56,8 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--device") != "cpu":
         items[:] = [item for item in items if "device" in item.fixturenames]
+    if config.getoption("--host-route"):
+        items[:] = filter(_suits_host_route, items)
     for item in items:
         if item.get_closest_marker("slow_in_torch") and item.callspec.params["backend"] == "torch":
             item.add_marker("slow")
@@ -61,6 +65,14 @@ def pytest_collection_modifyitems(config, items):
         items[:] = _one_case_of_each(items)
     # The imported libraries would otherwise be searched for garbage again and again.
     gc.freeze()
+
+
+def _suits_host_route(item):
+    """The tests for a GPU and those on several ranks, with the CPU's compiled kernels."""
+    backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+    if backend == "torch" or "lower/triton" in item.nodeid or item.get_closest_marker("waits"):
+        return False
+    return not {"device", "worlds"}.isdisjoint(item.fixturenames)
 
 
 def _one_case_of_each(items):
@@ -108,6 +120,16 @@ def _outcomes_at_once(request, monkeypatch):
         engine.outcomes.settle()
 
     monkeypatch.setattr(Engine, "step", step_and_wait)
+
+
+@pytest.fixture(autouse=True)
+def _host_route(request):
+    with ExitStack() as stack:
+        if request.config.getoption("--host-route"):
+            from tests import host_route
+
+            stack.enter_context(host_route.enabled(prompt=True))
+        yield
 
 
 @pytest.fixture(params=[torch.bfloat16, torch.float16], ids=["bf16", "fp16"])

@@ -102,7 +102,7 @@ def unscale(engine: Engine) -> None:
     factor = factor if found.arrived else 1.0
     others.make_true(table.tensors, factor)
     if window.passes is not None:
-        window.passes.mean_weight = found.weight
+        window.passes.exchanged = found
         others.unscale(window.passes)
     if found.lender is None:
         # `clip_grad_norm_(model.parameters())` reads the gradients of frozen parameters too.

@@ -32,6 +32,7 @@ from gradweld.params.memory import Gradients
 from gradweld.params.table import ParamTable
 from gradweld.peers import Peers
 from gradweld.program.commands import ALREADY_UPDATED, STAGE_SUMS
+from gradweld.program.status import checksum_weights
 from gradweld.recipe.resolve import uncovered
 from gradweld.scaling import GradientScale
 from gradweld.tensors import sharing
@@ -359,8 +360,7 @@ class Engine:
             split = [param.number for param in table.params if param.is_split]
             status.checksum = lambda _: collect.checksum(self.window.gradients(), split)
         elif program.measures_norm:
-            # Not their plain sum, which `clip_grad_norm_` makes the same whatever they were.
-            weights = np.arange(1.0, len(program.replicated) + 1)
+            weights = checksum_weights(len(program.replicated))
             status.checksum = lambda squares: float(squares[program.replicated] @ weights)
         else:
             status.checksum = lambda _: collect.checksum(gradients, program.replicated)
@@ -386,7 +386,7 @@ class Engine:
 
     def _end_window(self, scale: GradientScale) -> None:
         if self.window.passes is not None:
-            self.window.passes.mean_weight = scale.weight
+            self.window.passes.exchanged = scale
         self.window.end()
         self.borrowed.end_step()
         if self.hooks is not None:
@@ -394,7 +394,7 @@ class Engine:
 
     def loss_scale(self) -> float:
         if self.table.settings.dynamic is not None:
-            self.outcomes.settle()
+            self.outcomes.settle_before_step()
         return self.table.progress.loss_scale
 
     @property

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gradweld.distributed.consensus import worst
-from gradweld.errors import NonFiniteError
+from gradweld.errors import NonFiniteError, RecipeError
 from gradweld.execute.executor import Executor
 from gradweld.observe.monitor import Monitor
 from gradweld.observe.report import Report
@@ -42,7 +42,7 @@ class Outcomes:
         self.replays: Replays | None = None
         self._retired: list[Replays] = []
         # An error of an earlier step, which waits for the end of the step that found it.
-        self.late: NonFiniteError | None = None
+        self.late: NonFiniteError | RecipeError | None = None
         self.warned: set[str] = set()
         self._settings = settings
         self._guarded = settings.guarded
@@ -87,7 +87,7 @@ class Outcomes:
         """An error now would lose this step's batch, so `announce` raises it after the step."""
         try:
             self.settle()
-        except NonFiniteError as error:
+        except (NonFiniteError, RecipeError) as error:
             error.add_note("This is about an earlier step. The one that raised it has been made")
             self.late = error
 
@@ -110,6 +110,11 @@ class Outcomes:
         squares, direct, accumulating, wrote, culprit = 0.0, 0.0, 0.0, 0.0, None
         for executor in executors:
             squared_norm, weight, call_weight, *counts = executor.outcome()
+            if executor.refusal is not None:
+                self.late = executor.refusal
+                self.late.add_note("That step changed nothing")
+                self.reset_report()
+                return False
             squares += squared_norm
             passed = math.isfinite(squared_norm) or not self._guarded
             # In a bucket of the backward pass, the guard stops only some of the parameters.

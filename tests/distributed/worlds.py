@@ -12,11 +12,14 @@ import tempfile
 import time
 import traceback
 import warnings
+from contextlib import nullcontext
 from multiprocessing.connection import wait
 
 import pytest
 import torch
 import torch.distributed as dist
+
+from tests import host_route
 
 TIMEOUT = 60
 # Once a rank has failed, the others are most likely waiting for it.
@@ -76,7 +79,9 @@ class World:
             self._start()
         try:
             for pipe in self._processes:
-                pipe.send((function.__module__, function.__name__, args, kwargs))
+                pipe.send(
+                    (function.__module__, function.__name__, args, kwargs, host_route.setting)
+                )
             problems = self._collect()
         except BaseException:
             self.stop()
@@ -135,7 +140,7 @@ def _serve(rank, size, folder, pipe):
     join_world(rank, size, folder)
     while True:
         try:
-            module, name, args, kwargs = pipe.recv()
+            module, name, args, kwargs, route = pipe.recv()
         except EOFError:
             return
         # Shows where a rank hangs, just before it is ended.
@@ -143,7 +148,7 @@ def _serve(rank, size, folder, pipe):
         try:
             function = inspect.unwrap(getattr(importlib.import_module(module), name))
             torch.manual_seed(0)
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), host_route.enabled(**route) if route else nullcontext():
                 warnings.filterwarnings("error", module="gradweld|tests")
                 function(*args, **kwargs)
             problem = None

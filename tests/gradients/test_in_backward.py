@@ -270,6 +270,7 @@ def test_a_nan_loss_changes_nothing(recipe, backend, device):
 
 @pytest.mark.filterwarnings("ignore:step skipped")
 @pytest.mark.parametrize("bad", [1, 2])
+@pytest.mark.waits
 def test_under_accumulate_a_gradient_that_is_left_out_counts_as_zero(bad, backend, device):
     (model, opt), (reference, reference_opt) = both("accumulated", backend, device)
     start = flat(model)
@@ -294,6 +295,7 @@ def test_a_streak_of_skips_raises(device):
         opt.step()
 
 
+@pytest.mark.waits
 def test_raising_says_how_far_it_got_and_a_checkpoint_starts_afresh(backend, device):
     if backend == "triton":
         pytest.skip("a backward pass does not wait for a GPU, so the error comes after it")

@@ -16,16 +16,14 @@ from enum import IntEnum
 from typing import Any
 
 import numpy as np
+import torch
 
 from gradweld.distributed import joins
 from gradweld.distributed.collectives import Ranks, Vector
 from gradweld.distributed.topology import Topology
 from gradweld.errors import RecipeError
-from gradweld.program.commands import STAGE_SUMS
+from gradweld.program.commands import SAME_GRADIENTS, STAGE_SUMS, StatusRow
 from gradweld.scaling import GradientScale
-
-# Replicas' gradients may differ this much, since some of torch's GPU kernels are not repeatable.
-_SAME_GRADIENTS = 1e-4
 
 
 class Fault(IntEnum):
@@ -97,18 +95,29 @@ class RankStatus:
         """Sums the squares over the group, and raises if its ranks disagree."""
         self._squares = squares
         if self.topology.group.size > 1:
-            was_local = self.topology.wrappers.forward_was_local()
-            row = [*self._row(), self._in_group, self.checksum(squares), was_local]
-            self._told_group = True
-            if joins.entered:
-                joins.announce_step(self.topology.group)
-            if len(squares) != (self._size.agreed or 0):
-                self._agree_on_size(len(squares))
+            row = self.own_row(self._weight())._replace(checksum=self.checksum(squares))
+            self._announce(len(squares))
             self._squares, columns = _exchange(self.topology.group, squares, row)
             self._hear_group(*columns)
         self._told_group, self._heard_all = True, self.topology.stages.size == 1
         self._raise_fault()
         return self._squares
+
+    def own_row(self, weight: float) -> StatusRow[float]:
+        """All but the checksum of the gradients."""
+        was_local = self.topology.wrappers.forward_was_local()
+        return StatusRow(weight, *self._flags(), self._in_group, 0.0, was_local)
+
+    def send_to_group(self, message: torch.Tensor, parameters: int) -> None:
+        """Reduces a whole message where it lies, without waiting. There must be no stages."""
+        self._announce(parameters)
+        self.topology.group.reduce_in_place(message)
+        self._told_stages = self._heard_all = True
+
+    def hear_group(self, rows: Sequence[Sequence[float]]) -> None:
+        """Raises if the ranks disagreed. The rows of the least and greatest entries are enough."""
+        self._hear_group(*np.transpose(rows))
+        self._raise_fault()
 
     def tell_stages(self, sums: Vector) -> Vector:
         """Adds up the sums over the stages, and raises if the stages disagree."""
@@ -116,7 +125,7 @@ class RankStatus:
         if self.topology.stages.size > 1:
             culprit = -1 if math.isfinite(self._squares.sum()) else worst(self._squares)
             units = self.scale.loss_scale, self.scale.is_true
-            row = [*self._row(), self._in_stages, culprit, *units]
+            row = [self._weight(), *self._flags(), self._in_stages, culprit, *units]
             sums, columns = _exchange(self.topology.stages, sums, row)
             self._heard_all = True
             self._hear_stages(*columns)
@@ -137,19 +146,28 @@ class RankStatus:
                 # The caller is about to raise its own error, which says more.
                 continue
 
+    def _announce(self, parameters: int) -> None:
+        """All that may have to come before the group's message."""
+        self._told_group = True
+        if joins.entered:
+            joins.announce_step(self.topology.group)
+        if parameters != (self._size.agreed or 0):
+            self._agree_on_size(parameters)
+
     def _agree_on_size(self, size: int) -> None:
         """The parameters may have changed on this rank only, so it asks at the old size."""
-        row = [*self._row(), -size, 0.0, False]
+        row = [self._weight(), *self._flags(), -size, 0.0, False]
         _, columns = _exchange(self.topology.group, np.zeros(self._size.agreed or 0), row)
         self._hear_group(*columns)
         self._raise_fault()
         self._size.agreed = size
 
-    def _row(self) -> list[float]:
+    def _weight(self) -> float:
+        return 0.0 if self.scale.weight is None else float(self.scale.weight)
+
+    def _flags(self) -> tuple[float, float, float, float, float]:
         scale = self.scale
-        weight = 0.0 if scale.weight is None else float(scale.weight)
-        flags = scale.weight is not None, scale.arrived, scale.scaled, scale.needs_weight
-        return [weight, *flags, self.fault]
+        return scale.weight is not None, scale.arrived, scale.scaled, scale.needs_weight, self.fault
 
     def _hear_group(self, *columns: Vector) -> None:
         weights, declared, arrived, scaled, needy, faults, matches, checksums, was_local = columns
@@ -157,7 +175,7 @@ class RankStatus:
         scale.weight = float(weights.mean()) if declared.any() else None
         scale.scaled, scale.needs_weight = bool(scaled.all()), bool(needy.any())
         # A local forward pass may only have been an evaluation. If so, DDP left equal bits.
-        slack = 0.0 if was_local.any() else _SAME_GRADIENTS
+        slack = 0.0 if was_local.any() else SAME_GRADIENTS
         if faults.any():
             self.fault = Fault(int(faults.max()))
         elif np.ptp(matches):

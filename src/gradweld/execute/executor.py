@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from gradweld.distributed.consensus import RankStatus
+from gradweld.errors import RecipeError
 from gradweld.execute import calls, eager, rows, triton, weights
 from gradweld.execute.buckets import TorchSweep
 from gradweld.execute.buffers import Buffers
@@ -39,6 +40,7 @@ from gradweld.program.commands import (
     StepProgram,
     Store,
     Sweep,
+    sends_more,
 )
 from gradweld.program.values import joined
 from gradweld.scaling import GradientScale
@@ -78,6 +80,8 @@ class Executor:
 
     # Whether reading the outcome would wait for a device.
     asynchronous = False
+    # Why the ranks refused the last step, if they did and that was found only with its outcome.
+    refusal: RecipeError | None = None
 
     def __init__(
         self,
@@ -130,7 +134,7 @@ class Executor:
         self._in_torch = False
         self._measure, self._write = self._prepare()
         # Whether it has collectives beyond the first message.
-        self.sends_more = any(map(_sends_more, program.commands))
+        self.sends_more = any(map(sends_more, program.commands))
 
     def start(self, gradients: Gradients, updates: int, held_weight: float) -> None:
         """Takes the step's inputs. `ParamTable.bind` must just have checked the gradients."""
@@ -290,16 +294,6 @@ class Executor:
 def _plain(array: Any) -> Any:
     """A view that is copied by `memcpy`. numpy's machinery is slow when it is out of the cache."""
     return memoryview(array)
-
-
-def _sends_more(command: Command) -> bool:
-    if isinstance(command, Call):
-        sharded = (member.operands.format.placement.parts > 1 for member in command.members)
-        return command.has_owners or any(sharded)
-    if isinstance(command, Export):
-        return any(member.format.placement.parts > 1 for member in command.members)
-    is_later = isinstance(command, Collective) and not command.first
-    return is_later or isinstance(command, ShareWeights)
 
 
 def _is_sweep(command: Command, backend: str) -> bool:

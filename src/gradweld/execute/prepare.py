@@ -10,6 +10,7 @@ import torch
 from gradweld.execute import collector
 from gradweld.execute.device import DeviceExecutor
 from gradweld.execute.executor import Executor, SharedCounter, Sources
+from gradweld.execute.ranks import RanksExecutor
 from gradweld.params.param import TrainedParam
 from gradweld.params.table import ParamTable
 from gradweld.params.traces import Traced
@@ -61,7 +62,8 @@ def program(
 
 
 def executor(table: ParamTable, params: Sequence[TrainedParam], program: StepProgram) -> Executor:
-    kind = Executor if program.device is None else DeviceExecutor
+    on_device = RanksExecutor if program.inputs.status.size else DeviceExecutor
+    kind = Executor if program.device is None else on_device
     return kind(program, params, sources(table, params), table.settings)
 
 

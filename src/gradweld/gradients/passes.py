@@ -26,8 +26,8 @@ class Passes:
         self.loss_scale = loss_scale
         # This rank's weight so far.
         self.weight = weight
-        # The mean weight over the replicas, once a step or `unscale()` has exchanged it.
-        self.mean_weight: Any = None
+        # The scale of all replicas, once a step or `unscale()` has exchanged it.
+        self.exchanged: GradientScale | None = None
         # The parameters of the optimizer whose window it is, until the window ends.
         self.waiting: list[torch.Tensor] = table.tensors
         # When the last pass began, by `clock`.
@@ -35,6 +35,10 @@ class Passes:
         self.has_overflowed = False
         # The last pass has no weight yet, and another optimizer has already used its gradients.
         self.is_unweighted = self.was_used_unweighted = False
+
+    @property
+    def mean_weight(self) -> Any:
+        return None if self.exchanged is None else self.exchanged.weight
 
     def overflowed(self) -> None:
         """Another optimizer has found a gradient of these passes that is not finite."""

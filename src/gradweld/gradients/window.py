@@ -226,7 +226,8 @@ class Window:
         self._failed_unseen = False
         if zeroed:
             # Spares the next backward pass a scan for stray gradients.
-            self._contents, self._snapshot = Contents.ZEROS, GradSnapshot(self.gradients())
+            snapshot = GradSnapshot(self.gradients(), self._table.topology.wrappers.uses_buckets)
+            self._contents, self._snapshot = Contents.ZEROS, snapshot
 
     def _reset(self) -> None:
         self.weight = self._scale = self._contents = self._snapshot = self._fault = None

@@ -9,9 +9,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from gradweld.ir import node as ir
 from gradweld.ir import program as given
@@ -29,11 +31,13 @@ from gradweld.program.commands import (
     ShareWeights,
     Slot,
     StepProgram,
+    sends_more,
 )
 from gradweld.program.inputs import Environment, InputReader
 from gradweld.program.routes import Route, Router
+from gradweld.program.status import DeviceStatus
 from gradweld.program.sweeps import BoundPass, Places, merged
-from gradweld.program.transfers import Reduction, Transfers, squares_of
+from gradweld.program.transfers import Reduction, Transfers, replicated, squares_of
 from gradweld.program.values import Column, Values, identity, joined
 
 # The keys of two totals: how many parameters take part without an accumulator, and with one.
@@ -49,7 +53,24 @@ def build(
     for param in (param for param in params if param.format is not None):
         for route in router.routes(param, param.gradient_format):
             batches.setdefault(route.batch, []).append((param, route))
-    return _Builder(params, list(batches.values()), traced, environment).build()
+    routes = {route for batch in batches.values() for _, route in batch}
+    devices = {route.format.device if route.asynchronous else None for route in routes}
+    # Other stages and other devices are reached through the host, whatever the wait.
+    device = devices.pop() if environment.stages == len(devices) == 1 else None
+    builder = partial(_Builder, params, list(batches.values()), traced, environment)
+    program = builder(device).build()
+    if program.inputs.status.size and not _can_refuse_late(program):
+        return builder(None).build()
+    return program
+
+
+def _can_refuse_late(program: StepProgram) -> bool:
+    """Whether a device can judge the ranks' first message, while the host goes on.
+
+    A rank that has failed sends only that message, so the others must not start a second. And
+    without the norm, the check that replicas agree reads gradients on the host.
+    """
+    return program.measures_norm and not any(map(sends_more, program.commands))
 
 
 class _Builder:
@@ -59,7 +80,10 @@ class _Builder:
         batches: Sequence[Sequence[tuple[TrainedParam, Route]]],
         traced: Traced,
         environment: Environment,
+        device: torch.device | None,
     ) -> None:
+        """`device` is where the values stay, or None for the host."""
+        self.device = device
         self.count = count = len(params)
         self.environment = environment
         self.timeline = traced.planner.timeline
@@ -75,6 +99,10 @@ class _Builder:
         first = params[0].number if params else 0
         self.batches = [Batch(each, first, values, self.inputs, self.totals) for each in batches]
         self.squares = self.column(0)
+        self.status: DeviceStatus | None = None
+        if device is not None and not self.alone:
+            self.status = DeviceStatus(values, environment.group_size, self.inputs.slots.step)
+            self.inputs.slots = self.inputs.slots._replace(status=self.status.inputs)
 
     def build(self) -> StepProgram:
         timeline, first_write = self.timeline, 0
@@ -96,6 +124,8 @@ class _Builder:
                 first_write = len(self.values.commands)
             self.sweeps(r, staged)
             self.combine(r)
+            if r == 0 and self.status is not None:
+                self.close_gates_unless(self.status.agreed)
         self.store_units()
         for batch, row, command, written in gathered:
             gate = int(batch.each(batch.plan.gate)[row])
@@ -103,15 +133,10 @@ class _Builder:
         if stores := calls.stores(self.batches, self.places):
             self.emit(*stores)
         self.share_weights()
-        routes = {route for batch in self.batches for route in batch.routes}
-        devices = {route.format.device if route.asynchronous else None for route in routes}
-        # Other ranks and other devices are reached through the host, whatever the wait.
-        device = devices.pop() if self.alone and len(devices) == 1 else None
-        outputs = self.outputs(on_host=device is None)
+        outputs = self.outputs(on_host=self.device is None)
         self.emit()
 
         sharded = (batch.numbers for batch in self.batches if batch.placement.parts > 1)
-        whole = [batch.numbers for batch in self.batches if batch.placement.parts == 1]
         return StepProgram(
             self.values.commands,
             first_write,
@@ -119,9 +144,9 @@ class _Builder:
             self.inputs.slots,
             outputs,
             self.places.temporaries,
-            device=device,
+            device=self.device,
             measures_norm=guard.NORM.key in self.totals,
-            replicated=sorted(set(joined(whole).tolist())),
+            replicated=replicated(self.batches),
             messages=b"|".join(n.tobytes() for n in (*sharded, np.array([*owners.items()]))),
         )
 
@@ -180,7 +205,7 @@ class _Builder:
                     terms.append(term.positions(len(batch.params)))
             totals[total] = total.op, values.total(total.op, terms)
         found = {key: slot for key, (_, slot) in totals.items()}
-        if not self.alone:
+        if not self.alone and self.status is None:
             found = self.transfers.totals(totals, first=r == 0)
         for total, slot in found.items():
             name = total.key if isinstance(total, given.Total) else total
@@ -196,7 +221,15 @@ class _Builder:
             if (node := squares_of(batch)) is not None:
                 self.squares.assign(batch.numbers, batch.active, batch.value(node))
         if not self.alone:
-            self.squares.positions = self.transfers.squares(self.batches, self.squares.positions)
+            own = self.squares.positions
+            self.squares.positions = self.transfers.squares(self.batches, own, self.status)
+
+    def close_gates_unless(self, condition: Slot) -> None:
+        for batch in self.batches:
+            for gate in batch.plan.program.gate, batch.plan.gate:
+                batch.slots[gate] = self.values.apply("minimum", batch.value(gate), condition)
+        # The verdict and the step's factors may be read before the write.
+        self.emit()
 
     def store_units(self) -> None:
         """Writes the state that has one value for each unit."""
@@ -256,10 +289,11 @@ class _Builder:
         new = joined([column.positions for column in counters.values()])
         parts = [np.array(summary), new, self.squares.positions]
         parts += [column.positions for column in reports.values()]
+        heard = joined([]) if self.status is None else self.status.heard
+        parts.append(heard)
         everything, slots = values.gathered(joined(parts)), list[Slot]()
         for part in parts:
             slots.append(Slot(slots[-1].range.stop if slots else everything.start, len(part)))
-        named = dict(zip(reports, slots[3:], strict=True))
-        return Outputs(
-            everything, slots[0], slots[1], slots[2], named, values.view(moving.positions)
-        )
+        named = dict(zip(reports, slots[3:-1], strict=True))
+        weights = values.view(moving.positions)
+        return Outputs(everything, slots[0], slots[1], slots[2], named, weights, slots[-1], heard)

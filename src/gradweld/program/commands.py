@@ -14,7 +14,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -28,11 +28,14 @@ from gradweld.plan.kernel import Kernel
 from gradweld.tensors.layout import Strides
 
 Index = npt.NDArray[np.int64]
+T = TypeVar("T")
 
 # In place of "has a gradient": the backward pass has updated this parameter, so leave it alone.
 ALREADY_UPDATED = -1
 # The number of sums in the first message between stages. Any more follow in a second.
 STAGE_SUMS = 10
+# Replicas' gradients may differ this much, since some of torch's GPU kernels are not repeatable.
+SAME_GRADIENTS = 1e-4
 
 
 class Slot(NamedTuple):
@@ -232,6 +235,44 @@ class ShareWeights(NamedTuple):
 Command = Scalars | Sweep | Call | Store | Export | Collective | Copy | Rows | ShareWeights
 
 
+def sends_more(command: Command) -> bool:
+    """Whether it may take a collective other than a step's first message."""
+    if isinstance(command, Call):
+        sharded = (member.operands.format.placement.parts > 1 for member in command.members)
+        return command.has_owners or any(sharded)
+    if isinstance(command, Export):
+        return any(member.format.placement.parts > 1 for member in command.members)
+    is_later = isinstance(command, Collective) and not command.first
+    return is_later or isinstance(command, ShareWeights)
+
+
+class StatusRow(NamedTuple, Generic[T]):
+    """What each rank tells the group in a step's first message."""
+
+    weight: T
+    declared: T
+    # These three are `GradientScale`'s.
+    arrived: T
+    scaled: T
+    needs_weight: T
+    fault: T
+    # A checksum of all that the ranks must have alike, and one of their replicated gradients.
+    match: T
+    checksum: T
+    # DDP's last forward pass was one whose backward pass does not synchronise.
+    was_local: T
+
+
+class StatusInputs(NamedTuple, Generic[T]):
+    """What else a device needs, to find the step's factors from the ranks' rows."""
+
+    rank: T
+    replicas: T
+    # See `GradientScale.divisor`.
+    divisor: T
+    divides_by_weight: T
+
+
 class Inputs(NamedTuple):
     """The values that the caller writes before each run."""
 
@@ -242,12 +283,14 @@ class Inputs(NamedTuple):
     has_gradient: Slot
     # A row for each key, with an entry for each parameter.
     counters: Slot
+    # If a device judges the first message, this rank's `StatusRow` and `StatusInputs`. Else empty.
+    status: Slot
     # For each lane of noise, two keys for each parameter.
     noise: dict[int, Slot]
 
 
 class Outputs(NamedTuple):
-    """The values that the caller reads after a run. All but `moving` lie within `everything`."""
+    """The values that the caller reads after a run. Each slot but `moving` is in `everything`."""
 
     everything: Slot
     # Six numbers: the true gradient's squared norm; the weight to report; `CALL_WEIGHT`; how many
@@ -260,6 +303,10 @@ class Outputs(NamedTuple):
     # For each parameter, whether its weight was written. Where the values stay on a device, the
     # host does not wait to learn of a skip, and this is whether it took part.
     moving: Slot
+    # If a device judges the first message, the `StatusRow`s of the ranks' least and greatest
+    # entries, both with the mean weight, and where those are before the write. Else empty.
+    status: Slot
+    heard: Index
 
 
 @dataclass(frozen=True, eq=False)

@@ -46,7 +46,7 @@ class InputReader:
         self._places = places
         sizes = len(STEP), environment.arguments, count, len(environment.counter_rows) * count
         step, arguments, has_gradient, counters = map(values.new, sizes)
-        self.slots = Inputs(step, arguments, has_gradient, counters, noise={})
+        self.slots = Inputs(step, arguments, has_gradient, counters, Slot(0, 0), noise={})
 
     def of_step(self, node: Node | None) -> Slot:
         return Slot(self.slots.step.start + STEP.index(node), 1)

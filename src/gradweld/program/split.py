@@ -12,7 +12,17 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from gradweld.program.commands import Command, Copy, Index, Op, Scalars, Slot, StepProgram, Sweep
+from gradweld.program.commands import (
+    Collective,
+    Command,
+    Copy,
+    Index,
+    Op,
+    Scalars,
+    Slot,
+    StepProgram,
+    Sweep,
+)
 
 Mask = npt.NDArray[np.bool_]
 
@@ -75,6 +85,8 @@ def _read(op: Op, mask: Mask) -> Iterator[Mask]:
 
 
 def _written_by(command: Command) -> Sequence[Slot]:
+    if isinstance(command, Collective):
+        return [command.message]
     if isinstance(command, Copy) and isinstance(command.targets, Slot):
         return [command.targets]
     return command.writes if isinstance(command, Sweep) else ()

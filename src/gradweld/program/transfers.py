@@ -11,6 +11,7 @@ from gradweld.ir import node as ir
 from gradweld.ir.node import Node
 from gradweld.program.batches import Batch
 from gradweld.program.commands import STAGE_SUMS, Collective, Index, Slot
+from gradweld.program.status import DeviceStatus
 from gradweld.program.values import Values, joined
 
 Reduction = Literal["sum", "max"]
@@ -24,7 +25,9 @@ class Transfers:
         self._group = group
         self._stages = stages
 
-    def squares(self, batches: Sequence[Batch], positions: Index) -> Index:
+    def squares(
+        self, batches: Sequence[Batch], positions: Index, status: DeviceStatus | None
+    ) -> Index:
         """Completes each gradient's sum of squares, in the step's first message.
 
         Whole tensors go along too, so that a NaN on one replica stops all.
@@ -32,7 +35,14 @@ class Transfers:
         copies = np.ones(len(positions))
         for batch in batches:
             copies[batch.numbers] = self._group // batch.placement.parts
-        message = self._send("group", "sum", positions, copies, first=True)
+        if status is None:
+            message = self._send("group", "sum", positions, copies, first=True)
+        else:
+            own = self._message(positions, copies)
+            rows = status.rows(own, replicated(batches))
+            both = self._send("group", "sum", joined([own.positions(), rows]), first=True)
+            message = Slot(both.start, own.size)
+            status.hear(Slot(message.range.stop, len(rows)))
         for batch in batches:
             if (node := squares_of(batch)) is not None and ir.sweeps(node):
                 batch.slots[node] = self._values.view(message.start + batch.numbers)
@@ -81,11 +91,21 @@ class Transfers:
         copies: Any = 1,
         first: bool = False,
     ) -> Slot:
+        message = self._message(positions, copies)
+        self._values.emit(Collective(ranks, op, message, first))
+        return message
+
+    def _message(self, positions: Index, copies: Any) -> Slot:
         message = self._values.gathered(positions)
         if np.any(copies != 1):
             message = self._values.apply("div", message, self._values.constant(copies))
-        self._values.emit(Collective(ranks, op, message, first))
         return message
+
+
+def replicated(batches: Sequence[Batch]) -> list[int]:
+    """The parameters that every rank holds whole."""
+    whole = [batch.numbers for batch in batches if batch.placement.parts == 1]
+    return sorted(set(joined(whole).tolist()))
 
 
 def squares_of(batch: Batch) -> Node | None:

@@ -46,6 +46,10 @@ class Values:
         """A slot of its own, with a copy of these entries."""
         return self._record(Op("take", self.new(len(positions)), sources=positions))
 
+    def write(self, slot: Slot, positions: Index) -> None:
+        """Copies these entries to a slot that no op has read yet."""
+        self._record(Op("take", slot, sources=positions))
+
     def view(self, positions: Index) -> Slot:
         """These entries side by side, copied only if they do not lie so already."""
         if len(positions) and (np.diff(positions) == 1).all():

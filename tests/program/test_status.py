@@ -1,0 +1,78 @@
+"""A device judges the ranks' first message as the host does."""
+
+import itertools
+import math
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+import gradweld as gw
+from gradweld.distributed.consensus import MessageSize, RankStatus
+from gradweld.execute import eager
+from gradweld.program.commands import StatusInputs, StatusRow
+from gradweld.program.status import DeviceStatus
+from gradweld.program.values import Values
+from gradweld.scaling import GradientScale
+
+RANKS, WIDTH = 3, len(StatusRow._fields)
+CHECKSUMS = [0.0, 1.00001, 1.01, math.inf, math.nan]
+
+
+def random_rows(draw):
+    """Ranks that are alike, but for a few entries."""
+    declared, arrived, needs_weight, was_local = (draw.random() < 0.6 for _ in range(4))
+    usual = StatusRow(0, declared, arrived, True, needs_weight, 0, 77, 1.0, was_local)
+    rows = [usual] * RANKS
+    for _ in range(draw.randrange(3)):
+        name = draw.choice(["declared", "scaled", "needs_weight", "fault", "match", "checksum"])
+        value = draw.choice(CHECKSUMS if name == "checksum" else [0, 1])
+        rank = draw.randrange(RANKS)
+        rows[rank] = rows[rank]._replace(**{name: value})
+    return [row._replace(weight=row.declared * draw.choice([0, 0, 3, 12])) for row in rows]
+
+
+def on_the_host(rows, scale, average):
+    status = RankStatus(SimpleNamespace(), MessageSize(0), [])
+    status.scale = scale
+    try:
+        status.hear_group(np.array(rows, float))
+        return scale.factors(average, RANKS)
+    except gw.RecipeError:
+        return None
+
+
+@pytest.mark.parametrize(("average", "is_true"), list(itertools.product([True, False], repeat=2)))
+def test_the_verdict_and_the_factors_are_the_hosts(average, is_true):
+    values, draw, refused = Values(), random.Random(0), 0
+    step, message = values.new(3), values.new(RANKS * WIDTH)
+    status = DeviceStatus(values, RANKS, step)
+    status.hear(message)
+    values.emit()
+    numbers = values.initial()
+    ops = [eager.op(op, torch.from_numpy(numbers)) for op in values.commands[0].ops]
+
+    for _ in range(200):
+        rows = random_rows(draw)
+
+        def scale(arrived=rows[0].arrived):
+            return GradientScale(None, 96.0, True, False, arrived, is_true)
+
+        numbers[message.range] = np.ravel(rows)
+        numbers[status.inputs.range] = rows[0] + StatusInputs(
+            0, RANKS, *scale().divisor(average, RANKS)
+        )
+        for op in ops:
+            op()
+
+        wanted = on_the_host(rows, scale(), average)
+        refused += wanted is None
+        assert numbers[status.agreed.start] == (wanted is not None), rows
+        late = on_the_host(numbers[status.heard].reshape(2, WIDTH), scale(), average)
+        np.testing.assert_array_equal(late, wanted)
+        if wanted is not None:
+            np.testing.assert_array_equal(numbers[step.range], wanted)
+
+    assert 40 < refused < 160
