@@ -6,6 +6,12 @@ OLDEST_TESTS ?= $(addprefix tests/,checkpoint execute gradients ir lower optim p
 	released/test_checkpoints.py distributed/test_layouts.py)
 NEWEST ?= .venv-newest
 NEWEST_TESTS ?= $(OLDEST_TESTS) $(addprefix tests/,distributed verification test_torch_private.py)
+AARCH64 ?= .venv-aarch64
+AARCH64_TESTS ?= $(addprefix tests/,ir lower/test_backends.py plan program/test_build.py \
+	tensors/test_watch.py transforms/test_every_recipe.py lower/llvm/test_threads_and_forks.py)
+# The part of `make test-host-route` that CI runs.
+ROUTE_CI_TESTS := $(addprefix tests/,test_outcome.py test_scaling.py gradients/test_windows.py \
+	gradients/test_in_backward.py transforms/test_accumulate.py transforms/matrix/test_muon.py)
 PTX_TESTS ?= $(addprefix tests/lower/triton/test_,simulator.py scalars.py results.py)
 
 # Compiling every installed file takes longer than installing it, so leave that to the first import.
@@ -13,7 +19,8 @@ INSTALL := -m pip install --quiet --no-compile
 CORE_EXTRAS := expecttest omegaconf pytest pytest-xdist scikit-learn tqdm
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-ranks test-ptx test-gpu test-slow test-oldest test-newest lint bench clean
+.PHONY: demo test test-quick test-ranks test-ptx test-host-route test-host-route-ci test-gpu \
+	test-slow test-oldest test-newest test-aarch64 lint bench clean
 
 demo: .venv/has-demo
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -31,6 +38,13 @@ test-ranks: .venv/has-test
 # The GPU kernels as Triton compiles them, on a simulator. It needs a C compiler.
 test-ptx: .venv/has-test
 	$(BIN)/python -m pytest -q -n 2 --ptx $(PTX_TESTS) $(ARGS)
+
+# The route that a step takes on CUDA, over the CPU's kernels. A hidden wait fails its test.
+test-host-route: .venv/has-test
+	$(BIN)/python -m pytest -q -n 2 --dist loadgroup --host-route $(ARGS)
+
+test-host-route-ci: .venv/has-test
+	$(BIN)/python -m pytest -q --host-route --quick $(ROUTE_CI_TESTS)
 
 test-gpu: .venv/has-test
 	$(BIN)/python -m pytest -q --device cuda $(ARGS)
@@ -53,6 +67,10 @@ test-newest: | $(NEWEST)/bin/python
 	$(NEWEST)/bin/python -c "import torch; print('torch', torch.__version__)"
 	$(NEWEST)/bin/python -m pytest -q -n 2 --dist loadgroup $(NEWEST_TESTS) $(ARGS)
 
+# AArch64's own Python, torch and llvmlite, emulated. It needs Debian's apt, and qemu-user.
+test-aarch64: $(AARCH64)/ready
+	PYTHONPATH=src $(AARCH64)/python -m pytest -q --quick $(AARCH64_TESTS) $(ARGS)
+
 lint: .venv/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -62,7 +80,7 @@ bench: .venv/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf .venv .venv-oldest .venv-newest build dist
+	rm -rf .venv .venv-oldest .venv-newest .venv-aarch64 build dist
 
 # One stamp for each extra, so that a target installs only what it needs.
 .venv/has-%: pyproject.toml constraints.txt | $(BIN)/python
@@ -72,6 +90,10 @@ clean:
 $(OLDEST)/ready: pyproject.toml constraints-oldest.txt
 	$(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/python $(INSTALL) --constraint constraints-oldest.txt --editable . $(CORE_EXTRAS)
+	@touch $@
+
+$(AARCH64)/ready: tests/aarch64.sh constraints.txt
+	PYTHON=$(PYTHON) tests/aarch64.sh $(AARCH64)
 	@touch $@
 
 $(NEWEST)/bin/python:
