@@ -7,8 +7,9 @@ OLDEST_TESTS ?= $(addprefix tests/,checkpoint execute gradients ir lower optim p
 NEWEST ?= .venv-newest
 NEWEST_TESTS ?= $(OLDEST_TESTS) $(addprefix tests/,distributed verification test_torch_private.py)
 AARCH64 ?= .venv-aarch64
-AARCH64_TESTS ?= $(addprefix tests/,ir lower/test_backends.py plan program/test_build.py \
-	tensors/test_watch.py transforms/test_every_recipe.py lower/llvm/test_threads_and_forks.py)
+AARCH64_TESTS ?= $(addprefix tests/,tensors/test_watch.py \
+	lower/llvm/test_machines.py::test_aarch64_kernels_match_the_torch_back_end \
+	lower/llvm/test_threads_and_forks.py::test_the_thread_count_may_change_between_steps)
 # The part of `make test-host-route` that CI runs.
 ROUTE_CI_TESTS := $(addprefix tests/,test_outcome.py test_scaling.py gradients/test_windows.py \
 	gradients/test_in_backward.py transforms/test_accumulate.py transforms/matrix/test_muon.py)
@@ -69,7 +70,7 @@ test-newest: | $(NEWEST)/bin/python
 
 # AArch64's own Python, torch and llvmlite, emulated. It needs Debian's apt, and qemu-user.
 test-aarch64: $(AARCH64)/ready
-	PYTHONPATH=src $(AARCH64)/python -m pytest -q --quick $(AARCH64_TESTS) $(ARGS)
+	PYTHONPATH=src $(AARCH64)/python -m pytest -q $(AARCH64_TESTS) $(ARGS)
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .

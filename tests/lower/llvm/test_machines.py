@@ -87,6 +87,17 @@ def test_plain_x86_64_kernels_match_the_torch_back_end(case, monkeypatch):
     target = jit.Target(jit.host().triple, "x86-64")
     monkeypatch.setattr(jit, "host", lambda: target)
 
+    assert_like_torch(case)
+
+
+@pytest.mark.skipif(platform.machine() not in ("aarch64", "arm64"), reason="runs AArch64 code")
+@pytest.mark.parametrize("case", CASES)
+def test_aarch64_kernels_match_the_torch_back_end(case):
+    """`make test-aarch64` runs this under emulation."""
+    assert_like_torch(case)
+
+
+def assert_like_torch(case):
     (parameters, start), (reference, _) = trained(case, "llvm"), trained(case, "torch")
 
     # The noise is the same, but a last bit of fp32 may still tip a rare 16-bit rounding.
