@@ -274,7 +274,9 @@ class Optimizer(torch.optim.Optimizer):
             self._engine.refuse_if_swapped("step()")
             with torch.enable_grad():
                 loss = closure()
-        _eagerly(self._engine.step)()
+        step = self._engine.step
+        # The check comes first, to spare a small step a call.
+        (_eagerly(step) if torch.compiler.is_dynamo_compiling() else step)()
         return loss
 
     @staticmethod

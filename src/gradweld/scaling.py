@@ -43,15 +43,14 @@ class GradientScale:
                 )
         mean, total = (1.0, math.nan) if weight is None else (weight, weight * replicas)
         call_weight = self.arrived * (1.0 if weight is None else total)
-        divisor, by_weight = self.divisor(average, replicas)
         # The wrapper has averaged over the replicas, so the mean weight is the right divisor.
-        divisor = divisor * mean if by_weight else divisor
+        divisor = 1.0 if self.is_true else self.loss_scale * (mean if average else 1 / replicas)
         if isinstance(call_weight, float):
             return 1 / divisor if call_weight else 0.0, call_weight, total
         return ((call_weight > 0).double() / divisor).nan_to_num_(0.0), call_weight, total
 
     def divisor(self, average: bool, replicas: int) -> tuple[float, bool]:
-        """What `.grad` must be divided by, and whether by the window's mean weight too."""
+        """That of `factors` without the mean weight, and whether it has that weight too."""
         if self.is_true:
             return 1.0, False
         return (self.loss_scale, True) if average else (self.loss_scale * (1 / replicas), False)

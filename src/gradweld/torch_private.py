@@ -62,6 +62,12 @@ def versions(tensors: Iterable[torch.Tensor | None]) -> list[int | None]:
     return [None if tensor is None else tensor._version for tensor in tensors]
 
 
+# The public function is a Python call more, in a step that has only a few dozen.
+increment_versions: Callable[[list[torch.Tensor]], None] = getattr(
+    torch._C, "_increment_version", torch.autograd.graph.increment_version
+)
+
+
 @_clear_error
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from gradweld import torch_private
 from gradweld.distributed.consensus import RankStatus
 from gradweld.errors import RecipeError
 from gradweld.execute import calls, eager, rows, triton, weights
@@ -175,7 +176,7 @@ class Executor:
         # A write through a pointer is invisible to a pending backward pass and to autocast.
         if self._moving.tobytes() != self._moved[0]:
             self._list_moving()
-        torch.autograd.graph.increment_version(self._moved[1])
+        torch_private.increment_versions(self._moved[1])
         torch.clear_autocast_cache()
         self._finish()
 
