@@ -25,7 +25,9 @@ PERIOD = 10
 def run(device: str) -> None:
     target = (1.2 if has_native_bf16() else 4) if device == "cpu" else None
     contenders = {"gradweld": _ours(gw.muon(), device), "torch": _theirs(torch.optim.Muon, device)}
-    report_speedup("muon", race(contenders, 40, device), "torch", target)
+    # Without AVX-512, torch emulates bf16 so slowly that one of its steps takes many seconds.
+    is_slow = target == 4 and torch.backends.cpu.get_cpu_capability() != "AVX512"
+    report_speedup("muon", race(contenders, 1 if is_slow else 40, device), "torch", target)
 
     peers: dict[str, Any] = {
         "soap": (
