@@ -53,6 +53,7 @@ RECIPES = {
     "adamw": lambda: [gw.adamw(lr=0.01)],
     "clip_adamw_ema": lambda: [gw.clip_norm(0.5), gw.adamw(lr=0.01), gw.ema(0.9)],
     "debiased_ema": lambda: [gw.sgd(lr=0.1), gw.ema(0.9, start="zero", debias=True)],
+    "named_averages": lambda: [gw.sgd(lr=0.1), gw.power_ema(0.2, name="a"), gw.ema(0.9, name="b")],
     "gradient_chain": lambda: [
         gw.scale_grad(3.0),
         gw.clip_value(0.2),

@@ -1,6 +1,6 @@
 """gradweld: the update step of PyTorch training as one fused, declared recipe."""
 
-from gradweld import compat, ops, optim, presets, schedules
+from gradweld import compat, ops, optim, posthoc, presets, schedules
 from gradweld.checkpoint import legacy as _legacy
 from gradweld.config import from_config
 from gradweld.errors import CheckpointError, NonFiniteError, RecipeError
@@ -16,7 +16,7 @@ from gradweld.settings import DynamicScale
 from gradweld.trace.value import Value
 from gradweld.transforms.accumulate import accumulate
 from gradweld.transforms.adafactor import adafactor
-from gradweld.transforms.average import ema
+from gradweld.transforms.average import ema, power_ema
 from gradweld.transforms.constraints import clamp, max_norm, standardize
 from gradweld.transforms.fast_weights import fast_weights
 from gradweld.transforms.gradient import (
@@ -107,6 +107,8 @@ __all__ = [
     "optim",
     "override",
     "plot",
+    "posthoc",
+    "power_ema",
     "presets",
     "prodigy",
     "radam",

@@ -7,11 +7,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from torch import Tensor
+from torch.nn import Module
 
 from gradweld.recipe.arguments import NumberOrSchedule
 from gradweld.recipe.selectors import On
 from gradweld.recipe.transform import Transform
-from gradweld import compat, ops, optim, presets, schedules
+from gradweld import compat, ops, optim, posthoc, presets, schedules
 from gradweld.config import from_config
 from gradweld.errors import CheckpointError, NonFiniteError, RecipeError
 from gradweld.observe.plot import plot
@@ -77,6 +78,8 @@ __all__ = [
     "optim",
     "override",
     "plot",
+    "posthoc",
+    "power_ema",
     "presets",
     "prodigy",
     "radam",
@@ -307,13 +310,20 @@ def ema(
     start: Literal["weights", "zero"] = "weights",
     debias: bool = False,
     *,
+    name: str | None = None,
+    buffers: bool = False,
+    into: Module | None = None,
     on: On | None = None,
 ) -> Transform:
     """An exponential moving average of the weights: e <- decay * e + (1 - decay) * p.
 
-    It starts as a copy of the weights just before the first applied update, or at zero.
-    `debias=True` makes it a weighted mean of the updated weights alone, so the start has no share.
-    Buffers and frozen parameters are not averaged: `averaged()` uses the live ones.
+    It moves on every applied update, also for a parameter without a gradient. It starts as a copy
+    of the weights just before the first, or at zero. `debias=True` makes it a weighted mean of the
+    updated weights alone, so the start has no share.
+
+    `name` tells several averages apart, as in `opt.averaged(name)`. `buffers=True` also averages
+    the model's buffers, such as batch norm's statistics. `into=teacher` keeps the average in the
+    parameters of another module, which has the model's names and shapes.
     """
 
 def fast_weights(
@@ -514,6 +524,21 @@ def nadam(
 
     Update t has the momentum betas[0] * (1 - 0.96^(t * momentum_decay) / 2). Keeps `exp_avg`,
     `exp_avg_sq`, and the product of the momenta so far as `mu_product`.
+    """
+
+def power_ema(
+    width: float,
+    *,
+    name: str | None = None,
+    buffers: bool = False,
+    into: Module | None = None,
+    on: On | None = None,
+) -> Transform:
+    """An average whose memory grows with the run (Karras et al., 2024).
+
+    It is `ema` with the decay (1 - 1/t)^(gamma + 1) on update t. `width` sets gamma: it is the
+    standard deviation of the updates' ages in the average, as a share of the run so far. From
+    snapshots of two such averages, `gw.posthoc.mix` makes one of any other width.
     """
 
 def prodigy(

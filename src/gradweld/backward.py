@@ -41,6 +41,8 @@ def run(engine: Engine, loss: torch.Tensor, weight: Any, summed: bool, **options
         engine.running = None, None
         end(failed)
     _declare(engine, weight)
+    if engine.outcomes.monitor is not None:
+        engine.outcomes.monitor.loss.add(engine.window, seeded, weight, scale)
 
 
 def scale(engine: Engine, loss: torch.Tensor, watch: bool = True) -> torch.Tensor:

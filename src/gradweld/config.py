@@ -168,6 +168,8 @@ def _value(data: Any, argument: Argument, where: str) -> Any:
         return tuple(_value(item, argument, f"{where}[{i}]") for i, item in enumerate(data))
     if isinstance(data, dict):
         return data if argument.is_object else _schedule(data, where)
+    if argument.is_label and isinstance(data, str | int | float):
+        return str(data)
     counts = Mark.AS_GIVEN in argument.marks and type(argument.default) is int
     value = _scalar(data, argument.whole or counts)
     if isinstance(data, str):

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from gradweld import replays
+from gradweld.averages.followers import Followers
 from gradweld.distributed.consensus import Fault, RankStatus
 from gradweld.errors import RecipeError
 from gradweld.execute import cuda, prepare
@@ -26,7 +27,7 @@ from gradweld.gradients.in_backward import Hooks
 from gradweld.gradients.window import Window
 from gradweld.observe.monitor import Monitor
 from gradweld.observe.report import Report
-from gradweld.outcome import Outcomes, Pending
+from gradweld.outcome import Outcomes, Pending, was_applied
 from gradweld.params import edits, relist, state
 from gradweld.params.memory import Gradients
 from gradweld.params.table import ParamTable
@@ -51,8 +52,10 @@ class Engine:
         self.freezer: others.Freezer | None = None
         self.outcomes = Outcomes(table.settings, table.progress, Monitor.of(table))
         self.hooks: Hooks | None = None
-        # Inside `averaged()`.
+        self.followers = Followers.of(table)
+        # Inside `averaged()`, and the name of the average that the model then holds.
         self.swapped = False
+        self.shown: str | None = None
         # Shown each step's local gradients, the factor that makes them true, their weight over all
         # replicas, and whether that was declared.
         self.observer: Callable[[Gradients, float, float, bool], None] | None = None
@@ -95,11 +98,15 @@ class Engine:
                 if self.swapped:
                     self.refuse_if_swapped("step()")
                 self.refresh(advance=True)
+                if self.followers is not None:
+                    self.followers.warn_of_statistics()
                 if not table.sharded:
                     # Before `.grad` is read, since this brings torch's records into the cache.
                     table.check_tensors(0, len(table.params))
                 gradients = self.window.gradients() if fresh else [None] * len(table.params)
                 scale = self.scale_of(gradients) if fresh else self._scale(None, None)
+                if self.outcomes.monitor is not None:
+                    self.outcomes.monitor.loss.close(self.window)
             finally:
                 # This takes collectives, which the other ranks are in even if this one has failed.
                 if fresh and (table.sharded or table.has_split or table.pipeline.ties):
@@ -129,6 +136,9 @@ class Engine:
         with cuda.outside_capture():
             self.refuse_if_swapped("step()")
             self.refuse_capturing_hooks()
+            if self.followers is not None:
+                self.refresh(advance=False)
+                self.followers.start()
             self.refresh(advance=False)
             gradients = self.window.gradients()
             replays.refuse_unfit(table, gradients, outcomes.monitor is not None)
@@ -136,14 +146,18 @@ class Engine:
         with cuda.outside_capture():
             table.check_tensors(0, len(table.params))
             gradients = table.bind(gradients)
-            scale.arrived = table.cache.tensors.gradients.found > 0
+            arrived = table.cache.tensors.gradients.found
+            scale.arrived = arrived > 0
             if not scale.arrived:
                 raise refusal("a step without gradients", "Capture the backward pass before it")
             outcomes.tell_graphs()
-            program = replays.program_for(table)
+            program = replays.program_for(table, self._with_idle(_USUAL, arrived))
             graphs = outcomes.replays or replays.Replays(table, program)
             executor = graphs.prepare(program, gradients)
         replays.record(executor, scale)
+        if self.followers is not None:
+            self.followers.follow(executor, was_applied(_USUAL, [executor]))
+            graphs.kept += self.followers.tensors()
         outcomes.replays = graphs
         self._end_window(scale)
 
@@ -167,10 +181,12 @@ class Engine:
         """
         table, progress, topology = self.table, self.table.progress, self.table.topology
         gradients = table.bind(gradients, first or 0, whole=self.observer is not None)
+        arrived = table.cache.tensors.gradients.found
+        if first is None and (arrived < len(gradients) or table.traces.is_staggered):
+            variant = self._with_idle(variant, arrived)
         executor = table.cache.executors.get((variant, first, len(gradients)))
         if executor is None:
             executor = prepare.step(table, variant, first, len(gradients))
-        arrived = table.cache.tensors.gradients.found
         scale.arrived = scale.arrived or arrived > 0
         try:
             executor.start(gradients, progress.updates, progress.held_weight)
@@ -234,6 +250,8 @@ class Engine:
             if self.hooks is not None:
                 self.hooks.partial = None
             self.outcomes.reset_report()
+            if self.followers is not None:
+                self.followers.start()
         self.outcomes.tell_graphs()
 
     def refresh(self, advance: bool) -> None:
@@ -248,6 +266,8 @@ class Engine:
             # Checking new state touches its memory. A step has the other threads waiting already.
             with sharing.held():
                 self.table.refresh(advance)
+        if self.followers is not None:
+            self.followers.refresh()
         if advance and self.outcomes.monitor is not None:
             self.outcomes.monitor.note_rates()
 
@@ -327,6 +347,16 @@ class Engine:
         due = (i for i, t in periodic if t.definition.due(t.arguments, progress.updates))
         return Variant(fresh, hold, frozenset(due))
 
+    def _with_idle(self, variant: Variant, arrived: int) -> Variant:
+        """Usual steps have a gradient for every parameter, and so do without the idle programs."""
+        table, partial = self.table, self.hooks.partial if self.hooks else None
+        absent = table.cache.tensors.ready - arrived - (len(partial.done) if partial else 0)
+        may_sit_out = table.traces.is_staggered or (absent > 0 and not variant.hold)
+        if not (table.recipe.averages and may_sit_out):
+            return variant
+        applied = partial is not None and bool(was_applied(variant, partial.executors))
+        return variant._replace(idle=True, applied=applied)
+
     def _check_absent(self, has_gradient: np.ndarray) -> None:
         """Looks at why parameters have no gradient, and marks those that are updated already."""
         table = self.table
@@ -379,7 +409,15 @@ class Engine:
         if self.hooks is not None and self.hooks.partial is not None:
             call.executors.extend(self.hooks.partial.executors)
             self.hooks.partial = None
-        skipped = self.outcomes.add(call)
+        outcomes = self.outcomes
+        skipped = outcomes.add(call)
+        if self.followers is not None:
+            # Another stage of a pipeline may be the only one to have made the update.
+            applied = outcomes.report.updated if outcomes.pending is None else None
+            self.followers.follow(
+                call.executors[0],
+                was_applied(call.variant, call.executors) if applied is None else applied,
+            )
         # After an error the window stays open, for the caller to mend or to clear.
         if call.variant.fresh and not (skipped and self.table.settings.nonfinite == "raise"):
             self._end_window(call.scale)

@@ -25,7 +25,7 @@ from gradweld.errors import RecipeError
 from gradweld.execute import collector
 from gradweld.gradients import others
 from gradweld.gradients.window import checked_weight
-from gradweld.observe import explain, listing
+from gradweld.observe import explain, listing, summary
 from gradweld.observe.ranks import described
 from gradweld.observe.report import Report
 from gradweld.observe.stats import Stats
@@ -127,7 +127,10 @@ class Optimizer(torch.optim.Optimizer):
             # torch's constructor has set a plain `state`, and kept no reference to it.
             table.state, table.state_is_shared = state, False
             with self._engine.relisting():
+                self._check_teachers(sources)
                 adding.add(table, sources, ties)
+            if self._engine.followers is not None:
+                self._engine.followers.start()
             for position, rule in reversed(table.recipe.rules.items()):
                 self.defaults |= Group(position, rule.definition, rule.arguments).initial()
 
@@ -317,7 +320,13 @@ class Optimizer(torch.optim.Optimizer):
             if not isinstance(param_group, Mapping):
                 raise RecipeError(f"a parameter group is a dict; got {type(param_group).__name__}")
             (source,) = parameters.collect([param_group], len(table.parameters))
+            self._check_teachers([source])
             adding.add_group(table, source)
+
+    def _check_teachers(self, new: Sequence[parameters.Source]) -> None:
+        if (followers := self._engine.followers) is not None:
+            added = (parameter for source in new for parameter in source.parameters)
+            followers.check([*self._engine.table.parameters, *added])
 
     def unfreeze(self, on: On, **values: Any) -> None:
         """Trains, from now on and with fresh state, the frozen parameters that `on` selects.
@@ -356,13 +365,23 @@ class Optimizer(torch.optim.Optimizer):
             parts.append(listing.listing(table))
         return explain.Explanation("\n\n".join(parts))
 
-    def averaged(self) -> AbstractContextManager[None]:
-        """A context in which the model holds the averaged weights. It restores the live ones."""
-        return averaging.swapped_in(self._engine)
+    def __repr__(self) -> str:
+        if self._rule is not None or "_engine" not in vars(self):
+            return super().__repr__()
+        self._engine.outcomes.settle_before_step()
+        return summary.summary(self._engine.table, type(self).__name__)
 
-    def averaged_state_dict(self) -> dict[str, Any]:
-        """The model's state dict, with the averaged weights."""
-        return averaging.model_state(self._engine)
+    def averaged(self, name: str | None = None) -> AbstractContextManager[None]:
+        """A context in which the model holds the averaged weights. It restores the live ones.
+
+        `name` chooses among several averages. The default is the one without a name, or else the
+        first in the recipe.
+        """
+        return averaging.swapped_in(self._engine, name)
+
+    def averaged_state_dict(self, name: str | None = None) -> dict[str, Any]:
+        """The model's state dict, with the weights that `averaged(name)` shows."""
+        return averaging.model_state(self._engine, name)
 
     def state_dict(self) -> dict[str, Any]:
         """The optimizer's state, in torch's layout. It loads with `weights_only=True`."""

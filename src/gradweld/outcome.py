@@ -11,6 +11,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from gradweld.distributed.consensus import worst
 from gradweld.errors import NonFiniteError
 from gradweld.execute.executor import Executor
@@ -32,6 +34,19 @@ class Pending(NamedTuple):
     executors: list[Executor]
     # The parameter with a non-finite gradient, if another pipeline stage may be the one to have it.
     culprit: str | None
+
+
+def was_applied(variant: Variant, executors: Sequence[Executor]) -> bool | torch.Tensor:
+    """Whether any of these runs made an update, without waiting: a tensor if a device knows."""
+    applied: Any = False
+    for executor in executors:
+        on_device = executor.buffers.values[executor.program.outputs.summary.range]
+        _, _, weight, direct, _, wrote = on_device if executor.asynchronous else executor.outcome()
+        own = (wrote > 0) & (direct > 0) & (weight > 0) if variant.hold else wrote > 0
+        if isinstance(applied, torch.Tensor) and isinstance(own, torch.Tensor):
+            own = own.to(applied.device)
+        applied = own if applied is False else applied | own
+    return applied  # type: ignore[no-any-return]
 
 
 class Outcomes:

@@ -52,8 +52,8 @@ def refuse_unfit(table: ParamTable, gradients: Gradients, has_monitor: bool) -> 
             raise refusal(f"the sparse or lazily conjugated gradient of {param.name}")
 
 
-def program_for(table: ParamTable) -> StepProgram:
-    traced = table.traces.of(Variant())
+def program_for(table: ParamTable, variant: Variant) -> StepProgram:
+    traced = table.traces.of(variant)
     program = prepare.program(table, table.params, traced, table.settings.backend)
     if program.device is None:
         raise refusal("a step unless all parameters are on one CUDA device, and use Triton")
@@ -73,6 +73,7 @@ class Replays:
         self._seen = Carried(program, "cpu")
         # A graph holds only addresses, so these keep its memory alive.
         self._executors: list[CapturedExecutor] = []
+        self.kept: list[torch.Tensor] = []
         self._arguments: list[varying.Item] = []
         self._schedules: tuple[list[int], torch.Tensor] | None = None
         self.push()

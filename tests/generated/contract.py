@@ -127,11 +127,11 @@ class Contract:
                 gradients[name] = gradients.get(name, 0) + share * gradient
         for name, gradient in self._clipped(gradients, "update").items():
             self.weights[name].grad = gradient
-            self.ema.setdefault(name, self.weights[name].clone())
+        self.ema = self.ema or {name: weight.clone() for name, weight in self.weights.items()}
         self.rule.param_groups[0]["lr"] = self.setup.rate(self.updates)
         self.rule.step()
         self.rule.zero_grad()
-        for name in gradients:
+        for name in self.ema:
             self.ema[name] = DECAY * self.ema[name] + (1 - DECAY) * self.weights[name]
         self.updates += 1
         return True

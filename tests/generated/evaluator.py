@@ -148,6 +148,10 @@ class Evaluator:
         fast = {name for entry in self._all("fast_weights") for name in entry.arguments["pairs"]}
         for name in sorted(gradients, key=lambda name: (name in fast, name)):
             self._update(name, gradients[name], dense[name])
+        for entry in self._all("ema") if gradients else ():
+            for name in self._among(entry, self.state.keys() - gradients.keys()):
+                p = self.weights[name]
+                formulas.ema(p, p, self.state[name], **self._now(entry.arguments))
         self.updates += bool(gradients)
         return bool(gradients)
 

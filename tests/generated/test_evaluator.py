@@ -151,7 +151,7 @@ def check(scenario, backend):
 
         for name in scenario.weights:
             if n and wanted.steps.get(name) == expected[n - 1].steps.get(name):
-                for field in ("weights", "averaged"):
+                for field in ("weights",) if report["updated"] else ("weights", "averaged"):
                     now, was = (getattr(each, field)[name] for each in (seen, history[n - 1]))
                     assert torch.equal(now, was), f"{name} sat out, but its {field} moved {where}"
             if name not in lost and (times := excess(history, expected, n, name)) > 1:
@@ -202,7 +202,7 @@ def test_every_transform_is_evaluated_and_drawn():
     # tests/transforms/test_sparse_rows.py has references for these.
     built_in -= {"lazy", "rowwise_adagrad"}
     # These have references of their own in tests/transforms, and recorded runs.
-    built_in -= {"soap", "shampoo", "galore", "view", "prodigy", "gradient_ema"}
+    built_in -= {"soap", "shampoo", "galore", "view", "prodigy", "gradient_ema", "power_ema"}
     special = {"clip_norm", "accumulate", "sparse", "ema"}
     drawn = {entry.name for seed in range(200) for entry in scenarios.scenario("", seed).recipe}
 

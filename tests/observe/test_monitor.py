@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import gradweld as gw
-from gradweld.observe import monitor
+from gradweld.observe import history
 from tests.models import (
     assert_identical,
     batch,
@@ -196,7 +196,7 @@ def test_histograms_are_of_the_unscaled_gradient_and_the_weight(backend, device)
         assert counts.tolist() == wanted[0].tolist()
         assert edges == pytest.approx(wanted[1], abs=1e-8)
     assert opt.stats.histograms["weight/norm.bias"][0].sum() == 19
-    assert not opt._engine.monitor().history[0].histograms
+    assert not opt._engine.monitor().history.spans[0].stats.histograms
 
 
 def test_tensorboard_reads_back_what_an_optimizer_and_its_copy_wrote(tmp_path):
@@ -228,22 +228,22 @@ def test_a_copy_keeps_the_history_and_goes_its_own_way(backend, device):
     twin, other = copy.deepcopy((model, opt))
 
     train(twin, other, range(2, 3))
-    assert [len(each._engine.monitor().history) for each in (opt, other)] == [2, 3]
+    assert [len(each._engine.monitor().history.spans) for each in (opt, other)] == [2, 3]
     train(model, opt, range(2, 3))
     assert other.stats.scalars() == opt.stats.scalars()
 
 
 def test_the_history_is_bounded_and_evenly_spaced(monkeypatch):
-    monkeypatch.setattr(monitor, "_HISTORY", 8)
+    monkeypatch.setattr(history, "_MOST", 8)
     model = make_parameters([(3,)])
     opt = gw.Optimizer(model, [gw.monitor(), gw.sgd()])
     for value in [1.0] * 50 + [math.nan] * 10:
         model["p0"].grad = torch.full_like(model["p0"], value)
         opt.step()
 
-    kept = opt._engine.monitor()
-    assert [stats.step for stats in kept.history] == list(range(1, 51, 8))
-    assert [report.skips for report in kept.skips] == list(range(3, 11))
+    kept = opt._engine.monitor().history
+    assert [span.stats.step for span in kept.spans] == list(range(1, 51, 8))
+    assert [report.skips for report in kept.skips] == [8, 9, 10]
 
 
 def test_mistakes():

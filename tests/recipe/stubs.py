@@ -32,6 +32,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from torch import Tensor
+from torch.nn import Module
 
 from gradweld.recipe.arguments import NumberOrSchedule
 from gradweld.recipe.selectors import On

@@ -10,7 +10,7 @@ from pathlib import Path
 LISTING = Path(__file__).parent / "api.txt"
 CORE = [
     "gradweld",
-    *(f"gradweld.{name}" for name in ("ops", "optim", "schedules", "compat", "presets")),
+    *(f"gradweld.{name}" for name in ("ops", "optim", "schedules", "compat", "presets", "posthoc")),
 ]
 _OPERATOR = re.compile(
     "__(r?(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor)|[lg][te]|neg|abs|invert"

@@ -136,6 +136,7 @@ RUNS = {
     },
     "accumulate": Run([gw.accumulate(3), gw.sgd(lr=0.5)]),
     "ema": Run([gw.sgd(lr=0.1), gw.ema(0.9, on="weight"), gw.ema(0.8, debias=True, on="bias")]),
+    "named_averages": Run([gw.sgd(lr=0.1), gw.power_ema(0.2, name="a"), gw.ema(0.9, name="b")]),
     "rigl": Run([gw.sgd(lr=0.13, momentum=0.9), gw.sparse(0.5, every=3)]),
     "set": Run([gw.sgd(lr=0.13, momentum=0.9), gw.sparse(0.5, "set", every=3)]),
     "dynamic_scale": Run(

@@ -61,7 +61,7 @@ def test_the_monitors_history_comes_along():
 
     assert opt.stats.step == BEFORE
     assert list(opt.stats) == ["weight", "bias", "gain"]
-    assert [stats.step for stats in opt._engine.monitor().history] == [1, 2, 4, 5]
+    assert [span.stats.step for span in opt._engine.monitor().history.spans] == [1, 2, 4, 5]
 
 
 def test_it_still_updates_in_the_backward_pass():

@@ -47,7 +47,7 @@ def test_before_any_update_a_zero_start_gives_the_live_weights(debias):
     assert_identical(flat(opt.averaged_state_dict()), flat(model))
 
 
-def test_buffers_are_the_live_ones():
+def test_buffers_are_the_live_ones_with_one_warning():
     model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3))
     opt = gw.Optimizer(model, [gw.sgd(lr=0.1), gw.ema(0.9)])
     for step in range(3):
@@ -56,7 +56,8 @@ def test_buffers_are_the_live_ones():
         opt.zero_grad()
     live = {name: buffer.clone() for name, buffer in model.named_buffers()}
 
-    exported = opt.averaged_state_dict()
+    with pytest.warns(UserWarning, match=r"leaves out 1\.running_mean.*buffers=True"):
+        exported = opt.averaged_state_dict()
 
     assert not exported["1.weight"].equal(model[1].weight)
     assert_identical({name: exported[name] for name in live}, live)

@@ -82,7 +82,10 @@ def describe(engine: Any) -> dict[str, Any]:
         "report": vars(outcomes.report),
         "warned": outcomes._warned,
         "expects_weight": engine.window.expects_weight,
-        "monitor": monitor and pickling.plain_monitor(monitor, monitor._calls, monitor._spacing),
+        "monitor": monitor
+        and pickling.plain_monitor(
+            monitor.last, monitor.history, monitor.skips, monitor._calls, monitor._spacing
+        ),
         "ranks": {
             "given": ranks.given,
             # Version 1 could not pickle a process group, so there is none.

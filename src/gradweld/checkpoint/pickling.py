@@ -7,7 +7,7 @@ may be only half unpickled when the optimizer is, and cannot be looked at again.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +19,8 @@ from gradweld.distributed.topology import Topology
 from gradweld.distributed.wrappers import Wrappers
 from gradweld.engine import Engine
 from gradweld.errors import CheckpointError, RecipeError
+from gradweld.observe.history import Extent, History, Span
+from gradweld.observe.monitor import Monitor
 from gradweld.observe.report import Report
 from gradweld.observe.stats import Stats
 from gradweld.params.groups import Group
@@ -69,7 +71,7 @@ def describe(engine: Engine) -> dict[str, Any]:
         "report": vars(engine.outcomes.report),
         "warned": engine.outcomes.warned,
         "expects_weight": engine.window.expects_weight,
-        "monitor": monitor and plain_monitor(monitor, monitor.updates, monitor.spacing),
+        "monitor": monitor and _plain_history(monitor.last, monitor.history),
         "ranks": {
             "given": _ProcessGroups(topology.given),
             "axes": _ProcessGroups(topology.group.axes),
@@ -111,16 +113,39 @@ def plain_group(group: Any, members: list[Any], numbers: Mapping[int, int]) -> d
     }
 
 
-def plain_monitor(monitor: Any, updates: int, spacing: int) -> dict[str, Any]:
+def plain_monitor(
+    last: Any, history: Iterable[Any], skips: Iterable[Any], updates: int, spacing: int
+) -> dict[str, Any]:
     def plain(stats: Stats) -> dict[str, Any]:
         return vars(stats) | {"report": vars(stats.report)}
 
     return {
-        "last": None if monitor.last is None else plain(monitor.last),
-        "history": list(map(plain, monitor.history)),
-        "skips": list(map(vars, monitor.skips)),
+        "last": None if last is None else plain(last),
+        "history": list(map(plain, history)),
+        "skips": list(map(vars, skips)),
         "counts": (updates, spacing),
     }
+
+
+def _plain_history(last: Stats | None, history: History) -> dict[str, Any]:
+    spans, counts = history.spans, (history.updates, history.spacing)
+    plain = plain_monitor(last, (span.stats for span in spans), history.skips, *counts)
+    return plain | {"extents": [(s.last_step, tuple(s.loss), tuple(s.norm)) for s in spans]}
+
+
+def _restore_monitor(monitor: Monitor, seen: Mapping[str, Any]) -> None:
+    def stats(plain: dict[str, Any]) -> Stats:
+        fields: dict[str, Any] = plain | {"report": Report(**plain["report"])}
+        return Stats(**fields)
+
+    history, kept = monitor.history, list(map(stats, seen["history"]))
+    # Earlier releases kept single steps, and no loss.
+    single = ((s.step, (), Extent.of(s.report.grad_norm, s.step)) for s in kept)
+    for each, (last_step, loss, norm) in zip(kept, seen.get("extents", single), strict=True):
+        history.spans.append(Span(each, last_step, Extent(*loss), Extent(*norm)))
+    history.skips = [Report(**report) for report in seen["skips"]]
+    history.updates, history.spacing = seen["counts"]
+    monitor.last = seen["last"] and stats(seen["last"])
 
 
 def restore(saved: Mapping[str, Any], rule: Definition | None) -> Engine:
@@ -131,17 +156,8 @@ def restore(saved: Mapping[str, Any], rule: Definition | None) -> Engine:
     engine.outcomes.report = Report(**saved["report"])
     engine.outcomes.warned = set(saved["warned"])
     engine.window.expects_weight = saved["expects_weight"]
-    if (monitor := engine.outcomes.monitor) is not None:
-
-        def stats(plain: dict[str, Any]) -> Stats:
-            fields: dict[str, Any] = plain | {"report": Report(**plain["report"])}
-            return Stats(**fields)
-
-        seen = saved["monitor"]
-        monitor.last = seen["last"] and stats(seen["last"])
-        monitor.history = list(map(stats, seen["history"]))
-        monitor.skips.extend(Report(**report) for report in seen["skips"])
-        monitor.updates, monitor.spacing = seen["counts"]
+    if engine.outcomes.monitor is not None:
+        _restore_monitor(engine.outcomes.monitor, saved["monitor"])
     engine.attach_hooks()
     return engine
 

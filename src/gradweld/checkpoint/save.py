@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from gradweld.averages.buffers import is_buffer_key
 from gradweld.checkpoint import views
 from gradweld.checkpoint.sealed import Sealed
 from gradweld.params.like_torch import is_unused
@@ -71,6 +72,9 @@ def _state(table: ParamTable, param: TrainedParam) -> dict[str, Any]:
     saved, unused = dict(param.state), is_unused(param.state)
     for key in saved.keys() & table.groups[param.group].definition.opaque_state:
         saved[key] = Sealed.of(saved[key])
+    for key in filter(is_buffer_key, saved):
+        # A view would be saved with all the others that share its memory.
+        saved[key] = saved[key].clone()
     if unused and table.starts_late:
         return {key: value for key, value in saved.items() if key not in table.state_keys}
     for key in table.state_keys.intersection(saved) if param.format is not None else ():
@@ -88,4 +92,5 @@ def _other_keys(table: ParamTable, param: TrainedParam) -> list[Any]:
     # A momentum that was set to 0 leaves its buffer behind.
     idle = {state.key for state in table.groups[param.group].definition.states(param.tensor.ndim)}
     own = table.state_keys | idle
-    return [key for key in param.state if key not in own and not codecs.is_blocked(key)]
+    others = (key for key in param.state if key not in own)
+    return [key for key in others if not (codecs.is_blocked(key) or is_buffer_key(key))]

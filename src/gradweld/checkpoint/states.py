@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from gradweld.averages.buffers import is_buffer_key
 from gradweld.checkpoint import sealed, views
 from gradweld.checkpoint.findings import Findings, labels
 from gradweld.checkpoint.format import Entry, Saved, recorded
@@ -53,6 +54,7 @@ class StatesToLoad:
             param: self._state(param, signature, matched.get(param))
             for param, signature in zip(table.params, self.signatures, strict=True)
         }
+        self._match_buffers()
         self.others = copy.deepcopy(saved.others, {id(t): t for t in table.tensors})
 
     def commit(self) -> None:
@@ -69,6 +71,23 @@ class StatesToLoad:
                 del table.state[key]
         table.state.update(self.others)
         table.rebuild((self.traces, self.signatures))
+
+    def _match_buffers(self) -> None:
+        """The averages of buffers may be in another parameter's state here than they were."""
+        pairs = ((p, item) for p in self.table.params for item in p.state.items())
+        ours = {key: (param, value.shape) for param, (key, value) in pairs if is_buffer_key(key)}
+        problems, result, found = self._findings.problems, self._findings.result, set()
+        for param, state in self.states.items():
+            for key in list(filter(is_buffer_key, state)):
+                if key in ours and getattr(state[key], "shape", None) == ours[key][1]:
+                    found.add(key)
+                    continue
+                problems.append(f"{key} has {'another shape' if key in ours else 'no place'} here")
+                result.dropped.extend(labels(param.name, [key]))
+                del state[key]
+        for key in (key for key in ours if key not in found):
+            problems.append(f"{key} is missing")
+            result.new.extend(labels(ours[key][0].name, [key]))
 
     def _state(
         self, param: TrainedParam, signature: Signature, entry: Entry | None
@@ -93,7 +112,7 @@ class StatesToLoad:
     def _is_other_codes(self, key: Any, param: TrainedParam) -> bool:
         """Whether it is state that no program uses, but that must be kept, such as a wrapper's."""
         if not self.table.like_torch:
-            return key in self.saved.other_keys
+            return key in self.saved.other_keys or is_buffer_key(key)
         rule = self.table.groups[param.group].definition
         taken = {state.key for state in rule.states(param.tensor.ndim)} if not self.foreign else ()
         rests = (rest for rest, _ in codecs.RESTS.values())

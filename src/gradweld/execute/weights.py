@@ -26,6 +26,10 @@ def share(
 ) -> None:
     pairs = zip(command.numbers, command.gates, strict=True)
     weights = [params[number].tensor.detach() for number, gate in pairs if buffers.read(gate)]
+    share_rows(weights, ranks)
+
+
+def share_rows(weights: Sequence[torch.Tensor], ranks: Ranks) -> None:
     # gloo's all-gather copies through a buffer of its own, and its broadcast does not.
     large = [w for w in weights if _is_sent_in_place(w, ranks)]
     weights = [w for w in weights if not _is_sent_in_place(w, ranks)]

@@ -25,6 +25,8 @@ CALL_WEIGHT = ir.given("weight")
 HELD_WEIGHT = ir.given("held weight")
 # 1 if the parameter has a gradient in this call, 0 if it has none, and -1 if it must be left alone.
 HAS_GRADIENT = ir.given("has gradient")
+# How many parameters take part in this call on all stages, without an accumulator and with one.
+DIRECT, ACCUMULATING = ir.given("count", "direct"), ir.given("count", "accumulating")
 # The updates applied so far.
 UPDATES = ir.given("updates")
 # The machine epsilon of the arithmetic.
@@ -102,6 +104,8 @@ class Program:
     finite: Node = TRUE
     # Its updates come from an accumulator, and so not on every call.
     accumulates: bool = False
+    # It only moves the averages of a parameter that is not updated.
+    idle: bool = False
     # For state with a shape of its own, by `State`, the `result` node to write to it.
     shaped_stores: Named = ()
     # Shared state is written for parameters that take no part too. Each node keeps the old value

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gradweld.averages.buffers import is_buffer_key
 from gradweld.observe.names import folded, spans, stem
 from gradweld.params.param import GradientFormat, TrainedParam
 from gradweld.params.table import ParamTable
@@ -238,7 +239,7 @@ def _state(table: ParamTable, param: TrainedParam) -> str:
         key + f"{_TIE}({_dtype(value.dtype)})" * typed
         for key, value in param.state.items()
         if isinstance(value, torch.Tensor)
-        and not (key in table.store.rows or codecs.is_blocked(key))
+        and not (key in table.store.rows or codecs.is_blocked(key) or is_buffer_key(key))
     ]
     keys += table.groups[param.group].definition.opaque_state
     return ", ".join(keys) or "none"

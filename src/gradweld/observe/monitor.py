@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +10,8 @@ import numpy as np
 import torch
 
 from gradweld.execute.executor import Executor
+from gradweld.observe.history import History
+from gradweld.observe.losses import WindowLoss
 from gradweld.observe.report import Report
 from gradweld.observe.stats import COLUMNS, Stats
 from gradweld.params.param import TrainedParam
@@ -19,8 +21,6 @@ from gradweld.tensors import dtensor
 from gradweld.tensors.pairs import read_as_pairs
 from gradweld.trace.frame import Variant
 
-# A run of any length keeps between half this many steps and all of them, evenly spaced.
-_HISTORY = 1024
 _BINS = 64
 
 
@@ -30,25 +30,21 @@ class Monitor:
         self._position = position
         self._arguments: Arguments = table.recipe.transforms[position].arguments
         self.last: Stats | None = None
-        self.history: list[Stats] = []
-        # The steps that were skipped, which the history's spacing would mostly miss.
-        self.skips: deque[Report] = deque(maxlen=_HISTORY)
-        # The updates so far, and how many of them there are to one entry of the history.
-        self.updates = 0
-        self.spacing = 1
+        self.history = History()
+        self.loss = WindowLoss()
         # The monitored parameters, in the model's order.
         self._known: list[TrainedParam] = []
         self._names: tuple[str, ...] = ()
         self._numbers: list[int] = []
         self._noted: dict[str, Any] = {}
+        self._sees_unclipped = False
 
     @classmethod
     def of(cls, table: ParamTable) -> Monitor | None:
         positions = [i for i, t in table.recipe.transforms.items() if t.definition.records]
         return cls(table, positions[0]) if positions else None
 
-    @property
-    def sees_unclipped(self) -> bool:
+    def _has_unclipped(self) -> bool:
         """Whether it has every parameter's gradient, as it is before any global clip."""
         transforms = self._table.recipe.transforms
         earlier = (t for position, t in transforms.items() if position < self._position)
@@ -88,6 +84,7 @@ class Monitor:
             watched.sort(key=lambda param: order[param.source])
             self._names = tuple(param.name for param in watched)
             self._numbers, self._known = [param.number for param in watched], params
+            self._sees_unclipped = self._has_unclipped()
         figures = np.full((len(COLUMNS), len(params)), np.nan)
         for executor in executors:
             for (_, column), values in executor.reports.items():
@@ -99,24 +96,21 @@ class Monitor:
                 np.copyto(own, values, where=known)
         with np.errstate(all="ignore"):
             table = figures[:, self._numbers].astype(np.float32)
-        step = report.updates + report.skips
-        self.last = stats = Stats(step, report, self._names, table, **self._noted)
-        self._keep(stats)
+        step, loss = report.updates + report.skips, self.loss.read()
+        self.last = stats = Stats(step, report, self._names, table, loss=loss, **self._noted)
+        self.history.add(stats, self._norm(stats))
         if (send := self._arguments["to"]) is not None:
             due = report.updates % self._arguments["every"] == 0 or stats.histograms
             if report.skipped or (report.updated and due):
                 send(stats)
 
-    def _keep(self, stats: Stats) -> None:
-        if stats.report.skipped:
-            self.skips.append(stats.report)
-        elif stats.report.updated:
-            if self.updates % self.spacing == 0:
-                self.history.append(stats.without_histograms())
-            self.updates += 1
-            if len(self.history) == _HISTORY:
-                del self.history[1::2]
-                self.spacing *= 2
+    def _norm(self, stats: Stats) -> float | None:
+        """The gradient's norm before any global clip, as far as it is known."""
+        if not self._sees_unclipped and stats.report.grad_norm is not None:
+            return stats.report.grad_norm
+        norms = stats._table[COLUMNS.index("grad_norm")].astype(np.float64)
+        norms = norms[~np.isnan(norms)]
+        return math.sqrt(norms @ norms) if len(norms) else None
 
 
 @np.errstate(all="ignore")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from gradweld.observe import tables
 from gradweld.observe.report import Report
 
 
@@ -30,7 +31,7 @@ class ParameterStats(NamedTuple):
 COLUMNS = ParameterStats._fields
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Stats(Mapping[str, ParameterStats]):
     """A mapping of each monitored parameter's name to its figures, and the step's own."""
 
@@ -46,6 +47,25 @@ class Stats(Mapping[str, ParameterStats]):
     """The limit of the recipe's first global `clip_norm`."""
     histograms: Mapping[str, tuple[Any, Any]] = field(default_factory=dict, repr=False)
     """Maps "gradient/<name>" and "weight/<name>" to (counts, edges), on steps that have them."""
+    loss: float | None = None
+    """The weighted mean of the losses that this rank gave to `opt.backward` in the window."""
+
+    def __repr__(self) -> str:
+        """A line about the step, and a row for each parameter."""
+        report = self.report
+        what = "updated" if report.updated else "no update"
+        facts = [f"skipped for {report.culprit}" if report.skipped else what]
+        figures = {"loss": self.loss, "grad_norm": report.grad_norm, "clip limit": self.clip_limit}
+        facts += [f"{label} {value:.4g}" for label, value in figures.items() if value is not None]
+        if rates := self.learning_rates:
+            ends = dict.fromkeys(f"{rate:.4g}" for rate in (min(rates), max(rates)))
+            facts.append(f"lr {' to '.join(ends)}")
+        if report.loss_scale != 1:
+            facts.append(f"loss scale {report.loss_scale:g}")
+        rows = [["parameter", *COLUMNS]]
+        for name, row in zip(self._names, self._table.T.tolist(), strict=True):
+            rows.append([name, *map(_cell, COLUMNS, row)])
+        return "\n".join([f"Step {self.step:,}: {', '.join(facts)}", *tables.aligned(rows)])
 
     def __getitem__(self, name: str) -> ParameterStats:
         """The figures of the parameter with this name."""
@@ -68,6 +88,7 @@ class Stats(Mapping[str, ParameterStats]):
     def scalars(self) -> dict[str, float]:
         """Every measured figure under a flat key, as loggers take them."""
         flat = {f"step/{key}": value for key, value in self.report.scalars().items()}
+        flat |= {} if self.loss is None else {"step/loss": self.loss}
         flat |= {f"step/lr_{group}": rate for group, rate in enumerate(self.learning_rates)}
         for figure in COLUMNS:
             flat |= {f"{figure}/{name}": value for name, value in self.column(figure).items()}
@@ -86,3 +107,9 @@ class Stats(Mapping[str, ParameterStats]):
 
     def without_histograms(self) -> Stats:
         return replace(self, histograms={}) if self.histograms else self
+
+
+def _cell(figure: str, value: float) -> str:
+    if figure == "nonfinite" and math.isfinite(value):
+        return f"{value:,.0f}"
+    return f"{value:.2e}" if figure == "update_ratio" and value > 0 else tables.number(value)

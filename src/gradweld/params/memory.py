@@ -37,6 +37,8 @@ class TensorTable:
                 tensors.append(param.tensor)
                 tensors += [param.state[key] for key in param.format.streams if key != WEIGHT]
             self.starts.append(len(tensors))
+        # How many parameters have state. The others have never had a gradient.
+        self.ready = sum(param.format is not None for param in params)
         self.tensors = dtensor.locals_of(tensors)
         weights = (self.starts[param.number] for param in params if param.format is not None)
         self._sharded = {i: tensors[i] for i in weights if tensors[i] is not self.tensors[i]}

@@ -23,7 +23,8 @@ class Traced(NamedTuple):
     """The programs of one kind of call."""
 
     # For each signature: the programs for a parameter that has a gradient, the usual one first,
-    # and then any for one that has none. At most one of them is active in a call.
+    # and then any for one that has none. At most one of them updates it in a call. The last may
+    # be an idle one, which moves its averages if none does.
     programs: dict[Signature, list[Program]]
     planner: Planner
 
@@ -39,6 +40,9 @@ class Traces:
         self._signatures = signatures
         self._variants: dict[tuple[Variant, bool], Traced] = {}
         self.links = functools.cache(functools.partial(chain.links_of, recipe))
+        holders = {self._accumulates(signature) for signature in signatures}
+        # Only some parameters have an accumulator, so others are updated while those wait.
+        self.is_staggered = len(holders) > 1
         # Tracing every kind of call now finds a recipe's mistakes now, and all of its state.
         self._kinds = [Variant(), Variant(due=frozenset(recipe.periodic))]
         self._kinds += [Variant(hold=True)] * (recipe.holder is not None)
@@ -73,9 +77,10 @@ class Traces:
                 "matrices. Leave it out of that transform with on="
             )
 
-    def views(self) -> Traced:
-        """The programs that give the weights to evaluate with."""
-        traced = {s: chain.trace_view(self._recipe, s, n) for s, n in self._signatures.items()}
+    def views(self, average: str | None) -> Traced:
+        """The programs that give the weights to evaluate with, for the average of this name."""
+        pairs = self._signatures.items()
+        traced = {s: chain.trace_view(self._recipe, s, name, average) for s, name in pairs}
         programs = {signature: [view] if view else [] for signature, view in traced.items()}
         return Traced(programs, Planner(Timeline(filter(None, traced.values()), late_scale=False)))
 
@@ -96,10 +101,22 @@ class Traces:
                     "for some parameters than for others. Make the same ones for all"
                 )
 
+    def _accumulates(self, signature: Signature) -> bool:
+        return any(position == self._recipe.holder for position, _ in signature.links)
+
+    def _idle(self, variant: Variant, signature: Signature, own: list[Program]) -> list[Program]:
+        updating = [] if variant.hold and self._accumulates(signature) else own
+        idle = chain.trace_idle(
+            self._recipe, signature, variant, self._signatures[signature], updating
+        )
+        if idle is not None and variant.fresh and self._settings.guarded:
+            idle = guard.obeyed(idle)
+        return [] if idle is None else [idle]
+
     def _trace(self, variant: Variant, guards_each: bool) -> Traced:
         traced: dict[tuple[Signature, bool, int], Program] = {}
         for signature, name in self._signatures.items():
-            accumulates = any(position == self._recipe.holder for position, _ in signature.links)
+            accumulates = self._accumulates(signature)
             for fresh in [True] * variant.fresh + [False] * (accumulates and not variant.hold):
                 own = variant._replace(fresh=fresh)
                 for branch, program in enumerate(chain.trace(self._recipe, signature, own, name)):
@@ -113,5 +130,8 @@ class Traces:
         programs: dict[Signature, list[Program]] = {signature: [] for signature in self._signatures}
         for (signature, _, _), program in traced.items():
             programs[signature].append(program)
-        timeline = Timeline(traced.values(), late_scale=not self._alone)
+        for signature, each in programs.items() if variant.idle else ():
+            each += self._idle(variant, signature, each)
+        everyone = [program for each in programs.values() for program in each]
+        timeline = Timeline(everyone, late_scale=not self._alone)
         return Traced(programs, Planner(timeline, self._settings.rounding == "stochastic"))

@@ -29,3 +29,8 @@ def measured(program: Program, fresh: bool, guarded: bool, own_norm: bool) -> Pr
         outputs=(*program.outputs, ("squares", term), ("norm", norm)),
         finite=finite if guarded else program.finite,
     )
+
+
+def obeyed(program: Program) -> Program:
+    """Stops a program that reads no gradient when those of other programs are not finite."""
+    return replace(program, finite=measured(program, False, guarded=True, own_norm=False).finite)

@@ -36,9 +36,6 @@ from gradweld.program.sweeps import BoundPass, Places, merged
 from gradweld.program.transfers import Reduction, Transfers, squares_of
 from gradweld.program.values import Column, Values, identity, joined
 
-# The keys of two totals: how many parameters take part without an accumulator, and with one.
-_DIRECT, _ACCUMULATING = "direct", "accumulating"
-
 
 def build(
     params: Sequence[TrainedParam], traced: Traced, backend: str, environment: Environment
@@ -69,8 +66,7 @@ class _Builder:
         self.places = Places(params, environment.tensor_starts)
         self.inputs = InputReader(count, environment, values, self.places)
         self.transfers = Transfers(values, environment.group_size, environment.stages)
-        # By the key of a `Total`. Beside those there are two counts, of the parameters that take
-        # part with and without an accumulator.
+        # By the key of a `Total`.
         self.totals: dict[Hashable, Slot] = {}
         first = params[0].number if params else 0
         self.batches = [Batch(each, first, values, self.inputs, self.totals) for each in batches]
@@ -88,6 +84,7 @@ class _Builder:
         ]
         self.emit(*(command for _, _, command, _ in gathered))
         owners = calls.owners_of(self.batches, self.environment.owners)
+        self.count_active()
         for r in range(timeline.rounds):
             if commands := calls.calls(self.batches, r, self.values, self.places, owners):
                 self.emit(*commands)
@@ -131,6 +128,14 @@ class _Builder:
     def bound(self, batch: Batch, sweep: Pass) -> BoundPass:
         return BoundPass(batch, sweep, self.values, self.places)
 
+    def count_active(self) -> None:
+        """On this stage. With other ranks, nothing reads the counts before `combine` ends them."""
+        updating = [batch for batch in self.batches if not batch.plan.program.idle]
+        for node, accumulates in (given.DIRECT, False), (given.ACCUMULATING, True):
+            alike = (b for b in updating if b.plan.program.accumulates == accumulates)
+            active = [batch.active.positions(len(batch.params)) for batch in alike]
+            self.inputs.counts[node] = self.values.total("sum", active)
+
     def exports(self) -> None:
         for batch in self.batches:
             if (sweep := batch.plan.exports) is not None:
@@ -160,10 +165,7 @@ class _Builder:
         values, totals = self.values, dict[Any, tuple[Reduction, Slot]]()
         if r == 0:
             self.first_message()
-            for key, accumulates in (_DIRECT, False), (_ACCUMULATING, True):
-                alike = (b for b in self.batches if b.plan.program.accumulates == accumulates)
-                active = [batch.active.positions(len(batch.params)) for batch in alike]
-                totals[key] = "sum", values.total("sum", active)
+            totals |= {node: ("sum", slot) for node, slot in self.inputs.counts.items()}
         sweeps = [(b, sweep) for b in self.batches if (sweep := b.plan.rounds[r].sweep)]
         done = [(b, n) for b, sweep in sweeps for n in sweep.reductions if n is not squares_of(b)]
         self.transfers.shards(done)
@@ -183,13 +185,15 @@ class _Builder:
         if not self.alone:
             found = self.transfers.totals(totals, first=r == 0)
         for total, slot in found.items():
-            name = total.key if isinstance(total, given.Total) else total
-            if isinstance(total, given.Total) and total.unscaled:
+            if not isinstance(total, given.Total):
+                self.inputs.counts[total] = slot
+                continue
+            if total.unscaled:
                 scale = self.inputs.of_step(given.SCALE)
                 slot = values.apply("mul", slot, values.apply("mul", scale, scale))
             # Programs may bring their terms of one sum with the scale or without.
-            earlier = self.totals.get(name)
-            self.totals[name] = slot if earlier is None else values.apply("add", earlier, slot)
+            earlier = self.totals.get(total.key)
+            self.totals[total.key] = slot if earlier is None else values.apply("add", earlier, slot)
 
     def first_message(self) -> None:
         for batch in self.batches:
@@ -249,8 +253,8 @@ class _Builder:
             self.totals.get(guard.NORM.key, values.constant(0)).start,
             self.inputs.of_step(None).start,
             self.inputs.of_step(given.CALL_WEIGHT).start,
-            self.totals[_DIRECT].start,
-            self.totals[_ACCUMULATING].start,
+            self.inputs.counts[given.DIRECT].start,
+            self.inputs.counts[given.ACCUMULATING].start,
             values.total("sum", gates).start,
         ]
         new = joined([column.positions for column in counters.values()])

@@ -47,6 +47,8 @@ class InputReader:
         sizes = len(STEP), environment.arguments, count, len(environment.counter_rows) * count
         step, arguments, has_gradient, counters = map(values.new, sizes)
         self.slots = Inputs(step, arguments, has_gradient, counters, noise={})
+        # `DIRECT` and `ACCUMULATING`, once the builder has them.
+        self.counts: dict[Node, Slot] = {}
 
     def of_step(self, node: Node | None) -> Slot:
         return Slot(self.slots.step.start + STEP.index(node), 1)
@@ -59,6 +61,8 @@ class InputReader:
             return values.take(slots.has_gradient.start + batch.numbers)
         if node is given.EPSILON:
             return values.constant(torch.finfo(real_type(batch.formats[0].dtype)).eps)
+        if kind == "count":
+            return self.counts[node]
         if kind == "argument":
             places, groups = self._environment.argument_places, [p.group for p in batch.params]
             known = {group: places[group][tuple(key)] for group in set(groups)}

@@ -73,6 +73,8 @@ class Argument:
     choices: tuple[Any, ...] | None = None
     whole: bool = False
     marks: tuple[Mark, ...] = ()
+    # It is a name that the user chooses, even if it looks like a number.
+    is_label: bool = False
 
     @classmethod
     def of(cls, parameter: inspect.Parameter) -> Argument:
@@ -86,6 +88,7 @@ class Argument:
             choices=typing.get_args(base) if typing.get_origin(base) is Literal else None,
             whole=base in (int, "int") or parameter.name == "dim",
             marks=tuple(note for note in notes if isinstance(note, Mark)),
+            is_label=base == str | None,
         )
 
     def checked(self, value: Any, owner: str) -> Any:

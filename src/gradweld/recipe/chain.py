@@ -11,7 +11,16 @@ from typing import Any, NamedTuple
 from gradweld.errors import RecipeError
 from gradweld.ir import node as ir
 from gradweld.ir.call import View
-from gradweld.ir.program import TRUE, Program, State
+from gradweld.ir.program import (
+    ACCUMULATING,
+    CALL_WEIGHT,
+    DIRECT,
+    HAS_GRADIENT,
+    HELD_WEIGHT,
+    TRUE,
+    Program,
+    State,
+)
 from gradweld.recipe.arguments import Mark
 from gradweld.recipe.parameters import is_convolution, is_stack
 from gradweld.recipe.resolve import Recipe
@@ -61,10 +70,9 @@ def links_of(recipe: Recipe, signature: Signature) -> list[Link]:
         name = definition.__name__
         repeats[name] += not definition.exclusive
         # Keys carry the transform's name and not its position, so they outlive an edited recipe.
-        prefix = (
-            "" if definition.exclusive else f"{name}{f'#{repeats[name]}' * (repeats[name] > 1)}/"
-        )
+        prefix = f"{name}{f'#{repeats[name]}' * (repeats[name] > 1)}/"
         arguments = {key: _traced(position, key, part) for key, part in form}
+        prefix = definition.prefix(arguments) if definition.exclusive else prefix
         view = _view(signature, definition, arguments, given)
         with blamed(name):
             states = {
@@ -153,11 +161,37 @@ def _run(frame: Frame, links: list[Link], name: str, per_matrix: set[int]) -> No
         frame.write(STEP, frame.step)
 
 
-def trace_view(recipe: Recipe, signature: Signature, name: str) -> Program | None:
-    """A program whose one output is the weight to evaluate with, if any transform has one."""
+def trace_idle(
+    recipe: Recipe, signature: Signature, variant: Variant, name: str, updating: list[Program]
+) -> Program | None:
+    """A program that only moves the averages, in an update in which none of `updating` runs."""
+    links = [link for link in links_of(recipe, signature) if link.position in recipe.averages]
+    if not links:
+        return None
+    frame = Frame(signature.ndim, variant, signature.traits)
+    frame.active = Value(HAS_GRADIENT) >= 0
+    weight = Value(CALL_WEIGHT)
+    frame.gate = (Value(DIRECT) > 0) & (weight > 0)
+    if recipe.holder is not None and not variant.hold:
+        frame.gate = frame.gate | ((Value(ACCUMULATING) > 0) & (weight + Value(HELD_WEIGHT) > 0))
+    if variant.applied:
+        frame.gate = Value(TRUE)
+    for program in updating:
+        frame.gate = frame.gate & ~(Value(program.active) & Value(program.gate))
+    for link in links:
+        with _tracing(frame, link, name) as s:
+            link.definition.apply(frame, s, link.arguments)
+    return replace(frame.program(), idle=True)
+
+
+def trace_view(
+    recipe: Recipe, signature: Signature, name: str, average: str | None
+) -> Program | None:
+    """A program whose one output is the weight to evaluate with, if it has that average."""
     frame = Frame(signature.ndim, Variant(), signature.traits)
     for link in reversed(links_of(recipe, signature)):
-        if link.definition.view is not None:
+        is_chosen = link.definition.average_name(link.arguments) == average
+        if link.definition.view is not None and is_chosen:
             # Functions from before such an argument was added do not take it.
             known = link.definition.arguments
             arguments = {

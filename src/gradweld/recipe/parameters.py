@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -188,3 +188,51 @@ def _read_tensors(items: Iterable[Any]) -> list[tuple[str | None, torch.Tensor]]
             raise RecipeError(f"only tensors can be trained; got {type(tensor).__name__}")
         entries.append((name or None, tensor))
     return entries
+
+
+class Buffer(NamedTuple):
+    """Where a module keeps a buffer. The tensor there may be replaced at any time."""
+
+    name: str
+    owner: nn.Module
+    key: str
+
+    @property
+    def tensor(self) -> torch.Tensor:
+        return getattr(self.owner, self.key)  # type: ignore[no-any-return]
+
+    def parameter(self) -> Parameter:
+        """For selectors."""
+        return Parameter(self.tensor, self.name, [self.name], [type(self.owner)])
+
+
+def buffers(model: nn.Module) -> list[Buffer]:
+    """Those in the model's state dict. The others are caches, which a module derives itself."""
+    found: dict[int, Buffer] = {}
+    for prefix, module in _named_modules(model, ""):
+        for key, tensor in module.named_buffers(recurse=False):
+            if not nn.parameter.is_lazy(tensor) and tensor.layout is torch.strided:
+                found.setdefault(id(tensor), Buffer(prefix + key, module, key))
+    saved = set(map(id, model.state_dict(keep_vars=True).values())) if found else set()
+    return [buffer for identity, buffer in found.items() if identity in saved]
+
+
+def _named_modules(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    yield prefix, module
+    for name, child in module.named_children():
+        wrapper = name in WRAPPER_SEGMENTS or isinstance(module, REPLICATORS)
+        yield from _named_modules(child, prefix if wrapper else f"{prefix}{name}.")
+
+
+class Attributes:
+    """Notices that a module has been given other parameters or submodules."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._seen = [
+            (module, key, value)
+            for module in model.modules()
+            for key, value in (*module.named_children(), *module.named_parameters(recurse=False))
+        ]
+
+    def changed(self) -> bool:
+        return any(getattr(module, key, None) is not value for module, key, value in self._seen)

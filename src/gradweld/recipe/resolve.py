@@ -86,7 +86,12 @@ class Recipe:
         self.holder = holders[0] if holders else None
         self.needs_sparse = {i for i, t in self.transforms.items() if t.definition.needs_sparse}
         self.periodic = self._overriding("due")
-        self.with_initial = self._overriding("initial")
+        pairs = self.transforms.items()
+        self.averages = {i: t for i, t in pairs if t.definition.stage is Stage.AVERAGE}
+        # What `averaged()` can show, in the recipe's order.
+        shown = (t.definition.average_name(t.arguments) for _, t in pairs if t.definition.view)
+        self.average_names = list(dict.fromkeys(shown))
+        self.with_initial = {i: t for i, t in pairs if t.definition.has_initial(t.arguments)}
         self.with_begin = self._overriding("begin")
         self.has_partners = bool(self._overriding("partners"))
         self._choosy = self._overriding("accept")
@@ -197,13 +202,20 @@ class Recipe:
         taken: dict[object, Transform] = {}
         for transform in (self.transforms[position] for position in chain):
             definition = transform.definition
+            name = definition.average_name(transform.arguments)
             claims = [type(definition)] * definition.exclusive + ["view"] * bool(definition.view)
-            for first in (taken.setdefault(claim, transform) for claim in claims):
+            for first in (taken.setdefault((claim, name), transform) for claim in claims):
                 if first is not transform:
                     raise RecipeError(
                         f"{first!r} and {transform!r} both select {parameter.name}, which can "
                         "have only one of them. Give them separate parameters with on="
+                        + ", or different names with name="
+                        * (definition.stage is Stage.AVERAGE)
                     )
+        averages = [self.averages[position] for position in chain if position in self.averages]
+        teachers = [t.arguments["into"] for t in averages if t.arguments["into"] is not None]
+        if len(set(teachers)) < len(teachers):
+            raise RecipeError(f"two averages of {parameter.name} have the same teacher in into=")
 
     def _group(self, rule: int, source: Source, overrides: tuple[int, ...]) -> Group:
         transform = self.rules[rule]

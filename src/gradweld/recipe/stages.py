@@ -4,8 +4,13 @@ import inspect
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, overload
 
+import torch
+
 from gradweld import ops
+from gradweld.errors import RecipeError
+from gradweld.recipe import parameters
 from gradweld.recipe.arguments import REQUIRED, Mark, NonNegative
+from gradweld.recipe.parameters import Parameter
 from gradweld.recipe.selectors import On, everything, select
 from gradweld.recipe.state import Declared
 from gradweld.recipe.transform import Arguments, Definition, Function, Stage, returned
@@ -97,6 +102,30 @@ class Average(Definition):
     stage = Stage.AVERAGE
     exclusive = True
     leading = ("before", "p", "s")
+    # The state that holds the average, and the count of its moves.
+    kept, moves = "ema", "ema_step"
+
+    def rate(self, arguments: Arguments, updates: Any) -> Any:
+        """The new value's share in the update after `updates`, from numbers or tensors."""
+        raise NotImplementedError
+
+    def check(self, arguments: Arguments) -> None:
+        name, into = arguments["name"], arguments["into"]
+        if not (name is None or (isinstance(name, str) and name)):
+            raise RecipeError(f'name must be a text, such as "slow"; got {name!r}')
+        if not (into is None or isinstance(into, torch.nn.Module)):
+            raise RecipeError(f"into must be a module, such as copy.deepcopy(model); got {into!r}")
+
+    def average_name(self, arguments: Arguments) -> str | None:
+        return arguments["name"]  # type: ignore[no-any-return]
+
+    def has_initial(self, arguments: Arguments) -> bool:
+        return arguments["into"] is not None
+
+    def initial(self, arguments: Arguments, parameter: Parameter, seed: int) -> Arguments:
+        """The teacher's own memory, so that none is allocated for the average."""
+        target = parameters.find(arguments["into"], parameter.name)
+        return {} if target is None else {self.kept: target.detach()}
 
     def apply(self, frame: Frame, s: StateView, arguments: Arguments) -> None:
         self.function(frame.before, frame.p, s, **arguments)

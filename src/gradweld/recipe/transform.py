@@ -150,12 +150,23 @@ class Definition:
     def accept(self, arguments: Arguments, parameter: Parameter) -> None:
         """Refuses a parameter that the transform cannot act on."""
 
+    def average_name(self, arguments: Arguments) -> str | None:
+        """The name under which `averaged()` gives the weights of its `view`."""
+        return None
+
+    def prefix(self, arguments: Arguments) -> str:
+        """What goes before the keys of its state, if it is `exclusive`."""
+        return "" if (name := self.average_name(arguments)) is None else f"{name}/"
+
     def states(self, ndim: int) -> Sequence[State]:
         return [for_rank(state, ndim) for state in self.state]
 
     def partners(self, arguments: Arguments, known: Mapping[str, Parameter]) -> dict[str, str]:
         """For each parameter whose update reads another one, the other's name."""
         return {}
+
+    def has_initial(self, arguments: Arguments) -> bool:
+        return type(self).initial is not Definition.initial
 
     def initial(self, arguments: Arguments, parameter: Parameter, seed: int) -> Arguments:
         """The state that does not start at zero, by declared name: numbers or whole tensors."""
@@ -260,6 +271,8 @@ def show(value: Any) -> str:
         return f"{value:.10g}"
     if isinstance(value, type):
         return value.__name__
+    if isinstance(value, torch.nn.Module):
+        return "<module>"
     if isinstance(value, Mapping):
         return f"<{len(value)} entries>"
     if isinstance(value, torch.Tensor):

@@ -40,6 +40,10 @@ class Variant(NamedTuple):
     hold: bool = False
     # The positions in the recipe of the periodic transforms whose turn it is.
     due: frozenset[int] = frozenset()
+    # Some parameter may sit the update out, and its averages must move all the same.
+    idle: bool = False
+    # With `idle`: the backward pass has applied this update to other parameters.
+    applied: bool = False
 
 
 class Trait(Enum):

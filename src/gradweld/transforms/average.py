@@ -1,17 +1,41 @@
-"""Averages of the weights, for evaluation and export."""
+"""Averages of the weights, for evaluation, for export and for a teacher."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from torch import nn
 
 from gradweld import ops
+from gradweld.errors import RecipeError
 from gradweld.ir.node import SCALAR
-from gradweld.ir.program import State
-from gradweld.recipe.arguments import Fraction
+from gradweld.ir.program import UPDATES, State
+from gradweld.recipe.arguments import Fraction, Mark, Range
 from gradweld.recipe.stages import Average, defines
+from gradweld.recipe.transform import Arguments
 from gradweld.trace.frame import StateView
-from gradweld.trace.value import Value
+from gradweld.trace.value import Number, Value
+
+# From the mean of all updates with equal shares, whose width is the root of 1/12, down.
+WIDTHS = Range(0, 0.2886, "(]")
+
+Teacher = Annotated[nn.Module | None, Mark.OBJECT]
 
 
-@defines(Average, "ema", State("ema_step", SCALAR), State("ema_mass", SCALAR))
+class _Exponential(Average):
+    def rate(self, arguments: Arguments, updates: Any) -> Any:
+        return 1 - arguments["decay"]
+
+
+class PowerAverage(Average):
+    def check(self, arguments: Arguments) -> None:
+        super().check(arguments)
+        if not isinstance(arguments["width"], float):
+            raise RecipeError("width must be a plain number, since it describes the whole run")
+
+    def rate(self, arguments: Arguments, updates: Any) -> Any:
+        return _power_rate(arguments["width"], updates)
+
+
+@defines(_Exponential, "ema", *(State(f"ema_{key}", SCALAR) for key in ("step", "mass", "total")))
 def ema(
     before: Value,
     p: Value,
@@ -19,23 +43,73 @@ def ema(
     decay: Fraction,
     start: Literal["weights", "zero"] = "weights",
     debias: bool = False,
+    *,
+    name: str | None = None,
+    buffers: bool = False,
+    into: Teacher = None,
 ) -> None:
     """An exponential moving average of the weights: e <- decay * e + (1 - decay) * p.
 
-    It starts as a copy of the weights just before the first applied update, or at zero.
-    `debias=True` makes it a weighted mean of the updated weights alone, so the start has no share.
-    Buffers and frozen parameters are not averaged: `averaged()` uses the live ones.
+    It moves on every applied update, also for a parameter without a gradient. It starts as a copy
+    of the weights just before the first, or at zero. `debias=True` makes it a weighted mean of the
+    updated weights alone, so the start has no share.
+
+    `name` tells several averages apart, as in `opt.averaged(name)`. `buffers=True` also averages
+    the model's buffers, such as batch norm's statistics. `into=teacher` keeps the average in the
+    parameters of another module, which has the model's names and shapes.
     """
     s.ema_step += 1
-    if debias:
-        s.ema_mass = ops.lerp(s.ema_mass, 1, 1 - decay)
-    elif start == "weights":
-        s.ema = ops.where(s.ema_step == 1, before, s.ema)
-    s.ema = ops.lerp(s.ema, p, 1 - decay)
+    rate = 1 - decay
+    if debias and into is None:
+        s.ema_mass = ops.lerp(s.ema_mass, 1, rate)
+    elif debias:
+        # A teacher must hold the mean itself, and not a sum that is still to be divided.
+        s.ema_total = ops.lerp(s.ema_total, 1, rate)
+        rate = ops.where(s.ema_total > 0, rate / s.ema_total, 1)
+    elif start == "weights" or into is not None:
+        s.ema = ops.where(s.ema_step == 1, before if start == "weights" else 0, s.ema)
+    s.ema = ops.lerp(s.ema, p, rate)
 
 
+@defines(PowerAverage, "ema", State("ema_step", SCALAR))
+def power_ema(
+    before: Value,
+    p: Value,
+    s: StateView,
+    width: Annotated[float, WIDTHS],
+    *,
+    name: str | None = None,
+    buffers: bool = False,
+    into: Teacher = None,
+) -> None:
+    """An average whose memory grows with the run (Karras et al., 2024).
+
+    It is `ema` with the decay (1 - 1/t)^(gamma + 1) on update t. `width` sets gamma: it is the
+    standard deviation of the updates' ages in the average, as a share of the run so far. From
+    snapshots of two such averages, `gw.posthoc.mix` makes one of any other width.
+    """
+    s.ema_step += 1
+    start = ops.where(s.ema_step == 1, before, s.ema)
+    s.ema = ops.lerp(start, p, _power_rate(width, Value(UPDATES)))
+
+
+@power_ema.evaluated_as
 @ema.evaluated_as
-def _(p: Value, s: StateView, debias: bool, **_: Any) -> Value:
-    if debias:
+def _(p: Value, s: StateView, into: Any, debias: bool = False, **_: Any) -> Value:
+    if debias and into is None:
         return ops.where(s.ema_mass > 0, s.ema / s.ema_mass, p)
     return ops.where(s.ema_step > 0, s.ema, p)
+
+
+def exponent(width: Any) -> Any:
+    """The largest root gamma of (gamma + 2)^2 (gamma + 3) = (gamma + 1) / width^2."""
+    # Newton's method, from above. Unlike a library's solver, it also runs on traced values.
+    gamma, slope = 1 / width - 2, 1 / (width * width)
+    for _ in range(8):
+        error = (gamma + 2) * (gamma + 2) * (gamma + 3) - (gamma + 1) * slope
+        gamma = gamma - error / ((gamma + 2) * (3 * gamma + 8) - slope)
+    return gamma
+
+
+def _power_rate(width: Number, updates: Any) -> Any:
+    return 1 - (updates / (updates + 1)) ** (exponent(width) + 1)

@@ -1,0 +1,1 @@
+"""What an average keeps beside the parameters' state: the buffers, and a teacher."""
