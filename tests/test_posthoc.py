@@ -16,6 +16,7 @@ def gamma(width):
 
 
 @pytest.mark.parametrize("width", [0.01, 0.1, 0.2886])
+@pytest.mark.slow_in_torch
 def test_it_is_averaged_model_with_the_papers_decay(width, backend, dtype, device):
     def move(average, weight, count):
         return average.lerp(weight, 1 - (1 - 1 / (int(count) + 1)) ** (gamma(width) + 1))

@@ -32,7 +32,7 @@ from gradweld.observe.stats import Stats
 from gradweld.params import adding
 from gradweld.params.agreement import checked_ties
 from gradweld.params.groups import Group
-from gradweld.params.table import ParamTable
+from gradweld.params.table import PROGRESS, ParamTable
 from gradweld.params.tracked import Entries, States
 from gradweld.recipe import parameters
 from gradweld.recipe.resolve import Recipe, RecipeLike
@@ -129,10 +129,12 @@ class Optimizer(torch.optim.Optimizer):
             with self._engine.relisting():
                 self._check_teachers(sources)
                 adding.add(table, sources, ties)
-            if self._engine.followers is not None:
-                self._engine.followers.start()
+            if (followers := self._engine.followers) is not None:
+                followers.refresh()
             for position, rule in reversed(table.recipe.rules.items()):
                 self.defaults |= Group(position, rule.definition, rule.arguments).initial()
+        if followers is not None:
+            followers.start()
 
     # Both live in the engine, so that a trainer's wrapper of this object cannot fork them.
 
@@ -367,7 +369,9 @@ class Optimizer(torch.optim.Optimizer):
 
     def __repr__(self) -> str:
         if self._rule is not None or "_engine" not in vars(self):
-            return super().__repr__()
+            # torch's own, without the keys in which gradweld keeps its records.
+            lines = super().__repr__().splitlines()
+            return "\n".join(line for line in lines if not line.lstrip().startswith(PROGRESS))
         self._engine.outcomes.settle_before_step()
         return summary.summary(self._engine.table, type(self).__name__)
 

@@ -17,6 +17,7 @@ def build(model, *first, **options):
 
 
 @pytest.mark.parametrize("first", [[], [gw.accumulate(2)]], ids=["plain", "accumulate"])
+@pytest.mark.slow_in_torch
 def test_it_follows_averaged_model(first, backend, dtype, device):
     model = normed_net(dtype, device)
     opt, reference = build(model, first, backend=backend), Reference(model, 0.8, buffers=True)

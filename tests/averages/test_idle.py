@@ -9,7 +9,7 @@ import torch
 import gradweld as gw
 from tests.averages.nets import Reference, assert_close, run
 from tests.models import assert_identical, make_net, make_parameters, set_gradients, unchanged
-from tests.programs import commands
+from tests.programs import launches
 
 
 @pytest.mark.parametrize(
@@ -23,6 +23,7 @@ from tests.programs import commands
     ],
     ids=["plain", "no guard", "in backward", "accumulate", "accumulate some"],
 )
+@pytest.mark.slow_in_torch
 def test_a_layer_that_is_frozen_on_the_way_follows_averaged_model(first, options, backend, device):
     model = make_net(device=device)
     opt = gw.Optimizer(model, [first, gw.adamw(lr=0.05), gw.ema(0.9)], backend=backend, **options)
@@ -43,6 +44,7 @@ def test_a_layer_that_is_frozen_on_the_way_follows_averaged_model(first, options
 @pytest.mark.filterwarnings("ignore:step skipped")
 @pytest.mark.parametrize("in_backward", [False, True])
 @pytest.mark.parametrize(("factor", "weight"), [(math.nan, 1), (1, 0)], ids=["skip", "no weight"])
+@pytest.mark.slow_in_torch
 def test_it_stays_when_no_update_is_applied(factor, weight, in_backward, backend, device):
     model = make_net(device=device)
     opt = gw.Optimizer(
@@ -91,4 +93,4 @@ def test_a_usual_step_has_no_work_for_it_even_beside_a_layer_that_never_trains()
 
     run(model, opt, 2)
 
-    assert [type(each).__name__ for each in commands(opt)].count("Sweep") == 2
+    assert launches(opt) == 2

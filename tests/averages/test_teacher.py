@@ -35,6 +35,7 @@ def cast_like(state, module):
 
 
 @pytest.mark.parametrize("in_backward", [False, True])
+@pytest.mark.slow_in_torch
 def test_it_follows_averaged_model_in_its_own_memory(in_backward, backend, dtype, device):
     model, teacher = normed_net(dtype, device), normed_net(dtype, device, seed=1)
     opt = build(model, teacher, backend=backend, update_in_backward=in_backward)

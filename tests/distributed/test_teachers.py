@@ -19,6 +19,7 @@ from tests.distributed.language import (
 )
 from tests.distributed.layouts import in_layouts, mesh, shard, spread
 from tests.distributed.test_checkpoints import load, state_of
+from tests.distributed.worlds import on_ranks, slow
 from tests.models import assert_identical
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -48,8 +49,17 @@ def train(split, inner, opt, steps):
         split.train(opt, [batch(step)])
 
 
-@pytest.mark.parametrize("kind", ["sharded", "whole", "shard_state"])
-@in_layouts("fsdp", "ddp")
+@pytest.mark.parametrize(
+    ("layout", "kind"),
+    [
+        ("fsdp", "sharded"),
+        ("ddp", "shard_state"),
+        slow("fsdp", "whole"),
+        slow("ddp", "whole"),
+        slow("ddp", "sharded"),
+    ],
+)
+@on_ranks(2)
 def test_a_teacher_follows_averaged_model_of_one_process(layout, kind):
     teacher, alone, inputs = teacher_for(kind), with_buffer(make_model()), batch(9)[0]
     split, inner, opt = build(layout, teacher, shard_state=kind == "shard_state")
@@ -72,7 +82,7 @@ def test_a_teacher_follows_averaged_model_of_one_process(layout, kind):
     assert_same_change(weights(teacher), reference.state_dict(), start)
     assert_identical(whole(opt.averaged_state_dict()), weights(teacher))
     mixed = gw.posthoc.mix([gw.posthoc.snapshot(opt)], 0.2)
-    assert_same_change(mixed, plain.averaged_state_dict(), start)
+    assert_same_change(whole(mixed), plain.averaged_state_dict(), start)
     if (layout, kind) in (("fsdp", "sharded"), ("ddp", "whole")):
         for ours, theirs in zip(inner.parameters(), teacher.parameters(), strict=True):
             assert (
@@ -80,7 +90,7 @@ def test_a_teacher_follows_averaged_model_of_one_process(layout, kind):
             )
 
 
-@pytest.mark.parametrize("flatten", [False, True])
+@pytest.mark.parametrize("flatten", [slow(False), True])
 @in_layouts("fsdp")
 def test_a_distributed_checkpoint_resumes_it_in_another_layout(layout, flatten, tmp_path):
     options = StateDictOptions(flatten_optimizer_state_dict=flatten)
@@ -100,12 +110,15 @@ def test_a_distributed_checkpoint_resumes_it_in_another_layout(layout, flatten, 
     assert_same_change(*(whole(o.averaged_state_dict("power")) for o in (other[2], opt)), start)
 
 
-@pytest.mark.parametrize("shard_state", [False, True])
-@in_layouts("ddp", "fsdp", "1f1b")
+@pytest.mark.parametrize(
+    ("layout", "shard_state"),
+    [("1f1b", False), ("ddp", True), slow("ddp", False), slow("fsdp", False)],
+)
+@on_ranks(2)
 def test_averages_move_for_parameters_without_a_gradient(layout, shard_state):
     """In the pipeline, these are all those of the first stage."""
     split, alone = spread(layout), make_model()
-    opt = split.optimizer([gw.sgd(0.1), gw.ema(0.8)], shard_state=shard_state and layout == "ddp")
+    opt = split.optimizer([gw.sgd(0.1), gw.ema(0.8)], shard_state=shard_state)
     plain, reference = torch.optim.SGD(alone.parameters(), 0.1), Reference(alone, 0.8)
     start = whole(alone.state_dict())
     reference.before()

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import gradweld as gw
+from gradweld.observe import history
 from tests.models import flat, flat_gradient, make_net, set_gradients
 
 
@@ -53,6 +54,53 @@ def test_the_panels_hold_the_run(order):
     labels, ratios = heat_map(figure)
     assert labels == [name for name, _ in model.named_parameters()]
     assert ratios[:, -1].tolist() == pytest.approx(list(opt.stats.column("update_ratio").values()))
+
+
+@pytest.mark.parametrize("calls", [1, 2], ids=["plain", "accumulate"])
+def test_thinning_keeps_spikes_dips_and_early_skips(calls, monkeypatch):
+    monkeypatch.setattr(history, "_MOST", 16)
+    weight = nn.Parameter(torch.full((1,), 1e4))
+    recipe = [gw.monitor(), [gw.accumulate(calls)] * (calls > 1), gw.sgd(1e-3)]
+    opt = gw.Optimizer([weight], recipe, loss_scale="dynamic")
+    odd = {3: math.nan, 131: 2925.0, 202: 0.01} | dict.fromkeys(range(240, 300, 2), math.nan)
+    for step in range(1, 301):
+        size = odd.get(step, 1.0)
+        for call in range(1 if math.isnan(size) else calls):
+            opt.backward((weight - weight.detach() + 1).sum() * (1.0 if call else size))
+            opt.step()
+            opt.zero_grad()
+
+    figure = gw.plot(opt)
+
+    ((steps, norms),), ((_, losses),) = lines(figure, "norm"), lines(figure, "loss")
+    assert len(steps) <= 32
+    assert (max(norms), min(norms)) == pytest.approx((2925, 0.01))
+    assert (steps[np.argmax(norms)], steps[np.argmin(norms)]) == (131, 202)
+    assert max(losses) == pytest.approx((2925 + calls - 1) / calls)
+    assert heat_map(figure)[1].max() == pytest.approx(max(losses) * 1e-7, rel=1e-3)
+    ((skips, _),) = lines(figure, "skips")
+    assert (skips[0], skips[-1], len(skips) <= 16) == (3, 298, True)
+    assert "2,925 at step 131" in [text.get_text() for text in figure.axes[1].texts]
+
+
+def test_the_loss_is_the_windows_weighted_mean():
+    weight = nn.Parameter(torch.zeros(()))
+    opt = gw.Optimizer([weight], [gw.monitor(), gw.sgd(0.0)], loss_scale=64.0)
+    opt.backward(weight + 100)
+    opt.zero_grad()
+
+    opt.backward(loss := weight + 2, weight=1)
+    loss += 100
+    opt.backward(weight + 18, weight=3, summed=True)
+    opt.backward(weight + math.nan, weight=0)
+    opt.step()
+    opt.zero_grad()
+    assert (opt.stats.loss, opt.stats.scalars()["step/loss"]) == (5, 5)
+    opt.scale(weight + 1).backward()
+    opt.step()
+
+    assert opt.stats.loss is None
+    assert lines(gw.plot(opt), "loss") == [[[1], [5]]]
 
 
 def test_a_large_model_is_drawn_by_layer(tmp_path):

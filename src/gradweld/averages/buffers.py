@@ -76,7 +76,9 @@ class BufferAverage:
             vector.move(
                 [self.live[i] for i in vector.members], share, has_moved, from_zero, applied
             )
-        mass.copy_(new if applied is True else torch.where(applied, new, mass))  # type: ignore[arg-type]
+        if isinstance(applied, torch.Tensor):
+            new = torch.where(applied.to(mass.device), new, mass)
+        mass.copy_(new)
 
     def _search(self) -> None:
         assert self._table.model is not None

@@ -45,6 +45,10 @@ class _Pair(NamedTuple):
             return None
         return self.param.state.get(self.prefix + Average.kept)
 
+    @property
+    def changes(self) -> bool:
+        return self.source.tensor.requires_grad or self.average is not None
+
 
 class Teacher:
     """One module, which the transforms at `positions` write to."""
@@ -68,10 +72,12 @@ class Teacher:
         # The pairs that need a copy after each step, and the `TensorTable` they were found for.
         self._copied: list[_Pair] = []
         self._sorted_for: weakref.ref[Any] | None = None
+        # The parameters that never change need a copy too. Every rank must agree on this.
+        self._is_new = True
 
     def check(self, given: Sequence[Parameter]) -> None:
         """Finds the teacher's tensors, and refuses them unless they fit these parameters."""
-        self._attributes = self._sorted_for = None
+        self._attributes, self._sorted_for, self._is_new = None, None, True
         self._wrappers = Wrappers.find(self.module)
         self._wrappers.reshard()
         targets = parameters.collect(self.module)[0].parameters
@@ -98,17 +104,22 @@ class Teacher:
             if (average := pair.average) is not None and pair.param is not None:
                 if not pair.param.state[f"{pair.prefix}{Average.moves}"]:
                     self._copy([(average, pair.source.tensor)])
-        self._sorted_for = None
+        self._sorted_for, self._is_new = None, True
         self.write()
         for each in (each for each in self.buffers if not each.mass):
             self._write_buffers(each, each.live)
 
     def write(self) -> None:
         """Brings what no kernel writes up to date. It may be repeated, as after a skipped step."""
-        table, known = self._table, self._sorted_for
-        pairs = self._copied if known and known() is table.cache.tensors is not None else None
-        self._fill(self._sort() if pairs is None else pairs)
-        if pairs is None:
+        tensors, known = self._table.cache.tensors, self._sorted_for
+        is_sorted = tensors is not None and known is not None and known() is tensors
+        if not is_sorted:
+            pairs = [p for p in self._pairs() if not is_alias(p.target.detach(), p.average)]
+            self._copied = [p for p in pairs if self._is_new or p.changes]
+            self._sorted_for = None if tensors is None or self._is_new else weakref.ref(tensors)
+            self._is_new = False
+        self._fill(self._copied)
+        if not is_sorted:
             self._share_memory()
         for each in self.buffers:
             self._write_buffers(each, each.averages)
@@ -124,14 +135,6 @@ class Teacher:
             prefix = next((t.definition.prefix(t.arguments) for t in own), None)
             pairs.append(_Pair(self._targets[source.name].tensor, source, param, prefix))
         return [pair for pair in pairs if pair.target is not pair.source.tensor]
-
-    def _sort(self) -> list[_Pair]:
-        """Notes the pairs that later steps must copy, and gives all that are out of date now."""
-        pairs = [p for p in self._pairs() if not is_alias(p.target.detach(), p.average)]
-        self._copied = [p for p in pairs if p.source.tensor.requires_grad or p.average is not None]
-        tensors = self._table.cache.tensors
-        self._sorted_for = tensors and weakref.ref(tensors)
-        return pairs
 
     def _share_memory(self) -> None:
         """Makes the teacher's memory the state's, which frees the state's own."""

@@ -147,13 +147,13 @@ def _draw_curve(axes: Axes, history: History, extents: Sequence[Extent], gid: st
 
 def _label_spike(axes: Axes, steps: Sequence[int], values: Sequence[float]) -> None:
     """The value that stands out most from the ten before it, if any does."""
-    if len(values) <= 10:
+    if not values:
         return
-    before = np.lib.stride_tricks.sliding_window_view(values[:-1], 10).max(1)
-    excess = np.divide(values[10:], before, out=np.zeros_like(before), where=before > 0)
-    if excess.max() < _SPIKE:
+    padded = np.pad(values, (10, 0), "edge")
+    before = np.lib.stride_tricks.sliding_window_view(padded[:-1], 10).max(1)
+    excess = np.divide(values, before, out=np.zeros_like(before), where=before > 0)
+    if excess[at := int(excess.argmax())] < _SPIKE:
         return
-    at = 10 + int(excess.argmax())
     # A spike may take a few steps to reach its top.
     at += int(np.argmax(values[at : at + 10]))
     side = 1 if steps[at] < 0.75 * steps[-1] else -1
@@ -257,6 +257,8 @@ def _draw_ratios(
     short = [n if len(n) <= _LONGEST_LABEL else f"…{n[1 - _LONGEST_LABEL :]}" for n in labels]
     axes.set_yticks(ticks, short, fontsize=7.5)
     axes.tick_params(axis="y", length=0)
+    # Or a spike in the first or the last step would lie under the frame.
+    mesh.sticky_edges.x.clear()
     axes.set_xmargin(0.01)
     axes.invert_yaxis()
     axes.figure.colorbar(mesh, cax=axes.inset_axes((1.015, 0, 0.02, 1)), extend="both")

@@ -37,7 +37,9 @@ def assert_same(found, wanted):
     assert_identical(found[1].state_dict(), wanted[1].state_dict())
 
 
-@pytest.mark.parametrize("how", ["graph", "steps", "accumulate"])
+@pytest.mark.parametrize(
+    "how", ["graph", "steps", pytest.param("accumulate", marks=pytest.mark.slow)]
+)
 def test_they_are_what_the_host_gives(device, how):
     first = [gw.accumulate(2)] * (how == "accumulate")
     ours, theirs = build(device, "triton", first), build("cpu", "torch", first)
@@ -61,6 +63,7 @@ def test_they_are_what_the_host_gives(device, how):
     assert_same(ours, theirs)
 
 
+@pytest.mark.slow
 def test_a_graph_may_capture_the_very_first_step(device):
     (model, teacher, opt), theirs = build(device, "triton"), build(device, "torch")
     for each in model, theirs[0]:
@@ -76,6 +79,7 @@ def test_a_graph_may_capture_the_very_first_step(device):
     assert_same((model, teacher, opt), theirs)
 
 
+@pytest.mark.slow
 def test_a_backward_pass_that_updates_nothing_moves_nothing(device):
     ours, theirs = (build(device, name, update_in_backward=True) for name in ("triton", "torch"))
 
