@@ -90,6 +90,17 @@ def test_an_fp32_teacher_holds_the_average_of_16_bit_weights(narrow):
     assert_identical(flat(teacher), flat(opt.state[p]["own/ema"] for p in model.parameters()))
 
 
+def test_complex_weights_are_averaged_as_pairs():
+    model, teacher = (nn.Linear(3, 2, dtype=torch.complex128) for _ in range(2))
+    opt = gw.Optimizer(model, [gw.sgd(0.1), gw.ema(0.5, into=teacher)])
+    before = model.weight.clone()
+
+    opt.backward(model.weight.abs().sum())
+    opt.step()
+
+    torch.testing.assert_close(teacher.weight, (before + model.weight) / 2)
+
+
 def test_it_follows_a_teacher_that_is_cast_or_given_new_parameters():
     model, teacher = normed_net(), normed_net()
     opt, reference = build(model, teacher), Reference(model, 0.8, buffers=True)

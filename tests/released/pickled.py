@@ -52,6 +52,14 @@ class OnModule(Run):
         return parameters, gw.Optimizer(model, self.recipe, backend=backend)
 
 
+class WithTeacher(OnModule):
+    def build(self, weights, backend="auto"):
+        model, teacher = (nn.Sequential(nn.Linear(16, 3), nn.BatchNorm1d(3)) for _ in range(2))
+        model.load_state_dict(weights, strict=False)
+        recipe = [gw.sgd(lr=0.1), gw.ema(0.8, debias=True, buffers=True, into=teacher)]
+        return dict(model.named_parameters()), gw.Optimizer(model, recipe, backend=backend)
+
+
 class AddsWeight(Run):
     def train(self, parameters, opt, steps):
         for step in steps:
@@ -88,6 +96,7 @@ PICKLED = {
         tolerance=5e-2,
     ),
     "module": OnModule([gw.freeze("0.bias"), gw.sgd(lr=0.1, on=nn.Linear), gw.adamw(lr=0.05)]),
+    "teacher": WithTeacher([]),
     "config": OnModule(gw.from_config(_CONFIG)),
     **{
         f"optim.{name}": DropIn([], name=name)

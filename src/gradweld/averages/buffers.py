@@ -148,7 +148,9 @@ class _Vector:
         applied: bool | torch.Tensor,
     ) -> None:
         kept = self._kept
-        new = live = torch.cat([buffer.reshape(-1) for buffer in buffers]).to(kept.dtype)
+        new = live = torch.cat([b if b.ndim == 1 else b.reshape(-1) for b in buffers]).to(
+            kept.dtype
+        )
         if kept.is_floating_point():
             old = torch.where(has_moved.to(kept.device), kept, 0.0 if from_zero else live)
             mean = torch.lerp(old, live, share.to(kept))

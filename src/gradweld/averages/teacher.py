@@ -25,6 +25,7 @@ from gradweld.recipe import parameters
 from gradweld.recipe.parameters import Buffer, Parameter
 from gradweld.recipe.stages import Average
 from gradweld.tensors import checks, dtensor, layout
+from gradweld.tensors.pairs import as_pairs
 from gradweld.tensors.watch import watch
 
 _MOST_SHOWN = 4
@@ -69,6 +70,7 @@ class Teacher:
         self._targets: dict[str, Parameter] = {}
         self._tensors: list[torch.Tensor] = []
         self._target_buffers: dict[str, Buffer] = {}
+        self._buffer_parts: dict[BufferAverage, list[torch.Tensor]] = {}
         # The pairs that need a copy after each step, and the `TensorTable` they were found for.
         self._copied: list[_Pair] = []
         self._sorted_for: weakref.ref[Any] | None = None
@@ -96,7 +98,7 @@ class Teacher:
         self._wrappers.reshard()
         if search or self._attributes is None or self._attributes.changed() or self._has_moved():
             self.check(self._table.parameters)
-        self._refuse(self._buffer_differences())
+        self._buffer_parts = {each: self._find_buffers(each) for each in self.buffers}
 
     def start(self) -> None:
         """Fills the teacher from the state, or from the model where an average has not moved."""
@@ -168,8 +170,8 @@ class Teacher:
             eager.copy_all(targets, sources)
 
     def _write_buffers(self, average: BufferAverage, values: Sequence[torch.Tensor]) -> None:
-        if targets := [self._target_buffers[buffer.name].tensor for buffer in average.buffers]:
-            eager.copy_all(dtensor.locals_of(targets), values)
+        if values:
+            eager.copy_all(self._buffer_parts[average], values)
 
     def _has_moved(self) -> bool:
         parts = dtensor.locals_of(self._tensors)
@@ -192,16 +194,21 @@ class Teacher:
                 if is_chosen and source.tensor.requires_grad:
                     found.append(f"{source.name} is one tensor in both. Use copy.deepcopy(model)")
             elif is_chosen and not source.is_constant:
-                checks.check_trainable(dtensor.local(target.tensor), f"the teacher's {source.name}")
+                part = dtensor.local(target.tensor)
+                part = as_pairs(part) if part.is_complex() else part
+                checks.check_trainable(part, f"the teacher's {source.name}")
         return found + [f"{name} is only in the teacher" for name in theirs if name not in ours]
 
-    def _buffer_differences(self) -> list[str]:
-        found = []
-        for buffer in (buffer for each in self.buffers for buffer in each.buffers):
-            if (target := self._target_buffers.get(buffer.name)) is None:
-                found.append(f"the buffer {buffer.name} is only in the model")
-            elif (theirs := target.tensor).shape != (ours := buffer.tensor).shape:
-                found.append(_other_shape(f"the buffer {buffer.name}", ours, theirs))
+    def _find_buffers(self, average: BufferAverage) -> list[torch.Tensor]:
+        """This rank's part of the teacher's buffers, in the order of the model's."""
+        names = [buffer.name for buffer in average.buffers]
+        known = self._target_buffers
+        self._refuse([f"the buffer {n} is only in the model" for n in names if n not in known])
+        found = dtensor.locals_of([known[name].tensor for name in names])
+        triples = zip(names, average.live, found, strict=True)
+        self._refuse(
+            [_other_shape(f"the buffer {n}", a, b) for n, a, b in triples if a.shape != b.shape]
+        )
         return found
 
     def _refuse(self, differences: list[str]) -> None:

@@ -199,7 +199,8 @@ class Buffer(NamedTuple):
 
     @property
     def tensor(self) -> torch.Tensor:
-        return getattr(self.owner, self.key)  # type: ignore[no-any-return]
+        # `getattr` would first fail to find a plain attribute, which takes most of its time.
+        return self.owner.__getattr__(self.key)  # type: ignore[return-value]
 
     def parameter(self) -> Parameter:
         """For selectors."""
@@ -235,4 +236,7 @@ class Attributes:
         ]
 
     def changed(self) -> bool:
-        return any(getattr(module, key, None) is not value for module, key, value in self._seen)
+        try:
+            return any(module.__getattr__(key) is not value for module, key, value in self._seen)
+        except AttributeError:
+            return True
