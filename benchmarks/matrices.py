@@ -12,6 +12,7 @@ import torch
 import gradweld as gw
 from benchmarks import workloads
 from benchmarks.harness import Step, race, report_speedup
+from benchmarks.peers import MuonInFp32
 from gradweld.transforms.matrix.products import has_native_bf16
 
 WIDTH = 384
@@ -28,6 +29,9 @@ def run(device: str) -> None:
     # Without AVX-512, torch emulates bf16 so slowly that one of its steps takes many seconds.
     is_slow = target == 4 and torch.backends.cpu.get_cpu_capability() != "AVX512"
     report_speedup("muon", race(contenders, 1 if is_slow else 40, device), "torch", target)
+    if target == 4:
+        contenders = {"gradweld": contenders["gradweld"], "fp32": _theirs(MuonInFp32, device)}
+        report_speedup("muon, torch's in fp32", race(contenders, 20, device), "fp32")
 
     peers: dict[str, Any] = {
         "soap": (

@@ -19,6 +19,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 import gradweld as gw
 from benchmarks import workloads
 from benchmarks.harness import Step, race, report_speedup
+from benchmarks.peers import fastest_muon
 from benchmarks.workloads import GPT2, MANY
 
 RANKS = 2
@@ -112,6 +113,6 @@ def _further(mesh: DeviceMesh) -> Iterator[tuple[str, dict[str, Step], str, floa
     for work, build in ("DDP", replicas), ("FSDP2", lambda s: [*_sharded(s, mesh).parameters()]):
         contenders: dict[str, Step] = {
             "gradweld": gw.Optimizer(build(hidden), [gw.muon()], group=mesh).step,
-            "torch": torch.optim.Muon(build(hidden)).step,
+            "torch": fastest_muon(mesh.device_type)(build(hidden)).step,
         }
         yield f"{work}, Muon on 16 matrices of width 384", contenders, "torch", None

@@ -1,13 +1,12 @@
 """The three ways to update a model. Each returns a function that steps and clears the gradients."""
 
 from collections.abc import Callable, Mapping
-from unittest import mock
 
 import torch
 from torch import nn
 
 import gradweld as gw
-from gradweld.transforms.matrix.products import has_native_bf16
+from benchmarks.peers import fastest_muon
 
 Setting = Mapping[str, float]
 Update = Callable[[], None]
@@ -35,20 +34,11 @@ def adamw(setting: Setting, model: nn.Module, steps: int) -> Update:
 def muon(setting: Setting, model: nn.Module, steps: int) -> Update:
     hidden, others = groups(setting, model)
     betas = setting["beta1"], setting["beta2"]
-    is_emulated = hidden["params"][0].is_cpu and not has_native_bf16()
     optimizers = [
-        (_MuonInFp32 if is_emulated else torch.optim.Muon)([hidden], momentum=setting["momentum"]),
+        fastest_muon(hidden["params"][0].device.type)([hidden], momentum=setting["momentum"]),
         torch.optim.AdamW(others, betas=betas, weight_decay=0.0, fused=True),
     ]
     return _clipped_and_scheduled(optimizers, setting, model, steps)
-
-
-class _MuonInFp32(torch.optim.Muon):
-    """Where a CPU emulates bf16, torch's Muon would lose the race on that alone."""
-
-    def step(self) -> None:
-        with mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone):
-            super().step()
 
 
 RIVALS = {"adamw": adamw, "muon": muon}
