@@ -45,7 +45,7 @@ class DropIn(Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """As in torch, the dict becomes the group, and takes what it lacks from `defaults`."""
-        if "_engine" not in vars(self):
+        if not hasattr(self, "_engine"):
             torch.optim.Optimizer.add_param_group(self, param_group)
             return
         if isinstance(param_group, dict):

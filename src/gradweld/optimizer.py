@@ -136,7 +136,7 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def param_groups(self) -> list[dict[str, Any]]:
         """As in torch: one dict for each group, whose values may be edited between steps."""
-        if "_engine" not in vars(self):
+        if not hasattr(self, "_engine"):
             # A subclass of a drop-in is being shown the constructor's groups.
             return vars(self).setdefault("_first_groups", [])  # type: ignore[no-any-return]
         return self._engine.table.param_groups

@@ -179,11 +179,6 @@ def test_resume_is_exact(tmp_path):
             lambda: Loop([gw.sgd(0.1)], scaler=torch.amp.GradScaler("cpu", 8.0), loss_scale=4),
             "so has a GradScaler",
         ),
-        (lambda: Loop([gw.sgd(0.1)]).accelerator.unscale_gradients(), "own units"),
-        (
-            lambda: Loop([gw.sgd(0.1)]).accelerator.prepare(gw.optim.SGD(make_net())),
-            "one optimizer",
-        ),
         (
             lambda: Accelerator(cpu=True).prepare(torch.optim.SGD(make_net().parameters())),
             "must be a gw.Optimizer",

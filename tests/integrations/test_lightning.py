@@ -214,10 +214,6 @@ class OwnClip(Module):
         self.clip_gradients(optimizer, 0.5)
 
 
-class Manual(Module):
-    automatic_optimization = False
-
-
 @pytest.mark.parametrize(
     ("kind", "own", "options", "message"),
     [
@@ -229,7 +225,6 @@ class Manual(Module):
         (Module, {"loss_scale": 4}, {"plugins": fp16(init_scale=8)}, "so has a GradScaler"),
         (OwnCallbacks, {}, {}, r"super\(\).configure_callbacks"),
         (OwnBackward, {}, {}, r"super\(\).backward"),
-        (Manual, {}, {"accumulate_grad_batches": 1}, "manual"),
     ],
 )
 def test_refusals(kind, own, options, message):

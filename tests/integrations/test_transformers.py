@@ -114,11 +114,9 @@ def expect_full():
     return expect("adamw", clip=task.by_norm, schedule=task.halving)
 
 
-def build(folder, recipe, kind="gpt2", *, host=Trainer, given=None, options=None, **arguments):
-    task.reset_accelerate()
-    model = make_model(kind)
-    opt = recipe(model) if callable(recipe) else gw.Optimizer(model, recipe, **options or {})
+def settings(folder, **arguments):
     defaults = {
+        "output_dir": str(folder),
         "use_cpu": True,
         "num_train_epochs": 1,
         "per_device_train_batch_size": ROWS,
@@ -129,9 +127,24 @@ def build(folder, recipe, kind="gpt2", *, host=Trainer, given=None, options=None
         "report_to": [],
         "disable_tqdm": True,
     }
-    data = {"train_dataset": examples(kind), "eval_dataset": examples(kind)[:2]}
-    args = hf.TrainingArguments(str(folder), **defaults | arguments)
-    trainer = host(model, args, collate, optimizers=(opt, None), **data | (given or {}))
+    return defaults | arguments
+
+
+def build(folder, recipe, kind="gpt2", *, host=Trainer, given=None, options=None, **arguments):
+    """`recipe` is for `optimizers=`: a list, a function that makes an optimizer, or None."""
+    task.reset_accelerate()
+    model = make_model(kind)
+    if recipe is not None:
+        recipe = recipe(model) if callable(recipe) else gw.Optimizer(model, recipe, **options or {})
+    keywords = {
+        "model": model,
+        "args": hf.TrainingArguments(**settings(folder, **arguments)),
+        "data_collator": collate,
+        "train_dataset": examples(kind),
+        "eval_dataset": examples(kind)[:2],
+        "optimizers": (recipe, None),
+    }
+    trainer = host(**keywords | (given or {}))
     trainer.remove_callback(hf.PrinterCallback)
     return trainer
 
@@ -247,21 +260,26 @@ def test_resume_is_exact(tmp_path):
         assert torch.equal(flat(resumed.model), flat(unbroken.model))
 
 
-def test_the_best_model_is_exported_with_its_own_average(tmp_path):
+@pytest.mark.parametrize("save_only_model", [False, True])
+def test_the_model_that_scored_best_is_loaded_and_exported(save_only_model, tmp_path):
     ranking = iter([1, 3, 2])
     trainer = train(
         tmp_path,
         task.full_recipe(),
-        given={"compute_metrics": lambda _: {"score": next(ranking)}},
+        given={"compute_metrics": lambda _: {"score": next(ranking, 0)}},
         **dict.fromkeys(("eval_strategy", "save_strategy"), "steps"),
         **dict.fromkeys(("eval_steps", "save_steps"), 1),
         load_best_model_at_end=True,
         metric_for_best_model="score",
+        save_only_model=save_only_model,
     )
     trainer.save_model(tmp_path / "best")
+    trainer.accelerator.wait_for_everyone()
     batches = whole_batches(examples())[:2]
     expected = expect("adamw", batches=batches, clip=task.by_norm, schedule=task.halving)
-    assert_near(exported(tmp_path / "best"), expected.averaged, expected.start, TOLERANCE)
+    for weights in flat(trainer.model), exported(tmp_path / "best"):
+        assert_near(weights, expected.averaged, expected.start, TOLERANCE)
+    assert trainer.evaluate()["eval_loss"] == logged(trainer, "eval_loss")[1]
 
 
 def test_a_checkpoint_of_weights_alone_holds_the_average(tmp_path):
@@ -285,8 +303,6 @@ def test_a_skipped_step_moves_neither_schedule_nor_average(tmp_path):
     assert logged(trainer, "gradweld/skips") == [1, 1, 1]
 
 
-BEST = {"load_best_model_at_end": True, "eval_strategy": "epoch", "save_strategy": "epoch"}
-
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
@@ -294,17 +310,11 @@ BEST = {"load_best_model_at_end": True, "eval_strategy": "epoch", "save_strategy
         ({"max_grad_norm": 0.5}, "max_grad_norm=0.5 would clip again"),
         ({"lr_scheduler_type": "cosine"}, "so would lr_scheduler_type='cosine'"),
         ({"warmup_steps": 10}, "so would warmup_steps=10"),
-        ({"save_only_model": True, **BEST}, "Drop save_only_model"),
     ],
 )
 def test_refusals(arguments, message, tmp_path):
     with pytest.raises(gw.RecipeError, match=message):
         build(tmp_path, task.full_recipe(), **arguments)
-
-
-def test_another_optimizer_is_refused(tmp_path):
-    with pytest.raises(gw.RecipeError, match=r"must be a gw\.Optimizer; got SGD"):
-        build(tmp_path, lambda model: torch.optim.SGD(model.parameters()))
 
 
 def test_updates_in_the_backward_pass_need_the_hosts_clip_off(tmp_path):
@@ -335,6 +345,7 @@ def on_each_rank(folder):
     test_the_hosts_clip_and_schedule_stay_where_the_recipe_has_none(folder)
     test_a_full_recipe_is_averaged_and_logged(folder)
     test_resume_is_exact(folder)
+    test_the_model_that_scored_best_is_loaded_and_exported(False, folder / "best")
     test_a_skipped_step_moves_neither_schedule_nor_average(folder)
     test_without_the_adapter_the_result_is_torchs(folder)
 

@@ -106,16 +106,7 @@ class Pass:
 
     @functools.cached_property
     def graph(self) -> tuple[set[torch.Tensor], bool]:
-        """Its leaves, and whether those are all: a custom function may run a pass of its own."""
-        nodes = [] if self._root is None else [self._root]
-        seen = {None, *nodes}
-        for node in nodes:
-            new = {below for below, _ in node.next_functions} - seen
-            seen |= new
-            nodes += new
-        custom = [node for node in nodes if isinstance(node, BackwardCFunction)]
-        leaves = (getattr(node, "variable", None) for node in set(nodes).difference(custom))
-        return {leaf for leaf in leaves if leaf is not None}, not custom
+        return leaves_below(self._root)
 
     def _look_at(self, other: Borrowed) -> _Before:
         tensors = other.tensors()
@@ -130,6 +121,19 @@ class Pass:
             other.was_read = True
         other.receiving += is_receiving
         return _Before(tensors, gradients, versions, leftover, is_receiving)
+
+
+def leaves_below(root: Any) -> tuple[set[torch.Tensor], bool]:
+    """A graph's leaves, and whether those are all: a custom function may run a pass of its own."""
+    nodes = [] if root is None else [root]
+    seen = {None, *nodes}
+    for node in nodes:
+        new = {below for below, _ in node.next_functions} - seen
+        seen |= new
+        nodes += new
+    custom = [node for node in nodes if isinstance(node, BackwardCFunction)]
+    leaves = (getattr(node, "variable", None) for node in set(nodes).difference(custom))
+    return {leaf for leaf in leaves if leaf is not None}, not custom
 
 
 def _follow_loss_scale(others: list[Borrowed], passes: Passes) -> None:

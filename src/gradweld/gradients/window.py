@@ -183,6 +183,17 @@ class Window:
         for hooks in self._unscale_hooks:
             hooks.move_to(self._tensors)
 
+    def accept_drops(self) -> None:
+        """Lets the window go on if a trainer's hook has cleared some gradients, and edited none."""
+        gradients, snapshot = self.gradients(), self._snapshot
+        if self._contents is not Contents.WEIGHTED or snapshot is None or self._announced:
+            return
+        if snapshot.all_same(gradients) or all_clear(gradients):
+            return
+        if all(snapshot.same(gradients, i) or is_clear(g) for i, g in enumerate(gradients)):
+            bucketed = self._table.topology.wrappers.uses_buckets
+            self._remember(Contents.WEIGHTED, GradSnapshot(gradients, bucketed))
+
     def reorder(self, before: Sequence[torch.Tensor]) -> None:
         """The table now lists other tensors than `before`, or lists them in another order."""
         if self._snapshot is not None:

@@ -1,23 +1,24 @@
-"""What all the adapters need of the optimizer, and the only place where they reach inside it."""
+"""One `gw.Optimizer` as its host sees it. The adapters reach inside the optimizer through this."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gradweld import averaging
 from gradweld.engine import Engine
 from gradweld.errors import RecipeError
+from gradweld.gradients import others
+from gradweld.integrations._clipping import is_clip, is_own_norm_clip
 from gradweld.optimizer import Optimizer
-from gradweld.params.table import ParamTable
+from gradweld.params.groups import SCHEDULER_TRACES, Group
+from gradweld.params.table import PROGRESS, RULE, ParamTable
+from gradweld.recipe import parameters
 from gradweld.recipe.directives import Freeze
-from gradweld.transforms.gradient import adaptive_clip, clip_norm, clip_value
+from gradweld.tensors import dtensor
 
 _SCALER_DEFAULTS = {
     "scale": 2.0**16,
@@ -35,29 +36,43 @@ def missing(host: str, error: ModuleNotFoundError) -> ModuleNotFoundError:
     )
 
 
-class Adapter:
-    """A `gw.Optimizer` as its host sees it: which jobs the recipe does, and the rest done right."""
+def tensors_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
 
-    def __init__(self, optimizer: object, where: str) -> None:
-        if not isinstance(optimizer, Optimizer):
-            raise RecipeError(f"{where} must be a gw.Optimizer; got {type(optimizer).__name__}")
+
+def has_own_hook(owner: object, names: Iterable[str], host: str) -> bool:
+    """Whether one of these methods comes from outside the host's package."""
+    hooks = (getattr(owner, name) for name in names if hasattr(owner, name))
+    homes = (getattr(hook, "__module__", None) or "" for hook in hooks)
+    return any(home.partition(".")[0] not in (host, "gradweld") for home in homes)
+
+
+class Adapter:
+    """Says which jobs the recipe does, and lets the host do the rest."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
         self._joined: list[nn.Module] | None = None
 
     # Not attributes: a copy of the adapter must reach them through the optimizer's copy.
 
     @property
-    def _engine(self) -> Engine:
+    def engine(self) -> Engine:
         return self.optimizer._engine
 
     @property
     def _table(self) -> ParamTable:
-        return self.optimizer._engine.table
+        return self.engine.table
+
+    # What the recipe does.
 
     @property
     def clips(self) -> bool:
-        transforms = self._table.recipe.transforms.values()
-        return any(t.definition in (clip_norm, clip_value, adaptive_clip) for t in transforms)
+        return any(map(is_clip, self._table.recipe.transforms.values()))
+
+    def limits_gradient(self) -> bool:
+        """As `clips`, but it also finds the user's own norm clips, which takes a trace."""
+        return self.clips or any(map(is_own_norm_clip, self._table.recipe.transforms.values()))
 
     @property
     def averages(self) -> bool:
@@ -67,28 +82,66 @@ class Adapter:
     def stops_gradients(self) -> bool:
         return any(isinstance(e, Freeze) and e.stop_gradient for e in self._table.recipe.entries)
 
+    @property
+    def scales_loss(self) -> bool:
+        return self._table.settings.loss_scale is not None
+
+    @property
+    def shards_state(self) -> bool:
+        return self._table.settings.shard_state
+
     def schedules(self, name: str) -> bool:
         return any(name in group.scheduled for group in self._table.groups)
 
-    def scalars(self) -> dict[str, float]:
-        return {f"gradweld/{key}": value for key, value in self.optimizer.report.scalars().items()}
+    def values(self, name: str, updates: int) -> Iterator[Any]:
+        """The values that the recipe gives an argument of its rules in the first `updates`."""
+        for group in (group for group in self._table.groups if name in group.declared):
+            if name in group.scheduled:
+                yield from (group.at(update)[name] for update in range(updates))
+            else:
+                yield group.declared[name]
+
+    # Setting up.
 
     def join(self, models: Iterable[nn.Module]) -> None:
         """Finds the replicas from the host's wrappers, which the optimizer was not built with."""
         if (models := list(models)) == self._joined:
             return
-        own = {id(p) for group in self.optimizer.param_groups for p in group["params"]}
-        ours = [model for model in models if not own.isdisjoint(map(id, model.parameters()))]
-        self._engine.outcomes.settle()
+        self.engine.refresh(advance=False)
+        self._follow_frozen()
+        own = set(tensors_of(self.optimizer))
+        ours = [model for model in models if not own.isdisjoint(model.parameters())]
         self._table.join(nn.ModuleList(ours))
-        self._engine.attach_hooks()
+        self.engine.attach_hooks()
         self._joined = models
+
+    def _follow_frozen(self) -> None:
+        """When Accelerate shards a model, it replaces only the tensors in `param_groups`."""
+        if (model := self._table.model) is not None:
+            self._table.topology.wrappers.reshard()
+            for parameter in self._table.frozen + self._table.idle:
+                tensor = parameters.find(model, parameter.name)
+                if tensor is not None and dtensor.is_distributed(tensor):
+                    parameter.tensor = tensor
+
+    def add_appended_groups(self) -> None:
+        """Takes on the groups that a fine-tuning callback has put back before a resume."""
+        live, known = self.optimizer.param_groups, len(self._table.groups)
+        appended, live[known:] = live[known:], []
+        for group in appended:
+            if not self._table.named:
+                group.pop("param_names", None)
+            self.optimizer.add_param_group(
+                {key: value for key, value in group.items() if key not in (PROGRESS, RULE)}
+            )
+        for group in live if appended else ():
+            group[PROGRESS] = vars(self._table.progress)
 
     def replace_scaler(self, scaler: Any, setting: str) -> None:
         """Raises unless the host's GradScaler can be dropped for the optimizer's loss scale."""
         if scaler is None or not scaler.is_enabled():
             return
-        if self._table.settings.loss_scale is None:
+        if not self.scales_loss:
             raise RecipeError(
                 f"{setting} brings a GradScaler, which cannot unscale a weighted window. Give the "
                 'optimizer loss_scale="dynamic", and it takes the scaler\'s place'
@@ -108,51 +161,119 @@ class Adapter:
                 f"update_in_backward=True leaves no gradient for {setting} to clip. Turn that off"
             )
 
-    def clip_norm(self, parameters: Iterable[Tensor], limit: float, order: float = 2) -> Tensor:
-        """torch's `clip_grad_norm_`, of the gradient that the window stands for."""
-        parameters = [p for p in parameters if p.grad is not None]
-        with self._editing() as unit:
-            gradients = [p.grad for p in parameters if p.grad is not None]
-            norm = nn.utils.get_total_norm(gradients, order) / unit
-            if limit < math.inf:
-                nn.utils.clip_grads_with_norm_(parameters, limit, norm)
-        return norm
+    # Gradients.
 
-    def clip_value(self, parameters: Iterable[Tensor], limit: float) -> None:
-        """torch's `clip_grad_value_`, of the gradient that the window stands for."""
-        with self._editing() as unit:
-            for gradient in (p.grad for p in parameters if p.grad is not None):
-                # An overflow must stay one, for the guard and the loss scale to see it.
-                clipped = gradient.clamp(-limit * unit, limit * unit)
-                gradient.copy_(clipped.where(gradient.isfinite(), gradient))
+    @property
+    def is_in_window(self) -> bool:
+        """Whether it has run backward passes whose gradients no step has used."""
+        return self.engine.window.passes is not None
+
+    @property
+    def has_gradients(self) -> bool:
+        return any(gradient is not None for gradient in self.engine.window.gradients())
+
+    def borrows_from(self, other: Adapter) -> bool:
+        """Whether its gradients came from the passes in the other's present window."""
+        self.engine.borrowed.catch_up()
+        return other.is_in_window and self.engine.borrowed.source is other.engine.window.passes
+
+    def lent(self) -> list[Tensor]:
+        """The other optimizers' parameters whose gradients are in its present window's units."""
+        passes = self.engine.window.passes
+        reached = others.besides(self.engine.borrowed) if passes is not None else []
+        return [tensor for other in reached if other.source is passes for tensor in other.weighted]
+
+    def leaves(self) -> list[Tensor]:
+        """Its parameters as autograd's graph has them. Under FSDP2 those are gathered copies."""
+        own = set(tensors := tensors_of(self.optimizer))
+        sharded = (p for unit in self._table.topology.wrappers.units for p in unit.fsdp_params)
+        gathered = (getattr(p, "_unsharded_param", None) for p in sharded if p.sharded_param in own)
+        return tensors + [tensor for tensor in gathered if tensor is not None]
+
+    def accept_drops(self) -> None:
+        """Call it after the host's hooks have run, since any of them may drop a gradient."""
+        self.engine.window.accept_drops()
+
+    def show_true_gradient(self) -> None:
+        """`unscale()` for the host's hooks, which may not need it, so it refuses nothing."""
+        self.accept_drops()
+        if self._can_unscale():
+            self.optimizer.unscale()
+
+    def _can_unscale(self) -> bool:
+        if any(g is not None and g.dtype is torch.float16 for g in self.engine.window.gradients()):
+            self.engine.outcomes.warn_once(
+                "hooks",
+                "the gradients are fp16, so the trainer's hooks see them times the window's "
+                "weight and the loss scale. Keep the weights in fp32 or bf16 if a hook needs them",
+            )
+            return False
+        return not self._table.settings.update_in_backward
 
     @contextmanager
-    def _editing(self) -> Iterator[float]:
-        """Lets `.grad` change inside a window, and gives its ratio to the true gradient."""
-        window, topology, scale = (
-            self._engine.window,
-            self._table.topology,
-            self._engine.loss_scale(),
-        )
-        if window.is_true:
-            with torch.no_grad():
-                yield 1.0
-            return
-        window.expect_backward(scale, weighted=True)
-        if self._table.settings.average:
-            total = topology.group.reduce(np.array([float(window.weight or 0)]))
-            unit = float(total[0]) / topology.group.size
-        else:
-            unit = 1 / (topology.replicas or 1)
-        with torch.no_grad():
-            yield scale * (unit or 1)
-        # To the window, the edit was one more backward pass, over no items.
-        window.declare(0.0)
+    def stepping(self, read_before: bool, read_after: bool) -> Iterator[Callable[[], None]]:
+        """Surrounds a step, so that hooks before or after it find the true gradient.
+
+        Call what it gives once the window's last backward pass is over. A gradient that is read
+        only afterwards is unscaled only then, so such a hook changes no bit of the update.
+        """
+        optimizer, window = self.optimizer, self.engine.window
+        read_before = read_before or bool(optimizer._optimizer_step_pre_hooks)
+        read_after = read_after or bool(optimizer._optimizer_step_post_hooks)
+        passes = None
+
+        def before() -> None:
+            nonlocal passes
+            self.accept_drops()
+            if read_before or (read_after and not self.is_in_window):
+                self.show_true_gradient()
+            passes = None if window.is_true else window.passes
+
+        def after(*_: Any) -> None:
+            if passes is not None and self._can_unscale():
+                average = self._table.settings.average
+                factor = passes.factor(passes.mean_weight, passes.loss_scale, average)
+                others.make_true(self._table.tensors, factor)
+
+        with ExitStack() as stack:
+            if read_after:
+                hook = stack.enter_context(optimizer.register_step_post_hook(after))
+                optimizer._optimizer_step_post_hooks.move_to_end(hook.id, last=False)
+            yield before
+
+    # Schedules.
+
+    def _scheduling(self, name: str) -> list[tuple[Group, dict[str, Any]]]:
+        pairs = zip(self._table.groups, self._table.param_groups, strict=False)
+        return [(group, live) for group, live in pairs if name in group.scheduled]
+
+    def show_next_rate(self) -> None:
+        """Writes the next update's rate into the groups, as a torch scheduler would have."""
+        # A step whose outcome is still on the device counts. The next one corrects that if need be.
+        updates = self._table.progress.updates + (self.engine.outcomes.pending is not None)
+        for group, live in self._scheduling("lr"):
+            group.advance(live, updates)
+
+    @contextmanager
+    def rate_from_host(self) -> Iterator[None]:
+        """A step inside takes `lr` from the groups, and not from the recipe's schedule."""
+        declared = [(group, group.declared) for group, _ in self._scheduling("lr")]
+        for group, live in self._scheduling("lr"):
+            live.pop(SCHEDULER_TRACES["lr"], None)
+            rate = group.written["lr"] = live["lr"]
+            group.declared = {**group.declared, "lr": lambda _, rate=rate: rate}
+        try:
+            yield
+        finally:
+            for group, before in declared:
+                group.declared = before
+
+    # Averages.
 
     @contextmanager
     def averaged(self, wanted: bool) -> Iterator[None]:
         """`Optimizer.averaged()`, if there is an average. Hosts nest their calls, so this may."""
-        if not wanted or not self.averages or self._engine.swapped:
+        if not wanted or not self.averages or self.engine.swapped:
             yield
             return
         with ExitStack() as stack:
@@ -161,8 +282,11 @@ class Adapter:
                 stack.enter_context(self.optimizer.averaged())
             yield
 
-    def averaged_entries(self, model: nn.Module) -> dict[str, Tensor]:
-        """The entries of an unsharded model's state dict that have an average."""
-        values = averaging.averages(self._engine)
-        state = model.state_dict(keep_vars=True)
-        return {k: values[p] for k, p in state.items() if isinstance(p, Tensor) and p in values}
+    def keep_averaged(self, model: nn.Module) -> None:
+        """Leaves the averaged weights in the model, in place of the live ones."""
+        tensors = [*tensors_of(self.optimizer), *model.buffers()]
+        with self.averaged(True):
+            values = [tensor.detach().clone() for tensor in tensors]
+        with torch.no_grad():
+            for tensor, value in zip(tensors, values, strict=True):
+                tensor.copy_(value)

@@ -10,7 +10,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from gradweld.errors import RecipeError
-from gradweld.integrations._adapter import Adapter, missing
+from gradweld.gradients.passes import is_one
+from gradweld.gradients.window import checked_weight
+from gradweld.integrations._adapter import Adapter, missing, tensors_of
+from gradweld.integrations._optimizers import Optimizers
+from gradweld.optimizer import Optimizer
 
 try:
     import accelerate
@@ -22,9 +26,9 @@ __all__ = ["Accelerator"]
 
 
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
-    """`accelerate.Accelerator` for one `gw.Optimizer`, whose `backward` takes a weight.
+    """`accelerate.Accelerator` for `gw.Optimizer`s, whose `backward` takes a weight.
 
-    The prepared optimizer has the `gw.Optimizer`'s members, such as `report` and `averaged()`.
+    A prepared optimizer has the `gw.Optimizer`'s members, such as `report` and `averaged()`.
     A prepared scheduler waits out a skipped step, and `log` adds the report.
     """
 
@@ -33,81 +37,130 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         _check_supported(self)
         # Accelerate's own list has the models as they were before it wrapped them.
         self._wrapped: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        # The GradScaler whose place the optimizers have taken.
+        self._replaced_scaler = None
+        self._is_checked = False
+
+    def prepare(self, *args: Any, **kwargs: Any) -> Any:
+        """As in Accelerate. One of the optimizers, here or in an earlier call, is gradweld's."""
+        prepared = super().prepare(*args, **kwargs)
+        if self._optimizers and not self._all().adapters:
+            kind = type(self._optimizers.pop().optimizer).__name__
+            raise RecipeError(
+                f"an optimizer given to prepare() must be a gw.Optimizer; got {kind}. Others may "
+                "come with one, or after it"
+            )
+        if getattr(self, "is_fsdp2", False):
+            # Accelerate shards a model without a call of `prepare_model`.
+            self._wrapped.update(self._models)
+            if self._optimizers:
+                self._all().join(self._wrapped)
+        return prepared
 
     def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
-        """As in Accelerate. The optimizer learns of the replicas from the wrapped model."""
+        """As in Accelerate. The optimizers learn of the replicas from the wrapped model."""
         wrapped: nn.Module = super().prepare_model(model, *args, **kwargs)
         self._wrapped.add(wrapped)
         return wrapped
 
     def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
-        """Takes one `gw.Optimizer`, whose loss scale replaces Accelerate's scaler."""
-        if any(optimizer is not other for other in self._optimizers):
-            raise RecipeError(
-                "this Accelerator takes one optimizer, and has one. A recipe can give each part "
-                "of the model its own rule"
-            )
-        if not isinstance(optimizer, _Prepared):
-            optimizer = _Prepared(Adapter(optimizer, "the optimizer given to prepare()"), self)
+        """As in Accelerate. A `gw.Optimizer`'s loss scale replaces Accelerate's scaler."""
+        scaler = self.scaler or self._replaced_scaler
+        if isinstance(optimizer, Optimizer):
+            optimizer = _Prepared(Adapter(optimizer), scaler)
+        elif not isinstance(optimizer, AcceleratedOptimizer):
+            placed = self.device_placement if device_placement is None else device_placement
+            optimizer = _Other(optimizer, placed, self)
+        self.scaler, self._replaced_scaler, self._is_checked = None, scaler, False
         return super().prepare_optimizer(optimizer, device_placement)
 
     def backward(
         self, loss: Tensor, weight: float | Tensor = 1, summed: bool = False, **options: Any
     ) -> None:
         """As `gw.Optimizer.backward`: `loss` is the mean over `weight` items, or their sum."""
-        adapter = self._adapter()
-        adapter.join(self._wrapped)
-        adapter.optimizer.backward(loss, weight, summed, **options)
+        optimizers = self._ours()
+        optimizers.join(self._wrapped)
+        if not self._is_checked:
+            optimizers.check_owned()
+            self._is_checked = True
+        if (adapter := optimizers.for_loss(loss)) is not None:
+            adapter.optimizer.backward(loss, weight, summed, **options)
+        else:
+            optimizers.check_plain(not is_one(checked_weight(weight)))
+            super().backward(loss, **options)
 
     def clip_grad_norm_(
         self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2
     ) -> Tensor:
         """For a recipe that does not clip. It only measures until the window is complete."""
+        optimizers, parameters = self._ours(), _listed(parameters)
         if max_norm < math.inf:
-            self._adapter().check_clip("accelerator.clip_grad_norm_")
+            optimizers.check_clip(parameters, "accelerator.clip_grad_norm_")
+        if not (self.sync_gradients or optimizers.is_single):
+            raise RecipeError(
+                "with several optimizers, clip_grad_norm_ needs the whole window. Call it under "
+                "`if accelerator.sync_gradients`"
+            )
         limit = max_norm if self.sync_gradients else math.inf
-        return self._adapter().clip_norm(_listed(parameters), limit, norm_type)
+        return optimizers.clip_norm(parameters, limit, norm_type)
 
     def clip_grad_value_(self, parameters: Iterable[Tensor], clip_value: float) -> None:
         """For a recipe that does not clip. It does nothing until the window is complete."""
-        self._adapter().check_clip("accelerator.clip_grad_value_")
+        optimizers, parameters = self._ours(), _listed(parameters)
+        optimizers.check_clip(parameters, "accelerator.clip_grad_value_")
         if self.sync_gradients:
-            self._adapter().clip_value(_listed(parameters), clip_value)
+            optimizers.clip_value(parameters, clip_value)
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
-        """Refused, since it may be called in the middle of a window. Use `optimizer.unscale()`."""
-        raise RecipeError(
-            "the optimizer unscales inside its step, and .grad is in its own units until then. "
-            "Call optimizer.unscale() once the window is complete, under `if sync_gradients`"
-        )
+        """Makes `.grad` the true gradient. It does nothing until the window is complete."""
+        if not self.sync_gradients:
+            return
+        chosen = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+        tensors = None if optimizer is None else [t for each in chosen for t in tensors_of(each)]
+        self._ours().unscale(tensors)
 
     def log(self, values: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         """Logs `values`, and the report of the last step under `gradweld/`."""
-        report = self._adapter().scalars() if self._optimizers else {}
-        super().log({**report, **values}, *args, **kwargs)
+        super().log({**self._all().scalars(), **values}, *args, **kwargs)
 
-    def _adapter(self) -> Adapter:
-        if not self._optimizers:
+    def _all(self) -> Optimizers:
+        return Optimizers(
+            [each.adapter for each in self._optimizers if isinstance(each, _Prepared)],
+            [each.optimizer for each in self._optimizers if not isinstance(each, _Prepared)],
+        )
+
+    def _ours(self) -> Optimizers:
+        if not (optimizers := self._all()).adapters:
             raise RecipeError("this Accelerator has no optimizer yet. Pass it to prepare() first")
-        adapter: Adapter = self._optimizers[0].adapter
-        return adapter
+        return optimizers
 
 
 class _Prepared(AcceleratedOptimizer):  # type: ignore[misc]
     """Accelerate's wrapper, which Trainer uses too, made aware of the optimizer's own skips."""
 
     _is_accelerate_prepared = True
+    # On a GPU, learning of a skip waits for the step. Trainer asks even if nothing depends on it.
+    reports_skips = True
+    # A callback of Trainer looks at the gradient after the step.
+    is_read_after_step = False
 
-    def __init__(self, adapter: Adapter, accelerator: accelerate.Accelerator) -> None:
-        adapter.replace_scaler(accelerator.scaler, "fp16 mixed precision")
-        accelerator.scaler = None
+    def __init__(self, adapter: Adapter, scaler: Any) -> None:
+        adapter.replace_scaler(scaler, "fp16 mixed precision")
         # The state follows its parameters by itself, without a trip through a checkpoint.
         super().__init__(adapter.optimizer, device_placement=False)
         self.adapter = adapter
 
+    def step(self, closure: Any = None) -> None:
+        if not self.gradient_state.sync_gradients:
+            return
+        with self.adapter.stepping(False, self.is_read_after_step) as before_step:
+            if closure is None:
+                before_step()
+            super().step(closure)
+
     @property
     def step_was_skipped(self) -> bool:
-        return not self.adapter.optimizer.report.updated
+        return self.reports_skips and not self.adapter.optimizer.report.updated
 
     def __getattr__(self, name: str) -> Any:
         # torch's `register_..._hook` methods write to the attributes that start with `_optimizer_`.
@@ -116,17 +169,37 @@ class _Prepared(AcceleratedOptimizer):  # type: ignore[misc]
         return getattr(self.optimizer, name)
 
 
+class _Other(AcceleratedOptimizer):  # type: ignore[misc]
+    """An optimizer that is not gradweld's, and so cannot ask the other ranks for the weight."""
+
+    _is_accelerate_prepared = True
+
+    def __init__(self, optimizer: Any, device_placement: bool, accelerator: Accelerator) -> None:
+        super().__init__(optimizer, device_placement)
+        self._accelerator = weakref.ref(accelerator)
+
+    def step(self, closure: Any = None) -> None:
+        accelerator = self._accelerator()
+        if accelerator and accelerator.num_processes > 1 and closure is None:
+            accelerator.unscale_gradients(self)
+        super().step(closure)
+
+
 def _check_supported(accelerator: accelerate.Accelerator) -> None:
     kind = accelerator.distributed_type.value
     if kind in ("DEEPSPEED", "MEGATRON_LM", "XLA"):
-        raise RecipeError(f"{kind} runs the update itself, so gradweld cannot. Use DDP")
-    layout = accelerator.parallelism_config
-    if layout is not None and (layout.cp_enabled or layout.sp_enabled):
+        raise RecipeError(f"{kind} runs the update itself, so gradweld cannot. Use DDP or FSDP2")
+    if kind == "FSDP" and not getattr(accelerator, "is_fsdp2", False):
+        raise RecipeError(
+            "FSDP1 flattens parameters, so their shapes and names are lost. Set fsdp_version to 2"
+        )
+    layout = getattr(accelerator, "parallelism_config", None)
+    if getattr(layout, "cp_enabled", False) or getattr(layout, "sp_enabled", False):
         raise RecipeError(
             "the adapters do not support context or sequence parallelism, which cuts a batch up "
             "after its items were counted"
         )
 
 
-def _listed(parameters: Tensor | Iterable[Tensor]) -> Iterable[Tensor]:
-    return [parameters] if isinstance(parameters, Tensor) else parameters
+def _listed(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    return [parameters] if isinstance(parameters, Tensor) else list(parameters)
