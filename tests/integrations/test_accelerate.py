@@ -25,6 +25,12 @@ class Tracker(GeneralTracker):
         self.rows.append(values)
 
 
+def numbers_of_batches(numbers=None):
+    """A prepared loader ends the last window. It must not deal these batches out again."""
+    numbers = numbers or range(len(task.SIZES))
+    return accelerate.data_loader.DataLoaderShard(numbers, batch_size=None)
+
+
 class Loop:
     """The loop of Accelerate's own guide, with a weight."""
 
@@ -47,11 +53,7 @@ class Loop:
 
     def run(self, numbers=None, *, clip=None, poisoned=None):
         accelerator, batches = self.accelerator, task.micro_batches()
-        # A prepared loader ends the last window. It must not deal these batches out again.
-        loader = accelerate.data_loader.DataLoaderShard(
-            numbers or range(len(batches)), batch_size=None
-        )
-        for number in loader:
+        for number in numbers_of_batches(numbers):
             data = batches[number]
             with accelerator.accumulate(self.model):
                 loss = loss_on(self.model, data)
@@ -113,6 +115,40 @@ def test_any_clip_may_follow_unscale(clip):
             clip(accelerator, parameters)
 
     assert_trained(loop.run(clip=unscale_and_clip).model, plain_torch("sgd", clip=task.by_norm))
+
+
+def test_unscale_gradients_waits_for_the_end_of_the_window():
+    def unscale_and_clip(accelerator, parameters):
+        accelerator.unscale_gradients()
+        if accelerator.sync_gradients:
+            clip_grad_norm_(parameters, CLIP)
+
+    loop = Loop([RULES["sgd"].ours()], loss_scale=1024).run(clip=unscale_and_clip)
+    assert_trained(loop.model, plain_torch("sgd", clip=task.by_norm))
+
+
+@pytest.mark.parametrize("when", ["pre", "post"])
+def test_a_step_hook_has_the_true_gradient(when):
+    loop, norms = Loop([RULES["sgd"].ours()], loss_scale=1024), []
+    register = getattr(loop.opt, f"register_step_{when}_hook")
+    register(lambda *_: norms.append(float(clip_grad_norm_(loop.model.parameters(), math.inf))))
+    loop.run()
+    assert norms == pytest.approx(plain_torch("sgd").norms)
+
+
+def test_a_gradient_may_be_dropped_anywhere_in_the_window():
+    def drop(parameters):
+        next(parameters).grad = None
+
+    loop = Loop([RULES["sgd"].ours()]).run(clip=lambda _, parameters: drop(parameters))
+    assert_trained(loop.model, plain_torch("sgd", clip=drop))
+
+
+def test_an_optimizer_with_nothing_to_train_is_refused():
+    loop = Loop([gw.sgd(0.1)])
+    loop.model.requires_grad_(False)
+    with pytest.raises(gw.RecipeError, match="owns none of the trainable parameters"):
+        loop.accelerator.backward(torch.ones((), requires_grad=True))
 
 
 def test_backward_takes_the_keywords_of_torchs():

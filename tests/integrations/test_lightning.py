@@ -3,7 +3,7 @@ import math
 import lightning.pytorch as pl
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
+from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.plugins.environments import LightningEnvironment
@@ -66,7 +66,13 @@ def loader(batches=None):
     return DataLoader(task.micro_batches() if batches is None else batches, batch_size=None)
 
 
-def fit(module, ckpt_path=None, batches=None, **options):
+def strategy(**options):
+    if ranks.size() == 1:
+        return "auto"
+    return DDPStrategy(cluster_environment=LightningEnvironment(), **options)
+
+
+def make_trainer(**options):
     defaults = {
         "accelerator": "cpu",
         "devices": ranks.size(),
@@ -78,10 +84,13 @@ def fit(module, ckpt_path=None, batches=None, **options):
         "enable_checkpointing": False,
         "enable_progress_bar": False,
         "enable_model_summary": False,
+        "strategy": strategy(),
     }
-    if ranks.size() > 1:
-        defaults["strategy"] = DDPStrategy(cluster_environment=LightningEnvironment())
-    trainer = pl.Trainer(**defaults | options)
+    return pl.Trainer(**defaults | options)
+
+
+def fit(module, ckpt_path=None, batches=None, **options):
+    trainer = make_trainer(**options)
     trainer.fit(module, loader(batches), loader(task.micro_batches()[:1]), ckpt_path=ckpt_path)
     return module
 
@@ -220,7 +229,7 @@ class OwnClip(Module):
         (Module, {}, {"gradient_clip_val": 1.0}, "gradient_clip_val=1.0 would clip again"),
         (OwnClip, {}, {}, "gradient_clip_val=0.5 would clip again"),
         (Module, {"scheduled": True}, {}, "has a schedule in the recipe"),
-        (Module, {}, {"callbacks": [WeightAveraging()]}, "so would WeightAveraging"),
+        (Module, {}, {"callbacks": [StochasticWeightAveraging(0.1)]}, "so would Stochastic"),
         (Module, {}, {"plugins": fp16()}, 'loss_scale="dynamic"'),
         (Module, {"loss_scale": 4}, {"plugins": fp16(init_scale=8)}, "so has a GradScaler"),
         (OwnCallbacks, {}, {}, r"super\(\).configure_callbacks"),

@@ -149,7 +149,12 @@ def _follow_loss_scale(others: list[Borrowed], passes: Passes) -> None:
 
 def _versions(gradients: Gradients) -> list[int]:
     try:
-        return [g._version for g in gradients if g is not None]
+        # FSDP2 adds to a shard directly, which leaves the DTensor's own version as it was.
+        return [g._version + _local_version(g) for g in gradients if g is not None]
     except RuntimeError:
         # A tensor made in inference mode has no version, and no backward pass can add to it.
         return [0 if g.is_inference() else g._version for g in gradients if g is not None]
+
+
+def _local_version(gradient: torch.Tensor) -> int:
+    return 0 if (part := getattr(gradient, "_local_tensor", None)) is None else int(part._version)

@@ -254,12 +254,17 @@ class Adapter:
         for group, live in self._scheduling("lr"):
             group.advance(live, updates)
 
+    def forget_host_schedule(self) -> None:
+        """Removes what a scheduler that the host has since dropped left in the groups."""
+        for _, live in self._scheduling("lr"):
+            live.pop(SCHEDULER_TRACES["lr"], None)
+
     @contextmanager
     def rate_from_host(self) -> Iterator[None]:
         """A step inside takes `lr` from the groups, and not from the recipe's schedule."""
         declared = [(group, group.declared) for group, _ in self._scheduling("lr")]
+        self.forget_host_schedule()
         for group, live in self._scheduling("lr"):
-            live.pop(SCHEDULER_TRACES["lr"], None)
             rate = group.written["lr"] = live["lr"]
             group.declared = {**group.declared, "lr": lambda _, rate=rate: rate}
         try:

@@ -204,5 +204,10 @@ class _Hooks(pl.Callback):
         if trainer.state.fn != "fit":
             # The average of an earlier fit is not that of the weights just loaded.
             self._fit = None
-        elif _LIVE in checkpoint:
+            return
+        if _LIVE in checkpoint:
             pl_module.load_state_dict(checkpoint[_LIVE], strict=False)
+        if self._fit and self._fit.has_started:
+            # The rate finder ends by going back to a checkpoint.
+            for adapter in self._fit.optimizers.adapters:
+                adapter.forget_host_schedule()
