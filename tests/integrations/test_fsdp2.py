@@ -42,8 +42,8 @@ def fsdp2_on_a_cpu():
 
     def with_fsdp(state, *args, fsdp_plugin=None, **kwargs):
         start(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
-        if fsdp_plugin is not None:
-            state.distributed_type, state.fsdp_plugin = accelerate.DistributedType.FSDP, fsdp_plugin
+        if plugin := fsdp_plugin or vars(state).get("fsdp_plugin"):
+            state.distributed_type, state.fsdp_plugin = accelerate.DistributedType.FSDP, plugin
 
     patch = mock.patch.object(accelerate.state.AcceleratorState, "__init__", with_fsdp)
     with patch, mock.patch.dict("os.environ"):

@@ -245,6 +245,29 @@ def test_callbacks_that_change_the_weights(name, scheduled):
     assert_alike(module, stock)
 
 
+def test_swa_recomputes_the_statistics_of_batch_norm():
+    class Normed(Stock):
+        def __init__(self):
+            super().__init__()
+            self.net.norm = nn.BatchNorm1d(19).double()
+
+    def run(module):
+        options = {"callbacks": [CALLBACKS["swa"]()], "max_epochs": 3, "accumulate_grad_batches": 2}
+        module.seen = fit(module, batches=even_batches(), **options).net.norm.running_var.tolist()
+        return module
+
+    assert_alike(run(ours(Normed)), run(Normed()))
+
+
+def test_an_optimizer_with_nothing_to_train_is_refused():
+    class Misplaced(Stock):
+        def trained(self):
+            return list(self.net.head.requires_grad_(False).parameters())
+
+    with pytest.raises(gw.RecipeError, match="owns none of the trainable parameters"):
+        fit(ours(Misplaced))
+
+
 def test_pruning_beside_an_average_must_keep_its_masks():
     with pytest.raises(gw.RecipeError, match="make_pruning_permanent=False"):
         fit(Module(task.full_recipe()), callbacks=[pruning()])

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from gradweld.engine import Engine
 from gradweld.errors import RecipeError
@@ -85,10 +86,6 @@ class Adapter:
     @property
     def scales_loss(self) -> bool:
         return self._table.settings.loss_scale is not None
-
-    @property
-    def shards_state(self) -> bool:
-        return self._table.settings.shard_state
 
     def schedules(self, name: str) -> bool:
         return any(name in group.scheduled for group in self._table.groups)
@@ -272,6 +269,27 @@ class Adapter:
         finally:
             for group, before in declared:
                 group.declared = before
+
+    # Checkpoints.
+
+    def whole(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """Under `shard_state`, it gathers the state, as the hosts save only rank 0's."""
+        if not self._table.has_split:
+            return state_dict
+
+        def gathered(value: Any) -> Any:
+            return dtensor.whole(value).cpu() if dtensor.is_distributed(value) else value
+
+        return state_dict | {"state": tree_map(gathered, state_dict["state"])}
+
+    @contextmanager
+    def saving_whole(self) -> Iterator[None]:
+        """Inside, `state_dict()` gives the whole state without the other ranks' help."""
+        with ExitStack() as stack:
+            if self._table.has_split:
+                whole = self.whole(self.optimizer.state_dict())
+                stack.enter_context(self.optimizer.register_state_dict_post_hook(lambda *_: whole))
+            yield
 
     # Averages.
 

@@ -57,7 +57,10 @@ def clip_norm(parameters: Iterable[Tensor], limit: float, order: float, unit: An
     total = norms[0] if len(norms) == 1 else nn.utils.get_total_norm(norms, order)
     norm: Tensor = total / unit
     if limit < math.inf:
-        multiply(parameters, (limit / (norm + 1e-6)).clamp(max=1.0))
+        sharded = [p for p in parameters if dtensor.is_distributed(p)]
+        multiply(sharded, (limit / (norm + 1e-6)).clamp(max=1.0))
+        plain = [p for p in parameters if not dtensor.is_distributed(p)]
+        nn.utils.clip_grads_with_norm_(plain, limit, norm)
     return norm
 
 

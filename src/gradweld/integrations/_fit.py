@@ -15,6 +15,7 @@ import lightning.pytorch as pl
 from lightning.pytorch import callbacks, strategies
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.tuner import lr_finder
+from torch import Tensor
 from torch.optim.swa_utils import SWALR
 
 from gradweld.errors import RecipeError
@@ -34,7 +35,7 @@ _AVERAGING = ("StochasticWeightAveraging", "WeightAveraging")
 class Fit:
     def __init__(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         self.module, self._trainer = module, trainer
-        self.has_stepped = False
+        self.has_stepped = self._has_trained = False
         self._plugin: Any = trainer.precision_plugin
         self._plugin.optimizer_step = self._step
         self._scaler = None
@@ -79,6 +80,14 @@ class Fit:
         """Raises if the trainer's settings do not fit the optimizers."""
         for adapter in self.optimizers.adapters:
             _check_settings(self._trainer, adapter, getattr(self.module, "use_averaged", False))
+
+    def for_loss(self, loss: Tensor) -> Adapter | None:
+        """The optimizer that should run this backward pass."""
+        # Not at the start, when a callback may have yet to unfreeze the layers.
+        if not self._has_trained:
+            self.optimizers.check_owned()
+            self._has_trained = True
+        return self.optimizers.for_loss(loss)
 
     def after_backward(self, adapter: Adapter) -> None:
         """After a window's last pass, `on_after_backward` sees the true gradient too."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor, nn
@@ -45,7 +46,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         """As in Accelerate. One of the optimizers, here or in an earlier call, is gradweld's."""
         prepared = super().prepare(*args, **kwargs)
         if self._optimizers and not self._all().adapters:
-            kind = type(self._optimizers.pop().optimizer).__name__
+            kind, self._optimizers = type(self._optimizers[0].optimizer).__name__, []
             raise RecipeError(
                 f"an optimizer given to prepare() must be a gw.Optimizer; got {kind}. Others may "
                 "come with one, or after it"
@@ -118,6 +119,13 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         chosen = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
         tensors = None if optimizer is None else [t for each in chosen for t in tensors_of(each)]
         self._ours().unscale(tensors)
+
+    def save_state(self, *args: Any, **kwargs: Any) -> Any:
+        """As in Accelerate. It gathers the state of an optimizer with `shard_state=True`."""
+        with ExitStack() as stack:
+            for adapter in self._all().adapters:
+                stack.enter_context(adapter.saving_whole())
+            return super().save_state(*args, **kwargs)
 
     def log(self, values: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         """Logs `values`, and the report of the last step under `gradweld/`."""

@@ -54,7 +54,7 @@ class LightningModule(pl.LightningModule):
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         """Runs the optimizer's backward pass, with the weight given to `weighted`."""
         fit, declared, self._declared = self._fit(), self._declared, None
-        adapter = fit.optimizers.for_loss(loss)
+        adapter = fit.for_loss(loss)
         if adapter is None:
             fit.optimizers.check_plain(declared is not None)
         if adapter is None or (declared is None and not self.automatic_optimization):
@@ -180,6 +180,12 @@ class _Hooks(pl.Callback):
     def on_save_checkpoint(
         self, trainer: pl.Trainer, pl_module: Any, checkpoint: dict[str, Any]
     ) -> None:
+        if self._fit and self._fit.has_started and "optimizer_states" in checkpoint:
+            states = checkpoint["optimizer_states"]
+            for adapter in self._fit.optimizers.adapters:
+                if adapter.optimizer in trainer.optimizers:
+                    place = trainer.optimizers.index(adapter.optimizer)
+                    states[place] = adapter.whole(states[place])
         if _LIVE in checkpoint or not (optimizers := self._averaging(pl_module)):
             return
         can_resume, weights = "optimizer_states" in checkpoint, checkpoint["state_dict"]

@@ -123,18 +123,18 @@ class Trainer(transformers.Trainer):
             if _building.is_function(recipe):
                 recipe = _building.call(recipe, self._bare_model(), self._count_steps())
             self.optimizer = Optimizer(self.model, recipe, **options)
-        elif not isinstance(stock := _unwrapped(self.optimizer), Optimizer):
-            clips = (self.args.max_grad_norm or 0) > 0 and not options.get("update_in_backward")
-            ours, self._clip_limit = _building.in_place_of(stock, clips, options)
-            if ours is None and self._optimizer_kwargs:
-                raise RecipeError(
-                    f"optimizer_kwargs= is for a gw.Optimizer, and gradweld has no form of "
-                    f"{type(stock).__module__}.{type(stock).__name__}. Pass recipe="
-                )
-            self.optimizer = ours or self.optimizer
-            self._adopt_optimizer(follows_arguments=True)
+            self._adopt_optimizer()
             return
-        self._adopt_optimizer(follows_arguments=self._recipe is None)
+        stock = _unwrapped(self.optimizer)
+        clips = (self.args.max_grad_norm or 0) > 0 and not options.get("update_in_backward")
+        ours, self._clip_limit = _building.in_place_of(stock, clips, options)
+        if ours is None and self._optimizer_kwargs:
+            raise RecipeError(
+                "optimizer_kwargs= is for an optimizer that gradweld builds, and Trainer's "
+                f"arguments have built {type(stock).__module__}.{type(stock).__name__}. Pass recipe="
+            )
+        self.optimizer = ours or self.optimizer
+        self._adopt_optimizer(follows_arguments=True)
 
     def _count_steps(self) -> int:
         if self._steps is None:
@@ -148,9 +148,10 @@ class Trainer(transformers.Trainer):
         adapter, scaler = Adapter(ours), self.accelerator.scaler or self._replaced_scaler
         self.optimizer = _Prepared(adapter, scaler)
         self.accelerator.scaler, self._replaced_scaler = None, scaler
-        self._check_optimizer(adapter)
         if not follows_arguments:
+            self._clip_limit = None
             _arguments.warn_of_ignored(self.args, adapter)
+        self._check_optimizer(adapter)
 
     def _check_optimizer(self, adapter: Adapter) -> None:
         Optimizers([adapter]).check_owned(self.model.parameters())
@@ -205,6 +206,10 @@ class Trainer(transformers.Trainer):
         if isinstance(self.optimizer, _Prepared):
             self.optimizer.reports_skips = not isinstance(self.lr_scheduler, _RecipeSchedule)
         return result
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        with self._adapter.saving_whole() if self._adapter else nullcontext():
+            super()._save_optimizer_and_scheduler(output_dir)
 
     def _load_scaler(self, checkpoint: str | None) -> None:
         # The stock Trainer's checkpoints hold the scaler that the optimizer has replaced.
