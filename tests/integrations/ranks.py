@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-TIMEOUT = 100
+TIMEOUT = 200
 
 
 def launch(module, folder):

@@ -99,7 +99,9 @@ def in_accelerate(folder):
 
     accelerator = sharding_accelerator()
     model = accelerator.prepare(make_net())
-    run(accelerator, model, [accelerator.prepare_optimizer(gw.Optimizer(model, task.full_recipe()))])
+    run(
+        accelerator, model, [accelerator.prepare_optimizer(gw.Optimizer(model, task.full_recipe()))]
+    )
     assert_near(gathered(model), expected.live, expected.start)
 
     for clip in ("none", "all"):
@@ -107,7 +109,9 @@ def in_accelerate(folder):
         opts = several.optimizers_for(several.halves(net), ("gw", "gw"))
         model, *opts = accelerator.prepare(net, *opts)
         run(accelerator, model, opts, clips=clip == "all")
-        assert_near(gathered(model), several.one_loss_in_torch(several.CLIPPED[clip]), expected.start)
+        assert_near(
+            gathered(model), several.one_loss_in_torch(several.CLIPPED[clip]), expected.start
+        )
 
 
 def in_trainer(folder):
@@ -137,7 +141,9 @@ def in_trainer(folder):
     second = trainer.expect("adamw", batches=batches, clip=task.by_norm, schedule=task.halving)
     close(gathered(best.model), second.averaged, second.start)
 
-    ours, stock = (train(folder, kind="llama", host=h, **ADAMW) for h in (trainer.Trainer, hf.Trainer))
+    ours, stock = (
+        train(folder, kind="llama", host=h, **ADAMW) for h in (trainer.Trainer, hf.Trainer)
+    )
     assert ours.optimizer.report.updates == 3
     close(gathered(ours.model), gathered(stock.model), flat(trainer.make_model("llama")))
 

@@ -120,6 +120,7 @@ def test_optimizer_step_may_set_the_rate():
     class WarmingUp(Stock):
         def optimizer_step(self, epoch, number, optimizer, closure):
             optimizer.step(closure=closure)
+            note_norm(self)
             for group in self.optimizers().param_groups:
                 group["lr"] /= 2
 

@@ -24,7 +24,9 @@ def halves(net):
 def optimizers_for(parts, kinds, **options):
     """Each of `kinds` is "gw" or "torch"."""
     return [
-        gw.Optimizer(part, rule.ours(), **options) if kind == "gw" else rule.torchs(part.parameters())
+        gw.Optimizer(part, rule.ours(), **options)
+        if kind == "gw"
+        else rule.torchs(part.parameters())
         for part, kind, rule in zip(parts, kinds, RULES.values(), strict=True)
     ]
 

@@ -44,7 +44,9 @@ def in_lightning(folder):
 
 def in_trainer(folder):
     given = {"recipe": recipe(), "optimizer_kwargs": {"shard_state": True}}
-    unbroken = test_transformers.train(folder, None, given=given, save_steps=1, save_strategy="steps")
+    unbroken = test_transformers.train(
+        folder, None, given=given, save_steps=1, save_strategy="steps"
+    )
     unbroken.accelerator.wait_for_everyone()
     resumed = test_transformers.train(folder, None, given=given, resume=folder / "checkpoint-1")
     assert_is_sharded(resumed.optimizer)

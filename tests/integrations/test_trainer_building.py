@@ -59,7 +59,7 @@ def assert_alike(ours, stock, kind="gpt2"):
         (ADAMW, True),
         (ADAMW | {"max_grad_norm": 0}, True),
         (ADAMW | {"optim": "sgd"}, True),
-        # gradweld has no form of transformers' own Adafactor. The weights of the batches still hold.
+        # gradweld has no form of transformers' own Adafactor, which still gets the big batch.
         (ADAMW | {"optim": "adafactor"}, False),
     ],
 )
@@ -70,7 +70,10 @@ def test_the_import_alone_gives_the_stock_trainers_big_batch(arguments, is_ours,
     start = flat(make_model("regression"))
     # Adafactor turns the noise in the keys' biases, which have no true gradient, into full steps.
     kept = torch.cat(
-        [torch.full_like(p, "key.bias" not in n).flatten() for n, p in ours.model.named_parameters()]
+        [
+            torch.full_like(p, "key.bias" not in n).flatten()
+            for n, p in ours.model.named_parameters()
+        ]
     )
     assert_near(flat(ours.model) * kept, flat(stock.model) * kept, start * kept, TOLERANCE)
     for key in ("loss", "grad_norm", "learning_rate"):

@@ -303,7 +303,6 @@ def test_a_skipped_step_moves_neither_schedule_nor_average(tmp_path):
     assert logged(trainer, "gradweld/skips") == [1, 1, 1]
 
 
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

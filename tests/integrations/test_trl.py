@@ -1,12 +1,12 @@
 """TRL's trainers with gradweld's in front, against TRL's own on whole batches."""
 
-import datasets
+from importlib import import_module
+
 import peft
 import pytest
 import tokenizers
 import torch
 import transformers as hf
-import trl
 
 import gradweld as gw
 from gradweld.integrations.transformers import Trainer
@@ -39,22 +39,21 @@ def texts(*columns):
 
     # Two full windows, and one whose last micro-batch is short.
     count = ROWS * (2 * WINDOW + 2) - 1
-    return datasets.Dataset.from_dict({name: [text() for _ in range(count)] for name in columns})
+    rows = {name: [text() for _ in range(count)] for name in columns}
+    return import_module("datasets").Dataset.from_dict(rows)
 
 
-KINDS = {
-    "sft": (trl.SFTTrainer, trl.SFTConfig, ("prompt", "completion")),
-    "dpo": (trl.DPOTrainer, trl.DPOConfig, ("prompt", "chosen", "rejected")),
-}
+KINDS = {"SFT": ("prompt", "completion"), "DPO": ("prompt", "chosen", "rejected")}
 
 
 def build(folder, kind, *, ours, lora, model=None, given=None, **arguments):
     task.reset_accelerate()
-    theirs, config, columns = KINDS[kind]
+    # Only here, so that collecting the other tests does not pay for the import.
+    theirs, config = (getattr(import_module("trl"), kind + end) for end in ("Trainer", "Config"))
     model, given = model or make_model("llama"), dict(given or {})
     if lora:
         given["peft_config"] = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"])
-    elif kind == "dpo":
+    elif kind == "DPO":
         given["ref_model"] = make_model("llama")
     if not ours:
         arguments |= {"per_device_train_batch_size": ROWS * WINDOW}
@@ -63,7 +62,7 @@ def build(folder, kind, *, ours, lora, model=None, given=None, **arguments):
     trainer = (type("Mixed", (Trainer, theirs), {}) if ours else theirs)(
         model=model,
         args=config(**settings(folder, bf16=False, **arguments)),
-        train_dataset=texts(*columns),
+        train_dataset=texts(*KINDS[kind]),
         processing_class=tokenizer(),
         **given,
     )
@@ -108,4 +107,4 @@ def test_an_optimizer_from_before_peft_is_refused(tmp_path):
     model = make_model("llama")
     given = {"optimizers": (gw.Optimizer(model, gw.adamw()), None)}
     with pytest.raises(gw.RecipeError, match="owns none of the trainable parameters"):
-        build(tmp_path, "sft", ours=True, lora=True, model=model, given=given)
+        build(tmp_path, "SFT", ours=True, lora=True, model=model, given=given)

@@ -235,7 +235,8 @@ class Adapter:
         with ExitStack() as stack:
             if read_after:
                 hook = stack.enter_context(optimizer.register_step_post_hook(after))
-                optimizer._optimizer_step_post_hooks.move_to_end(hook.id, last=False)
+                hooks: Any = optimizer._optimizer_step_post_hooks
+                hooks.move_to_end(hook.id, last=False)
             yield before
 
     # Schedules.

@@ -25,7 +25,7 @@ from gradweld.optimizer import Optimizer
 
 # The hooks that find the whole window's gradient in `.grad`, before and after the step.
 _BEFORE = ("on_before_optimizer_step", "configure_gradient_clipping")
-_AFTER = ("on_train_batch_end", "on_before_zero_grad")
+_AFTER = ("optimizer_step", "on_train_batch_end", "on_before_zero_grad")
 # Lightning puts these in the place of the user's scheduler.
 _TAKING_OVER = (lr_finder._LinearLR, lr_finder._ExponentialLR, SWALR)
 # Older versions have only the first.
@@ -37,7 +37,7 @@ class Fit:
         self.module, self._trainer = module, trainer
         self.has_stepped = self._has_trained = False
         self._plugin: Any = trainer.precision_plugin
-        self._plugin.optimizer_step = self._step
+        vars(self._plugin)["optimizer_step"] = self._step
         self._scaler = None
         if isinstance(self._plugin, MixedPrecision):
             self._scaler, self._plugin.scaler = self._plugin.scaler, None

@@ -17,6 +17,8 @@ _UNSHIFTED = ("prophetnet", "xlm", "xlnet")
 def predicts_next_label(model: nn.Module, by_trainer: bool) -> bool:
     """Whether the model shifts its labels. `by_trainer` is the stock Trainer's answer."""
     config = getattr(model, "config", None)
+    if getattr(config, "is_encoder_decoder", False):
+        return False
     # These pass for causal models, but expect labels that are shifted already.
     if hasattr(config, "decoder_layers") or getattr(config, "model_type", "") in _UNSHIFTED:
         return False

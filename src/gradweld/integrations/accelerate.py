@@ -33,6 +33,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     A prepared scheduler waits out a skipped step, and `log` adds the report.
     """
 
+    scaler: Any
+    _optimizers: list[Any]
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         _check_supported(self)

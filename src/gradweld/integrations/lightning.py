@@ -168,6 +168,9 @@ class _Hooks(pl.Callback):
         return None
 
     def on_validation_start(self, trainer: pl.Trainer, pl_module: Any) -> None:
+        if trainer.state.fn != "fit" and trainer.ckpt_path is not None:
+            # The average of an earlier fit is not that of the weights just loaded.
+            self._fit = None
         if optimizers := self._averaging(pl_module):
             self._swap.enter_context(optimizers.averaged(True))
 
@@ -208,8 +211,6 @@ class _Hooks(pl.Callback):
         self, trainer: pl.Trainer, pl_module: Any, checkpoint: dict[str, Any]
     ) -> None:
         if trainer.state.fn != "fit":
-            # The average of an earlier fit is not that of the weights just loaded.
-            self._fit = None
             return
         if _LIVE in checkpoint:
             pl_module.load_state_dict(checkpoint[_LIVE], strict=False)

@@ -47,6 +47,9 @@ class Trainer(transformers.Trainer):
             keeps any. Checkpoints that can be resumed always hold the live ones.
     """
 
+    model: Any
+    optimizer: Any
+
     def __init__(
         self,
         *args: Any,
@@ -130,8 +133,8 @@ class Trainer(transformers.Trainer):
         ours, self._clip_limit = _building.in_place_of(stock, clips, options)
         if ours is None and self._optimizer_kwargs:
             raise RecipeError(
-                "optimizer_kwargs= is for an optimizer that gradweld builds, and Trainer's "
-                f"arguments have built {type(stock).__module__}.{type(stock).__name__}. Pass recipe="
+                "optimizer_kwargs= is for an optimizer that gradweld builds, but the arguments "
+                f"ask for {type(stock).__module__}.{type(stock).__name__}. Pass recipe="
             )
         self.optimizer = ours or self.optimizer
         self._adopt_optimizer(follows_arguments=True)
@@ -272,7 +275,9 @@ class Trainer(transformers.Trainer):
             # the same. With the micro-batch's own count, the two agree.
             count = None if num_items_in_batch is None else _or_one(weight).float()
             mean = super().training_step(model, inputs, count).reshape(()).to(weight.device)
-        return (mean * (weight / window.total)).where(weight > 0, 0.0).to(mean.dtype)
+        share: Tensor = mean * (weight / window.total)
+        # The mean over no items may be NaN.
+        return share.where(weight > 0, 0.0).to(mean.dtype)
 
     def _backward(self, loss: Tensor, **options: Any) -> None:
         """Takes the place of `accelerator.backward`, so that a subclass's calls arrive here too."""
