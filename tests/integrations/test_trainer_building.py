@@ -244,6 +244,11 @@ def test_an_argument_that_the_recipe_overrules_gets_a_warning(argument, tmp_path
         build(tmp_path, None, given={"recipe": task.full_recipe()}, **argument).create_optimizer()
 
 
+def test_the_warning_takes_a_schedule_that_ends_with_the_run(tmp_path):
+    with pytest.warns(UserWarning, match="Trainer ignores learning_rate="):
+        build(tmp_path, [gw.sgd(lambda update: 0.1 * (1 - update / 3))], learning_rate=0.3)
+
+
 def test_an_argument_that_agrees_with_the_recipe_gets_none(tmp_path):
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)

@@ -129,6 +129,14 @@ def test_a_subclass_that_divides_the_loss_itself_gets_the_stock_result(theirs, t
     assert_alike(trainer, train(tmp_path, make, host=theirs, max_grad_norm=2))
 
 
+def test_training_step_weights_a_batch_outside_train(tmp_path):
+    trainer = build(tmp_path, [RULES["sgd"].ours()], **BARE)
+    ids = torch.ones(2, 5, dtype=torch.long)
+    trainer.training_step(trainer.model, {"input_ids": ids, "labels": ids})
+    trainer.optimizer.step()
+    assert trainer.optimizer.report.weight == 8
+
+
 def test_a_subclass_may_create_the_optimizer(tmp_path):
     class Creating(Trainer):
         def create_optimizer(self):

@@ -103,6 +103,24 @@ def test_the_preset_learns_with_lora(kind, tmp_path):
     assert sum(losses[-3:]) < sum(losses[:3])
 
 
+def test_a_trainer_that_generates_keeps_its_own_weighting(tmp_path):
+    def weights(*in_front):
+        task.reset_accelerate()
+        trl = import_module("trl")
+        short = {"max_steps": 3, "num_generations": 2, "max_completion_length": 5, "bf16": False}
+        trainer = type("Mixed", (*in_front, trl.GRPOTrainer), {})(
+            model=make_model("llama").float(),
+            reward_funcs=lambda completions, **_: [float(len(text)) for text in completions],
+            args=trl.GRPOConfig(**settings(tmp_path, **short, **ADAMW)),
+            train_dataset=texts("prompt"),
+            processing_class=tokenizer(),
+        )
+        trainer.train()
+        return flat(trainer.model)
+
+    assert_near(weights(Trainer), weights(), flat(make_model("llama").float()), TOLERANCE)
+
+
 def test_an_optimizer_from_before_peft_is_refused(tmp_path):
     model = make_model("llama")
     given = {"optimizers": (gw.Optimizer(model, gw.adamw()), None)}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -94,7 +94,9 @@ class Adapter:
         """The values that the recipe gives an argument of its rules in the first `updates`."""
         for group in (group for group in self._table.groups if name in group.declared):
             if name in group.scheduled:
-                yield from (group.at(update)[name] for update in range(updates))
+                # A schedule need not be defined past the end of the run.
+                with suppress(Exception):
+                    yield from (group.at(update)[name] for update in range(updates))
             else:
                 yield group.declared[name]
 

@@ -71,6 +71,7 @@ class Trainer(transformers.Trainer):
         self._window = _Window()
         super().__init__(*args, **kwargs)
         _check_supported(self.accelerator)
+        self.accelerator.backward = self._backward
         self._check_arguments()
         self._find_shift()
         if self.optimizer is not None:
@@ -185,6 +186,7 @@ class Trainer(transformers.Trainer):
         self._steps, self._holds_average = max_steps, False
         self._find_shift()
         accelerator, prepare = self.accelerator, self.accelerator.prepare
+        # A hyperparameter search makes a new accelerator for each trial.
         accelerator.backward = self._backward
 
         def prepare_and_adopt(*objects: Any, **options: Any) -> Any:
