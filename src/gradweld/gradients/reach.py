@@ -106,16 +106,7 @@ class Pass:
 
     @functools.cached_property
     def graph(self) -> tuple[set[torch.Tensor], bool]:
-        """Its leaves, and whether those are all: a custom function may run a pass of its own."""
-        nodes = [] if self._root is None else [self._root]
-        seen = {None, *nodes}
-        for node in nodes:
-            new = {below for below, _ in node.next_functions} - seen
-            seen |= new
-            nodes += new
-        custom = [node for node in nodes if isinstance(node, BackwardCFunction)]
-        leaves = (getattr(node, "variable", None) for node in set(nodes).difference(custom))
-        return {leaf for leaf in leaves if leaf is not None}, not custom
+        return leaves_below(self._root)
 
     def _look_at(self, other: Borrowed) -> _Before:
         tensors = other.tensors()
@@ -132,6 +123,19 @@ class Pass:
         return _Before(tensors, gradients, versions, leftover, is_receiving)
 
 
+def leaves_below(root: Any) -> tuple[set[torch.Tensor], bool]:
+    """A graph's leaves, and whether those are all: a custom function may run a pass of its own."""
+    nodes = [] if root is None else [root]
+    seen = {None, *nodes}
+    for node in nodes:
+        new = {below for below, _ in node.next_functions} - seen
+        seen |= new
+        nodes += new
+    custom = [node for node in nodes if isinstance(node, BackwardCFunction)]
+    leaves = (getattr(node, "variable", None) for node in set(nodes).difference(custom))
+    return {leaf for leaf in leaves if leaf is not None}, not custom
+
+
 def _follow_loss_scale(others: list[Borrowed], passes: Passes) -> None:
     """An optimizer that sums several windows must not mix the values of a dynamic scale."""
     done: set[torch.Tensor] = set()
@@ -145,7 +149,12 @@ def _follow_loss_scale(others: list[Borrowed], passes: Passes) -> None:
 
 def _versions(gradients: Gradients) -> list[int]:
     try:
-        return [g._version for g in gradients if g is not None]
+        # FSDP2 adds to a shard directly, which leaves the DTensor's own version as it was.
+        return [g._version + _local_version(g) for g in gradients if g is not None]
     except RuntimeError:
         # A tensor made in inference mode has no version, and no backward pass can add to it.
         return [0 if g.is_inference() else g._version for g in gradients if g is not None]
+
+
+def _local_version(gradient: torch.Tensor) -> int:
+    return 0 if (part := getattr(gradient, "_local_tensor", None)) is None else int(part._version)
