@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from gradweld.distributed.consensus import RankStatus
+from gradweld.errors import RecipeError
 from gradweld.execute import calls, eager, rows, triton, weights
 from gradweld.execute.buckets import TorchSweep
 from gradweld.execute.buffers import Buffers
@@ -39,6 +40,7 @@ from gradweld.program.commands import (
     StepProgram,
     Store,
     Sweep,
+    sends_more,
 )
 from gradweld.program.values import joined
 from gradweld.scaling import GradientScale
@@ -78,6 +80,8 @@ class Executor:
 
     # Whether reading the outcome would wait for a device.
     asynchronous = False
+    # Why the ranks refused the last step, if they did and that was found only with its outcome.
+    refusal: RecipeError | None = None
 
     def __init__(
         self,
@@ -130,7 +134,7 @@ class Executor:
         self._in_torch = False
         self._measure, self._write = self._prepare()
         # Whether it has collectives beyond the first message.
-        self.sends_more = any(map(_sends_more, program.commands))
+        self.sends_more = any(map(sends_more, program.commands))
 
     def start(self, gradients: Gradients, updates: int, held_weight: float) -> None:
         """Takes the step's inputs. `ParamTable.bind` must just have checked the gradients."""
@@ -171,7 +175,7 @@ class Executor:
         # A write through a pointer is invisible to a pending backward pass and to autocast.
         if self._moving.tobytes() != self._moved[0]:
             self._list_moving()
-        torch._C._increment_version(self._moved[1])
+        torch.autograd.graph.increment_version(self._moved[1])
         torch.clear_autocast_cache()
         self._finish()
 
@@ -210,7 +214,7 @@ class Executor:
 
     def _list_moving(self) -> None:
         moving = list(itertools.compress(self._weights, self._moving))
-        shards = [dtensor.local(weight) for weight in moving if hasattr(weight, "_local_tensor")]
+        shards = [dtensor.local(weight) for weight in moving if dtensor.is_distributed(weight)]
         self._moved = self._moving.tobytes(), moving + shards
 
     def _prepare(self) -> tuple[list[Step | Collective], list[Step | Collective]]:
@@ -290,16 +294,6 @@ class Executor:
 def _plain(array: Any) -> Any:
     """A view that is copied by `memcpy`. numpy's machinery is slow when it is out of the cache."""
     return memoryview(array)
-
-
-def _sends_more(command: Command) -> bool:
-    if isinstance(command, Call):
-        sharded = (member.operands.format.placement.parts > 1 for member in command.members)
-        return command.has_owners or any(sharded)
-    if isinstance(command, Export):
-        return any(member.format.placement.parts > 1 for member in command.members)
-    is_later = isinstance(command, Collective) and not command.first
-    return is_later or isinstance(command, ShareWeights)
 
 
 def _is_sweep(command: Command, backend: str) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from gradweld import torch_private
 from gradweld.params.table import ParamTable
 from gradweld.scaling import GradientScale
 from gradweld.tensors import dtensor
@@ -25,8 +26,8 @@ class Passes:
         self.loss_scale = loss_scale
         # This rank's weight so far.
         self.weight = weight
-        # The mean weight over the replicas, once a step or `unscale()` has exchanged it.
-        self.mean_weight: Any = None
+        # The scale of all replicas, once a step or `unscale()` has exchanged it.
+        self.exchanged: GradientScale | None = None
         # The parameters of the optimizer whose window it is, until the window ends.
         self.waiting: list[torch.Tensor] = table.tensors
         # When the last pass began, by `clock`.
@@ -34,6 +35,10 @@ class Passes:
         self.has_overflowed = False
         # The last pass has no weight yet, and another optimizer has already used its gradients.
         self.is_unweighted = self.was_used_unweighted = False
+
+    @property
+    def mean_weight(self) -> Any:
+        return None if self.exchanged is None else self.exchanged.weight
 
     def overflowed(self) -> None:
         """Another optimizer has found a gradient of these passes that is not finite."""
@@ -68,13 +73,13 @@ def multiply(tensors: Iterable[torch.Tensor], factor: Any) -> None:
         else:
             part = dtensor.local(gradient)
             # Views of one of DDP's buckets share a version counter, so the rest would look edited.
-            part = part.data if part._is_view() else part
+            part = part.data if torch_private.is_view(part) else part
             parts[part.device, part.data_ptr() or id(part), part.numel()] = part
     if isinstance(factor, torch.Tensor):
         for part in parts.values():
             part.mul_(_beside(factor, part))
     elif parts:
-        torch._foreach_mul_(list(parts.values()), factor)
+        torch_private.foreach("mul_")(list(parts.values()), factor)
 
 
 def _beside(factor: Any, gradient: torch.Tensor) -> Any:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.function import BackwardCFunction
 
+from gradweld import torch_private
 from gradweld.gradients.borrowed import Borrowed
 from gradweld.gradients.passes import Passes, clock, is_one, multiply
 from gradweld.gradients.tamper import Gradients, nonzero_later
@@ -40,7 +41,7 @@ class Pass:
     def __init__(self, passes: Passes, weight: Any, root: Any, thread: int) -> None:
         """`weight` is None if it comes only afterwards. `thread` has asked for the pass."""
         self.passes, self.weight = passes, weight
-        self.number = torch._C._current_graph_task_id()
+        self.number = torch_private.backward_pass_number()
         self._root, self._thread = root, thread
         self._before: dict[Borrowed, _Before] = {}
 
@@ -148,13 +149,15 @@ def _follow_loss_scale(others: list[Borrowed], passes: Passes) -> None:
 
 
 def _versions(gradients: Gradients) -> list[int]:
+    present = [g for g in gradients if g is not None]
+    # FSDP2 adds to a shard directly, which leaves the DTensor's own version as it was.
+    shards = torch_private.local_tensors(present)
+    return list(map(operator.add, _versions_of(present), _versions_of(shards)))
+
+
+def _versions_of(tensors: Sequence[torch.Tensor]) -> Sequence[int | None]:
     try:
-        # FSDP2 adds to a shard directly, which leaves the DTensor's own version as it was.
-        return [g._version + _local_version(g) for g in gradients if g is not None]
+        return torch_private.versions(tensors)
     except RuntimeError:
         # A tensor made in inference mode has no version, and no backward pass can add to it.
-        return [0 if g.is_inference() else g._version for g in gradients if g is not None]
-
-
-def _local_version(gradient: torch.Tensor) -> int:
-    return 0 if (part := getattr(gradient, "_local_tensor", None)) is None else int(part._version)
+        return [0 if each.is_inference() else torch_private.version(each) for each in tensors]

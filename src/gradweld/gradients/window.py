@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from gradweld import torch_private
 from gradweld.errors import RecipeError
 from gradweld.gradients.hooks import TensorHooks
 from gradweld.gradients.passes import Passes, is_one
@@ -236,7 +237,8 @@ class Window:
         self._failed_unseen = False
         if zeroed:
             # Spares the next backward pass a scan for stray gradients.
-            self._contents, self._snapshot = Contents.ZEROS, GradSnapshot(self.gradients())
+            snapshot = GradSnapshot(self.gradients(), self._table.topology.wrappers.uses_buckets)
+            self._contents, self._snapshot = Contents.ZEROS, snapshot
 
     def _reset(self) -> None:
         self.weight = self._scale = self._contents = self._snapshot = self._fault = None
@@ -336,7 +338,7 @@ class Window:
 
     def _before_late_pass(self, _: torch.Tensor) -> None:
         """A gradient is being computed, which may or may not go into `.grad`."""
-        if self.is_true and self._late_pass != (number := torch._C._current_graph_task_id()):
+        if self.is_true and self._late_pass != (number := torch_private.backward_pass_number()):
             self._late_pass = number
             if all_clear(self.gradients()):
                 self._reset()

@@ -46,7 +46,7 @@ class InputReader:
         self._places = places
         sizes = len(STEP), environment.arguments, count, len(environment.counter_rows) * count
         step, arguments, has_gradient, counters = map(values.new, sizes)
-        self.slots = Inputs(step, arguments, has_gradient, counters, noise={})
+        self.slots = Inputs(step, arguments, has_gradient, counters, Slot(0, 0), noise={})
         # `DIRECT` and `ACCUMULATING`, once the builder has them.
         self.counts: dict[Node, Slot] = {}
 

@@ -5,14 +5,15 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import sys
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Any
 
-import torch
-
+from gradweld import torch_private
 from gradweld.lower import forks
+from gradweld.lower.llvm import intel_openmp
 from gradweld.lower.llvm.jit import Compiled
 
 _POOL_SIZE = 256
@@ -52,13 +53,16 @@ def usable_openmp() -> Any:
 
 @functools.cache
 def openmp() -> Any:
-    """`GOMP_parallel` of the runtime that torch uses, or None.
+    """`GOMP_parallel` of the runtime that torch uses, or its equal, or None.
 
     Its threads spin for a while after each torch op, so a second pool would compete with them.
     """
     try:
+        if sys.platform == "win32":
+            # torch has loaded it already, so its name is enough.
+            return intel_openmp.parallel(ctypes.CDLL("libiomp5md.dll"))
         # Looking a symbol up in a library also searches the libraries that it depends on.
-        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+        parallel = ctypes.CDLL(torch_private.extension_path()).GOMP_parallel
     except (OSError, AttributeError):
         return None
     parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
