@@ -12,6 +12,7 @@ import torch
 import gradweld as gw
 from benchmarks import workloads
 from benchmarks.harness import Step, race, report_speedup
+from benchmarks.peers import MuonInFp32
 from gradweld.transforms.matrix.products import has_native_bf16
 
 WIDTH = 384
@@ -25,7 +26,12 @@ PERIOD = 10
 def run(device: str) -> None:
     target = (1.2 if has_native_bf16() else 4) if device == "cpu" else None
     contenders = {"gradweld": _ours(gw.muon(), device), "torch": _theirs(torch.optim.Muon, device)}
-    report_speedup("muon", race(contenders, 40, device), "torch", target)
+    # Without AVX-512, torch emulates bf16 so slowly that one of its steps takes many seconds.
+    is_slow = target == 4 and torch.backends.cpu.get_cpu_capability() != "AVX512"
+    report_speedup("muon", race(contenders, 1 if is_slow else 40, device), "torch", target)
+    if target == 4:
+        contenders = {"gradweld": contenders["gradweld"], "fp32": _theirs(MuonInFp32, device)}
+        report_speedup("muon, torch's in fp32", race(contenders, 20, device), "fp32")
 
     peers: dict[str, Any] = {
         "soap": (

@@ -107,16 +107,7 @@ class Pass:
 
     @functools.cached_property
     def graph(self) -> tuple[set[torch.Tensor], bool]:
-        """Its leaves, and whether those are all: a custom function may run a pass of its own."""
-        nodes = [] if self._root is None else [self._root]
-        seen = {None, *nodes}
-        for node in nodes:
-            new = {below for below, _ in node.next_functions} - seen
-            seen |= new
-            nodes += new
-        custom = [node for node in nodes if isinstance(node, BackwardCFunction)]
-        leaves = (getattr(node, "variable", None) for node in set(nodes).difference(custom))
-        return {leaf for leaf in leaves if leaf is not None}, not custom
+        return leaves_below(self._root)
 
     def _look_at(self, other: Borrowed) -> _Before:
         tensors = other.tensors()
@@ -133,6 +124,19 @@ class Pass:
         return _Before(tensors, gradients, versions, leftover, is_receiving)
 
 
+def leaves_below(root: Any) -> tuple[set[torch.Tensor], bool]:
+    """A graph's leaves, and whether those are all: a custom function may run a pass of its own."""
+    nodes = [] if root is None else [root]
+    seen = {None, *nodes}
+    for node in nodes:
+        new = {below for below, _ in node.next_functions} - seen
+        seen |= new
+        nodes += new
+    custom = [node for node in nodes if isinstance(node, BackwardCFunction)]
+    leaves = (getattr(node, "variable", None) for node in set(nodes).difference(custom))
+    return {leaf for leaf in leaves if leaf is not None}, not custom
+
+
 def _follow_loss_scale(others: list[Borrowed], passes: Passes) -> None:
     """An optimizer that sums several windows must not mix the values of a dynamic scale."""
     done: set[torch.Tensor] = set()
@@ -145,10 +149,15 @@ def _follow_loss_scale(others: list[Borrowed], passes: Passes) -> None:
 
 
 def _versions(gradients: Gradients) -> list[int]:
+    present = [g for g in gradients if g is not None]
+    # FSDP2 adds to a shard directly, which leaves the DTensor's own version as it was.
+    shards = torch_private.local_tensors(present)
+    return list(map(operator.add, _versions_of(present), _versions_of(shards)))
+
+
+def _versions_of(tensors: Sequence[torch.Tensor]) -> Sequence[int | None]:
     try:
-        return [v for v in torch_private.versions(gradients) if v is not None]
+        return torch_private.versions(tensors)
     except RuntimeError:
         # A tensor made in inference mode has no version, and no backward pass can add to it.
-        return [
-            0 if g.is_inference() else torch_private.version(g) for g in gradients if g is not None
-        ]
+        return [0 if each.is_inference() else torch_private.version(each) for each in tensors]
