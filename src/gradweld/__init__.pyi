@@ -480,7 +480,7 @@ def muon(
     ns_coefficients: tuple[NumberOrSchedule, ...] = (3.4445, -4.775, 2.0315),
     eps: NumberOrSchedule = 1e-07,
     ns_steps: int = 5,
-    adjust_lr_fn: Literal["original", "match_rms_adamw", "spectral_norm", "unit_rms", "unscaled", None] = None,
+    adjust_lr_fn: Literal["original", "match_rms_adamw", "spectral_unclamped", "unit_rms", "unscaled", None] = None,
     stacked: Literal[True, False, None] = None,
     coefficients: str | tuple[tuple[float, float, float], ...] | None = None,
     safety: NumberOrSchedule | None = None,

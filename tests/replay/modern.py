@@ -5,7 +5,7 @@ import math
 import gradweld as gw
 from tests.replay.config import Translation, Unsupported, adam_arguments, plain_rate
 
-_SCALINGS = {"spectral_norm": "spectral_norm", "rms_norm": "match_rms_adamw", None: "unscaled"}
+_SCALINGS = {"spectral_norm": "spectral_unclamped", "rms_norm": "match_rms_adamw", None: "unscaled"}
 
 
 def translate(config, record):

@@ -17,7 +17,7 @@ def by_rows(g, p, s):
 
 
 RULES = {
-    "muon": lambda: gw.muon(lr=0.1, normuon=0.9, adjust_lr_fn="spectral_norm"),
+    "muon": lambda: gw.muon(lr=0.1, normuon=0.9, adjust_lr_fn="spectral_unclamped"),
     "soap": lambda: gw.soap(lr=0.1, start=2, every=2, eps=1e-3),
     "shampoo": lambda: gw.shampoo(lr=0.1, start=2, every=2, block=3, relative_eps=1e-3),
     "galore": lambda: gw.galore(lr=0.1, rank=2, every=2),

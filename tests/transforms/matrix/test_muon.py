@@ -187,7 +187,7 @@ def test_each_named_table_brings_the_singular_values_near_1(name, spread):
 
 
 @pytest.mark.parametrize(
-    ("kind", "factor"), [("spectral_norm", 0.5), ("unit_rms", 4.0), ("original", 1.0)]
+    ("kind", "factor"), [("spectral_unclamped", 0.5), ("unit_rms", 4.0), ("original", 1.0)]
 )
 def test_the_other_scalings(kind, factor):
     gradient = randn((4, 16), 0)

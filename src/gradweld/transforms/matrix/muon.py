@@ -18,7 +18,7 @@ from gradweld.trace.value import Number, Value, real
 from gradweld.transforms.matrix.polar import TABLES, Table, polar
 
 _ADDED = Mark.ADDED
-Scaling = Literal["original", "match_rms_adamw", "spectral_norm", "unit_rms", "unscaled", None]
+Scaling = Literal["original", "match_rms_adamw", "spectral_unclamped", "unit_rms", "unscaled", None]
 Precision = Literal["auto", "bfloat16", "float16", "float32", "float64"]
 Coefficients = str | tuple[tuple[float, float, float], ...] | None
 
@@ -118,7 +118,7 @@ def _table(given: Any) -> Table:
 def _scale(kind: Scaling, rows: Value, columns: Value) -> Number:
     if kind in ("original", None):
         return ops.sqrt(ops.maximum(1, rows / columns))
-    if kind == "spectral_norm":
+    if kind == "spectral_unclamped":
         return ops.sqrt(rows / columns)
     if kind == "unscaled":
         return 1.0
