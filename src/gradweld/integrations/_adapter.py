@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
+from gradweld import torch_private
 from gradweld.engine import Engine
 from gradweld.errors import RecipeError
 from gradweld.gradients import others
@@ -217,8 +218,8 @@ class Adapter:
         only afterwards is unscaled only then, so such a hook changes no bit of the update.
         """
         optimizer, window = self.optimizer, self.engine.window
-        read_before = read_before or bool(optimizer._optimizer_step_pre_hooks)
-        read_after = read_after or bool(optimizer._optimizer_step_post_hooks)
+        read_before = read_before or bool(torch_private.hooks(optimizer, "step_pre"))
+        read_after = read_after or bool(torch_private.hooks(optimizer, "step_post"))
         passes = None
 
         def before() -> None:
@@ -237,7 +238,7 @@ class Adapter:
         with ExitStack() as stack:
             if read_after:
                 hook = stack.enter_context(optimizer.register_step_post_hook(after))
-                hooks: Any = optimizer._optimizer_step_post_hooks
+                hooks: Any = torch_private.hooks(optimizer, "step_post")
                 hooks.move_to_end(hook.id, last=False)
             yield before
 

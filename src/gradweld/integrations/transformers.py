@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradweld import torch_private
 from gradweld.errors import RecipeError
 from gradweld.integrations import _arguments, _building
 from gradweld.integrations._adapter import Adapter, has_own_hook, missing
@@ -313,7 +314,7 @@ class Trainer(transformers.Trainer):
         if (adapter := self._adapter) is None:
             return super()._clip_grad_norm(model)  # type: ignore[no-untyped-call]
         # Callbacks come after Trainer's clip, so for them it cannot be fused into the step.
-        has_hooks = adapter.optimizer._optimizer_step_pre_hooks
+        has_hooks = torch_private.hooks(adapter.optimizer, "step_pre")
         is_read = has_hooks or self._has_callback("on_pre_optimizer_step", "on_optimizer_step")
         if self._host_clips or (self._clip_limit and is_read):
             return Optimizers([adapter]).clip_norm(model.parameters(), self.args.max_grad_norm)
