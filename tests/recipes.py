@@ -5,8 +5,8 @@ from torch import nn
 
 import gradweld as gw
 
-# The ops that are no function of their arguments' elements. tests/trace covers them.
-NO_FORMULAS = {"call", "shape", "rand", "randn", "seed"}
+# The ops that are no function of their arguments' elements. They have tests of their own.
+NO_FORMULAS = {"call", "shape", "ndim", "epsilon", "rand", "randn", "seed"}
 
 
 @gw.rule(state=["velocity"])

@@ -77,6 +77,16 @@ def test_every_op_is_covered():
     assert set(gw.ops.__all__) - NO_FORMULAS <= named | REDUCTIONS.keys()
 
 
+def test_ndim_and_epsilon_are_those_of_each_parameter(backend, dtype, device):
+    parameters = [nn.Parameter(randn(shape, 0, dtype, device)) for shape in [(3,), (2, 3, 2)]]
+    set_gradients(parameters, 0)
+
+    results = evaluate(lambda g, p: gw.ops.ndim() * gw.ops.epsilon() + 0 * g, parameters, backend)
+
+    for result, p in zip(results, parameters, strict=True):
+        assert (result == p.ndim * torch.finfo(dtype).eps).all()
+
+
 @pytest.mark.parametrize("name", FORMULAS)
 def test_elementwise(name, backend, dtype, device):
     # Zeros, ties and whole numbers are where the variants of an op differ.

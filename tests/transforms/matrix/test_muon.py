@@ -290,12 +290,11 @@ def test_where_bf16_would_be_emulated_the_products_are_in_fp32(variable, monkeyp
     expected = direction(gradient, precision="float32").bfloat16().float()
     # oneDNN reads the variable once, and must not keep this value for later tests.
     direction(randn((64, 64), 0, torch.float32), precision="bfloat16")
-    if variable is None:
-        monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    else:
+    if variable is not None:
         monkeypatch.setenv(variable, "avx2")
 
-    assert direction(gradient).equal(expected)
+    with torch.backends.mkldnn.flags(enabled=variable is not None, allow_tf32=None):
+        assert direction(gradient).equal(expected)
 
 
 def test_the_gram_form_is_not_forced_into_bf16():
