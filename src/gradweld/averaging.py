@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from gradweld.averages.buffers import without_teachers
 from gradweld.averages.followers import statistics
 from gradweld.engine import Engine
 from gradweld.errors import RecipeError
@@ -72,6 +73,7 @@ def model_state(engine: Engine, name: str | None = None, wide: bool = False) -> 
     # A frozen model may be most of the memory, and does not change.
     constant = {p.tensor for p in table.parameters if not p.tensor.requires_grad}
     constant.update(parameter.tensor for parameter in table.frozen)
+    constant -= {tensor for teacher in table.recipe.teachers for tensor in teacher.parameters()}
     for key, value in state.items():
         if not isinstance(value, torch.Tensor):
             continue
@@ -135,7 +137,8 @@ def _warn_of_statistics(engine: Engine, name: str | None, averaged: Values) -> N
     if table.model is None or not own or topic in engine.outcomes.warned:
         return
     engine.outcomes.warned.add(topic)
-    if left := [buffer for buffer in statistics(table.model) if buffer.tensor not in averaged]:
+    live = {buffer for buffer in without_teachers(table) if buffer.tensor not in averaged}
+    if left := [buffer for buffer in statistics(table.model) if buffer in live]:
         advice = "Select it with on=" if own[0].arguments["buffers"] else "Give it buffers=True"
         warnings.warn(
             f"{own[0]!r} leaves out {left[0].name}, so the averaged weights meet the statistics "

@@ -11,6 +11,7 @@ import torch
 
 from gradweld import averaging
 from gradweld.errors import RecipeError
+from gradweld.observe.unwrap import engine_of
 from gradweld.optimizer import Optimizer
 from gradweld.tensors import dtensor
 from gradweld.transforms.average import WIDTHS, PowerAverage, exponent
@@ -25,7 +26,7 @@ def snapshot(opt: Optimizer) -> dict[str, Any]:
 
     On several ranks, every rank must call it.
     """
-    engine = opt._engine
+    engine = engine_of(opt)
     engine.refuse_saving("posthoc.snapshot()")
     widths: dict[str | None, set[float | None]] = {}
     for transform in engine.table.recipe.averages.values():

@@ -3,6 +3,7 @@
 import copy
 import math
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -263,3 +264,23 @@ def test_without_buffers_it_keeps_its_own_and_a_stale_one_is_warned_of(training,
 
     assert not teacher[1].running_mean.any()
     assert ["buffers=True" in str(each.message) for each in recwarn] == [True] * (not training)
+
+
+def test_a_teacher_inside_the_model_is_neither_averaged_again_nor_shared():
+    student, teacher = normed_net(), normed_net().requires_grad_(False)
+    both, into = (
+        nn.ModuleDict({"net": student, "teacher": teacher}),
+        nn.ModuleDict({"net": teacher}),
+    )
+    taught = gw.ema(0.5, name="taught", buffers=True, into=into, on="net.*")
+    opt = gw.Optimizer(both, [gw.adamw(0.05), gw.ema(0.9, buffers=True), taught])
+    run(student, opt, 4)
+    wanted = copy.deepcopy(teacher.state_dict())
+
+    with warnings.catch_warnings(action="error"):
+        with opt.averaged():
+            assert_close(teacher.state_dict(), wanted)
+        kept = opt.averaged_state_dict("taught")
+    run(student, opt, 2)
+
+    assert_close({name: kept[f"teacher.{name}"] for name in wanted}, wanted)

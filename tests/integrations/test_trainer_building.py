@@ -286,3 +286,34 @@ def on_each_rank(folder):
 @pytest.mark.slow
 def test_on_two_processes(tmp_path):
     ranks.launch(__name__, tmp_path)
+
+
+def test_a_teachers_average_does_not_replace_the_saved_model(tmp_path):
+    model, teacher = make_model("gpt2"), make_model("gpt2").requires_grad_(False)
+    recipe = [gw.adamw(0.05), gw.ema(0.9, into=teacher)]
+    trainer = small_run(tmp_path, model, recipe)
+
+    trainer.save_model(tmp_path / "saved")
+
+    saved = type(model).from_pretrained(tmp_path / "saved")
+    assert flat(saved).equal(flat(model))
+    assert not flat(saved).equal(flat(teacher))
+
+
+def test_snapshots_and_plots_take_the_hosts_wrapper(tmp_path):
+    recipe = [gw.monitor(), gw.adamw(0.05), gw.power_ema(0.1)]
+    trainer = small_run(tmp_path, make_model("gpt2"), recipe)
+    assert not isinstance(trainer.optimizer, gw.Optimizer)
+
+    mixed = gw.posthoc.mix([gw.posthoc.snapshot(trainer.optimizer)], 0.1)
+
+    torch.testing.assert_close(mixed, trainer.optimizer.averaged_state_dict())
+    assert gw.plot(trainer.optimizer).axes
+
+
+def small_run(folder, model, recipe):
+    arguments = hf.TrainingArguments(folder, max_steps=2, use_cpu=True, save_strategy="no")
+    rows = [{"input_ids": torch.arange(4), "labels": torch.arange(4)}] * 8
+    trainer = Trainer(model, arguments, train_dataset=rows, recipe=recipe)
+    trainer.train()
+    return trainer

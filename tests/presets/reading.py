@@ -2,6 +2,8 @@
 
 from fnmatch import fnmatchcase
 
+from torch import nn
+
 import gradweld as gw
 from gradweld.recipe.parameters import collect
 from gradweld.recipe.resolve import Recipe
@@ -19,7 +21,8 @@ def found_roles(model, recipe):
             views = [recipe[i].arguments for i in member.chain if recipe[i].definition is gw.view]
             layout = (views[-1]["rows"], views[-1]["transposed"]) if views else (1, False)
             if rule.definition is gw.adamw:
-                role = "outer" if "on=" in repr(rule) else "rest"
+                is_tied = {nn.Embedding, nn.Linear} <= set(member.parameter.owners)
+                role = "outer" if is_tied or rule.arguments["lr"](25) <= 0.003 else "rest"
             else:
                 role = (
                     "adapter" if group.values["adjust_lr_fn"] == "unscaled" else ("hidden", *layout)

@@ -41,7 +41,7 @@ def test_it_is_a_flat_list_whose_print_does_not_grow_with_the_depth():
     shallow, deep = (gw.presets.transformer(byte_model.ByteModel(8, n), steps=9) for n in (2, 12))
     assert type(deep) is list
     names = [repr(entry).partition("(")[0] for entry in deep]
-    assert names == ["clip_norm", "view", "muon", "adamw", "adamw", "override"]
+    assert names == ["clip_norm", "view", "muon", "adamw", "adamw", "adamw"]
     assert repr(deep[1]) == "view(rows=3, on='blocks.*.qkv.weight')"
     assert repr(deep) == repr(shallow)
 
@@ -154,6 +154,30 @@ def test_a_tied_head_has_the_embeddings_rate_until_it_is_wide(width, peak):
     tied = gw.presets.transformer(model, steps=100)[3]
     assert "on='embed.byte.weight'" in repr(tied)
     assert tied.arguments["lr"](25) == pytest.approx(peak, rel=0.01)
+
+
+def test_a_rule_in_front_keeps_its_own_rate():
+    model = demo()
+    clip, *rest = gw.presets.transformer(model, steps=5)
+    opt = gw.Optimizer(model, [clip, gw.adamw(1e-5, weight_decay=0.0, on=nn.LayerNorm), *rest])
+    train(model, opt, 1)
+    assert (model.head[0].weight - 1).abs().max().item() == pytest.approx(1e-5, rel=0.01)
+
+
+@pytest.mark.parametrize("part", [nn.Embedding, gw.vectors, "head.*"], ids=str)
+def test_all_the_parameters_of_one_rule_can_be_frozen(part):
+    model = demo()
+    opt = gw.Optimizer(model, [*gw.presets.transformer(model, steps=5), gw.freeze(part)])
+    before = copy.deepcopy(model)
+    train(model, opt, 1)
+    same = list(map(torch.equal, model.parameters(), before.parameters()))
+    assert any(same)
+    assert not all(same)
+
+
+def test_a_printed_union_of_names_is_python():
+    union = gw.select("a.*", "b")
+    assert eval(repr(union)) == union
 
 
 def test_only_muon_decays():

@@ -29,6 +29,13 @@ def is_buffer_key(key: Any) -> bool:
     return isinstance(key, str) and _KEY in key
 
 
+def without_teachers(table: ParamTable) -> list[Buffer]:
+    """The model's buffers, but not those of a teacher that is one of its submodules."""
+    assert table.model is not None
+    taught = {module for teacher in table.recipe.teachers for module in teacher.modules()}
+    return [buffer for buffer in parameters.buffers(table.model) if buffer.owner not in taught]
+
+
 class BufferAverage:
     """That of one transform with `buffers=True`."""
 
@@ -81,8 +88,7 @@ class BufferAverage:
         mass.copy_(new)
 
     def _search(self) -> None:
-        assert self._table.model is not None
-        found = parameters.buffers(self._table.model)
+        found = without_teachers(self._table)
         buffers = [buffer for buffer in found if self._transform.on.matches(buffer.parameter())]
         self.live = dtensor.locals_of([buffer.tensor for buffer in buffers])
         kinds, names = list(map(_kind, self.live)), [buffer.name for buffer in buffers]

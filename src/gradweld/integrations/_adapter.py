@@ -81,6 +81,18 @@ class Adapter:
         return any(t.definition.view for t in self._table.recipe.transforms.values())
 
     @property
+    def evaluated(self) -> list[str | None]:
+        """The names of the averages that may stand in for the model, the default first.
+
+        A teacher's does not: its module can be evaluated as it is, beside the live model.
+        """
+        recipe = self._table.recipe
+        averages = (t.arguments for t in recipe.averages.values())
+        taught = {each["name"] for each in averages if each["into"] is not None}
+        names = [name for name in recipe.average_names if name not in taught]
+        return sorted(names, key=lambda name: name is not None)
+
+    @property
     def stops_gradients(self) -> bool:
         return any(isinstance(e, Freeze) and e.stop_gradient for e in self._table.recipe.entries)
 
@@ -300,13 +312,13 @@ class Adapter:
     @contextmanager
     def averaged(self, wanted: bool) -> Iterator[None]:
         """`Optimizer.averaged()`, if there is an average. Hosts nest their calls, so this may."""
-        if not wanted or not self.averages or self.engine.swapped:
+        if not wanted or not self.evaluated or self.engine.swapped:
             yield
             return
         with ExitStack() as stack:
             # State that is first allocated in inference mode could not be trained on afterwards.
             with torch.inference_mode(False):
-                stack.enter_context(self.optimizer.averaged())
+                stack.enter_context(self.optimizer.averaged(self.evaluated[0]))
             yield
 
     def keep_averaged(self, model: nn.Module) -> None:

@@ -163,7 +163,7 @@ class _Hooks(pl.Callback):
     def _averaging(self, pl_module: Any) -> Optimizers | None:
         fit = self._fit
         if fit and fit.module is pl_module and fit.has_started and pl_module.use_averaged:
-            if any(adapter.averages for adapter in fit.optimizers.adapters):
+            if any(adapter.evaluated for adapter in fit.optimizers.adapters):
                 return fit.optimizers
         return None
 

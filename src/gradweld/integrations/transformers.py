@@ -363,7 +363,7 @@ class Trainer(transformers.Trainer):
 
     def _load_best_model(self) -> None:
         super()._load_best_model()
-        if self.use_averaged and (adapter := self._adapter) and adapter.averages:
+        if self.use_averaged and (adapter := self._adapter) and adapter.evaluated:
             # The best metric was that of the averaged weights. A checkpoint that can be resumed
             # has them in its optimizer, and any other in its model.
             if not self.args.save_only_model:

@@ -19,6 +19,7 @@ from gradweld.observe import tables
 from gradweld.observe.history import Extent, History, Span
 from gradweld.observe.names import spans
 from gradweld.observe.stats import Stats
+from gradweld.observe.unwrap import engine_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -51,7 +52,8 @@ def plot(opt: Optimizer, path: str | os.PathLike[str] | None = None) -> Figure:
             "gw.plot needs matplotlib, which is in the extra gradweld[plot]. "
             "Run: pip install matplotlib"
         ) from error
-    history, table = opt._engine.monitor().history, opt._engine.table
+    engine = engine_of(opt)
+    history, table = engine.monitor().history, engine.table
     if not (history.spans or history.skips):
         raise RecipeError("there is nothing to plot before the first update")
 

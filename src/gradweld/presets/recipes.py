@@ -78,15 +78,13 @@ def transformer(
     for peak, chosen in (
         (min(0.003, 0.5 / found.width), outer),
         (min(lookup, 4 / found.width), found.tied),
+        (lookup, [p for p in parameters if found.roles[p] is Role.EMBEDDING]),
     ):
         if chosen:
             selector = patterns.selector(chosen, parameters)
             recipe.append(adamw(rate(peak), betas, eps=1e-10, weight_decay=0.0, on=selector))
-    if present & {Role.EMBEDDING, Role.VECTOR}:
-        recipe.append(adamw(rate(lookup), betas, eps=1e-10, weight_decay=0.0))
-    # One rule serves both, so that `gw.freeze` can take the embeddings without emptying an entry.
-    if Role.VECTOR in present and vector != lookup:
-        recipe.append(override(lr=rate(vector), on=on(Role.VECTOR)))
+    if Role.VECTOR in present:
+        recipe.append(adamw(rate(vector), betas, eps=1e-10, weight_decay=0.0))
     return recipe
 
 

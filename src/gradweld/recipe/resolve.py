@@ -88,6 +88,8 @@ class Recipe:
         self.periodic = self._overriding("due")
         pairs = self.transforms.items()
         self.averages = {i: t for i, t in pairs if t.definition.stage is Stage.AVERAGE}
+        into = (transform.arguments["into"] for transform in self.averages.values())
+        self.teachers = [module for module in into if module is not None]
         # What `averaged()` can show, in the recipe's order.
         shown = (t.definition.average_name(t.arguments) for _, t in pairs if t.definition.view)
         self.average_names = list(dict.fromkeys(shown))
@@ -160,7 +162,9 @@ class Recipe:
         chosen = self._matcher.matching(parameter, found)
         if self._freezes and (freezes := [i for i in chosen if i in self._freezes]):
             found.update((position,) for position in chosen)
-            found.update((position, "acts") for position in freezes)
+            # A later freeze may empty a rule, so that any part of a preset can be frozen.
+            rule = [i for i in chosen if i in self.rules and i < freezes[-1]][:1]
+            found.update((position, "acts") for position in freezes + rule)
             result.frozen.append(parameter)
             if any(self._freezes[position].stop_gradient for position in freezes):
                 result.stopped.append(parameter)

@@ -187,6 +187,9 @@ class _Combined(Selector):
         return (leaf for part in self.parts for leaf in part.leaves())
 
     def __repr__(self) -> str:
+        if self.symbol == "|" and all(type(part) is ByName for part in self.parts):
+            # Python has no `|` for two strings.
+            return f"gw.select({', '.join(map(repr, self.parts))})"
         return "(" + f" {self.symbol} ".join(map(repr, self.parts)) + ")"
 
 
