@@ -40,6 +40,7 @@ MAY_WAIT = {
     "Window._check_before_backward": "gradients that other code has zeroed",
     "Window._check_after_backward": "the same",
     "Window._on_backward": "the same",
+    "Borrowed.catch_up": "the same, of another optimizer that an earlier pass has reached",
     "RanksExecutor._hear_at_once": "a program's first step on several ranks",
     "Tie.summed": "a weight that pipeline stages share",
     "ListedRows.take": "a sparse gradient",

@@ -1,5 +1,7 @@
 """`--host-route` takes CUDA's route, and notices each way of waiting for a device."""
 
+import gc
+
 import pytest
 import torch
 
@@ -23,6 +25,8 @@ WAITS = {
 
 @pytest.fixture
 def trained():
+    # A pass also looks at the gradients of optimizers that earlier tests have left behind.
+    gc.collect()
     with host_route.enabled():
         model = make_net()
         opt = gw.Optimizer(model, [gw.clip_norm(1.0), gw.adamw(), gw.ema(0.9)])

@@ -170,6 +170,11 @@ def hooks(optimizer: torch.optim.Optimizer, event: str) -> list[Any]:
     return list(getattr(optimizer, f"_optimizer_{event}_hooks").values())
 
 
+@_clear_error
+def run_first(optimizer: torch.optim.Optimizer, event: str, hook_id: int) -> None:
+    getattr(optimizer, f"_optimizer_{event}_hooks").move_to_end(hook_id, last=False)
+
+
 def lacks_step_hook(optimizer: Any, hook: Callable[..., Any]) -> bool:
     """False for a wrapper that takes no hooks."""
     registered = getattr(optimizer, "_optimizer_step_pre_hooks", None)

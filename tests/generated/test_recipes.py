@@ -202,4 +202,7 @@ def test_every_transform_can_be_drawn():
     drawn = {*catalogue.GRADIENTS, *catalogue.RULES, *catalogue.CONSTRAINTS, "fast_weights", "ema"}
 
     # Their decompositions magnify the last bits in which back ends differ.
-    assert built_in - {"soap", "shampoo", "galore", "view"} == drawn
+    decomposing = {"soap", "shampoo", "galore", "view"}
+    # The evaluator has dense gradients and a constant decay. These have references of their own.
+    apart = {"lazy", "rowwise_adagrad", "power_ema"}
+    assert built_in - decomposing - apart == drawn

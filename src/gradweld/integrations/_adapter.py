@@ -250,8 +250,7 @@ class Adapter:
         with ExitStack() as stack:
             if read_after:
                 hook = stack.enter_context(optimizer.register_step_post_hook(after))
-                hooks: Any = torch_private.hooks(optimizer, "step_post")
-                hooks.move_to_end(hook.id, last=False)
+                torch_private.run_first(optimizer, "step_post", hook.id)
             yield before
 
     # Schedules.
