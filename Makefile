@@ -76,6 +76,7 @@ lint: .venv/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
+	$(BIN)/lint-imports --no-cache
 
 bench: .venv/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)

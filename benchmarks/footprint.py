@@ -14,9 +14,9 @@ from benchmarks import workloads
 from benchmarks.core import recipe
 from benchmarks.harness import report
 from benchmarks.workloads import GPT2, MANY, SMALL
-from gradweld.lower import backends
+from gradweld.compiler.lower import backends
+from gradweld.compiler.plan.passes import Planner
 from gradweld.params.traces import Traces
-from gradweld.plan.passes import Planner
 
 
 def run(device: str) -> None:
@@ -64,7 +64,7 @@ def _first_step(shapes: workloads.Shapes, device: str) -> tuple[float, float]:
         setattr(owner, name, clocked)
 
     start = time.perf_counter()
-    from gradweld.lower.llvm import driver, jit, layouts
+    from gradweld.compiler.lower.llvm import driver, jit, layouts
 
     spent.append(time.perf_counter() - start)
     stages = [(Traces, "__init__"), (Planner, "plan"), (jit, "compile")]

@@ -13,7 +13,7 @@ import gradweld as gw
 from benchmarks import workloads
 from benchmarks.harness import Step, race, report_speedup
 from benchmarks.peers import MuonInFp32
-from gradweld.transforms.matrix.products import has_native_bf16
+from gradweld.compiler.products import has_native_bf16
 
 WIDTH = 384
 # Q, K, V and the output, and the two of the MLP.

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from benchmarks.harness import Step
-from gradweld.lower.llvm import jit, threads
+from gradweld.compiler.lower.llvm import jit, threads
 
 _BLOCK = 65536
 _VECTOR = "<16 x float>"

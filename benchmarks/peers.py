@@ -4,7 +4,7 @@ from unittest import mock
 
 import torch
 
-from gradweld.transforms.matrix.products import has_native_bf16
+from gradweld.compiler.products import has_native_bf16
 
 
 class MuonInFp32(torch.optim.Muon):

@@ -28,7 +28,7 @@ def pytest_configure(config):
         # Triton reads this when it is first imported.
         os.environ["TRITON_INTERPRET"] = "1"
     if cpu := config.getoption("--cpu"):
-        from gradweld.lower.llvm import jit
+        from gradweld.compiler.lower.llvm import jit
 
         target = jit.Target(jit.host().triple, cpu)
         jit.host = lambda: target
@@ -113,7 +113,7 @@ def _outcomes_at_once(request, monkeypatch):
     """On a GPU a warning or an error may come a step late, which only Triton's own tests expect."""
     if request.config.getoption("--device") == "cpu" or "lower/triton" in request.node.nodeid:
         return
-    from gradweld.engine import Engine
+    from gradweld.engine.step import Engine
 
     def step_and_wait(engine, *args, step=Engine.step, **kwargs):
         step(engine, *args, **kwargs)

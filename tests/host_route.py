@@ -20,14 +20,15 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradweld as gw
-from gradweld.engine import Engine
-from gradweld.execute import cuda, native, prepare, tasks
-from gradweld.execute.device import DeviceExecutor
-from gradweld.execute.executor import Executor
-from gradweld.gradients.window import checked_weight
-from gradweld.lower import backends
-from gradweld.program.commands import Sweep
-from gradweld.tensors import arena
+from gradweld.compiler.lower import backends
+from gradweld.engine.gradients.window import checked_weight
+from gradweld.engine.step import Engine
+from gradweld.interop import cuda
+from gradweld.interop.tensors import arena
+from gradweld.runtime.execute import native, prepare, tasks
+from gradweld.runtime.execute.device import DeviceExecutor
+from gradweld.runtime.execute.executor import Executor
+from gradweld.runtime.program.commands import Sweep
 
 TRAINING_CALLS = ("backward", "scale", "add_weight", "unscale", "step", "flush", "zero_grad")
 # The functions and modules that may wait, as docs/gpu.md says.

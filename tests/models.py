@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from gradweld.checkpoint import sealed
+from gradweld.params.checkpoint import sealed
 
 # Relative L2 error of the change in weights.
 TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-10}

@@ -1,6 +1,6 @@
 """Looking at the programs that an optimizer has built."""
 
-from gradweld.program.commands import Sweep
+from gradweld.runtime.program.commands import Sweep
 
 
 def executors(opt):

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import gradweld as gw
-from gradweld.execute import device
-from gradweld.gradients import tamper
+from gradweld.engine.gradients import tamper
+from gradweld.runtime.execute import device
 from tests import host_route
 from tests.models import make_net, train
 from tests.programs import executors

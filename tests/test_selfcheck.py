@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import gradweld as gw
-from gradweld import selfcheck
-from gradweld.selfcheck import cases, machine, trial
+from gradweld.tools import selfcheck
+from gradweld.tools.selfcheck import cases, machine, trial
 
 
 @pytest.mark.lengthy

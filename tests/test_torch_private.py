@@ -7,13 +7,13 @@ import pytest
 import torch
 
 import gradweld as gw
-from gradweld import torch_private
+from gradweld.interop import torch_private
 from tests.models import make_parameters, set_gradients, unchanged
 
 SOURCE = Path(gw.__file__).parent
 NAMED_TUPLES = {"_asdict", "_fields", "_replace"}
 # It reads the attributes of gradweld's own older classes out of pickles.
-EXEMPT = {"torch_private.py", "checkpoint/legacy.py"}
+EXEMPT = {"interop/torch_private.py", "engine/pickles/legacy.py"}
 
 
 def is_private(name):

@@ -1,19 +1,20 @@
 """gradweld: the update step of PyTorch training as one fused, declared recipe."""
 
 from gradweld import compat, ops, optim, posthoc, presets, schedules
-from gradweld.checkpoint import legacy as _legacy
+from gradweld.compiler.trace.value import Value
 from gradweld.config import from_config
+from gradweld.engine.monitor.stats import Stats
+from gradweld.engine.pickles import legacy as _legacy
+from gradweld.engine.report import Report
 from gradweld.errors import CheckpointError, NonFiniteError, RecipeError
-from gradweld.observe.plot import plot
-from gradweld.observe.report import Report
-from gradweld.observe.stats import Stats
 from gradweld.optimizer import Optimizer
+from gradweld.params.settings import DynamicScale
 from gradweld.recipe.directives import freeze, override
 from gradweld.recipe.selectors import matrices, restored, select, vectors
 from gradweld.recipe.stages import constraint, gradient, rule
 from gradweld.recipe.state import State
-from gradweld.settings import DynamicScale
-from gradweld.trace.value import Value
+from gradweld.tools.plot import plot
+from gradweld.tools.verification import Verification, verify
 from gradweld.transforms.accumulate import accumulate
 from gradweld.transforms.adafactor import adafactor
 from gradweld.transforms.average import ema, power_ema
@@ -53,7 +54,6 @@ from gradweld.transforms.sparse import sparse
 from gradweld.transforms.sparse_adam import sparse_adam
 from gradweld.transforms.torch_optimizer import torch_optimizer
 from gradweld.transforms.view import view
-from gradweld.verification import Verification, verify
 
 __version__ = "0.1.0"
 

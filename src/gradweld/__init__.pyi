@@ -15,18 +15,18 @@ from gradweld.recipe.transform import Transform
 from gradweld import compat, ops, optim, posthoc, presets, schedules
 from gradweld.config import from_config
 from gradweld.errors import CheckpointError, NonFiniteError, RecipeError
-from gradweld.observe.plot import plot
-from gradweld.observe.report import Report
-from gradweld.observe.stats import Stats
+from gradweld.tools.plot import plot
+from gradweld.engine.report import Report
+from gradweld.engine.monitor.stats import Stats
 from gradweld.optimizer import Optimizer
 from gradweld.recipe.directives import freeze, override
 from gradweld.recipe.selectors import matrices, restored, select, vectors
 from gradweld.recipe.stages import constraint, gradient, rule
 from gradweld.recipe.state import State
-from gradweld.settings import DynamicScale
-from gradweld.trace.value import Value
+from gradweld.params.settings import DynamicScale
+from gradweld.compiler.trace.value import Value
 from gradweld.transforms.torch_optimizer import torch_optimizer
-from gradweld.verification import Verification, verify
+from gradweld.tools.verification import Verification, verify
 
 __version__: str
 

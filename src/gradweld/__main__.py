@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from gradweld import selfcheck
+from gradweld.tools import selfcheck
 
 if __name__ == "__main__":
     argparse.ArgumentParser(prog="python -m gradweld", description=__doc__).parse_args()

@@ -12,11 +12,11 @@ import math
 from typing import Literal
 
 from gradweld import ops
+from gradweld.compiler.trace.frame import StateView
+from gradweld.compiler.trace.value import Number, Value
 from gradweld.errors import RecipeError
 from gradweld.recipe.arguments import Betas, Fraction, Limit, NonNegative, Switch
 from gradweld.recipe.stages import gradient, rule
-from gradweld.trace.frame import StateView
-from gradweld.trace.value import Number, Value
 from gradweld.transforms.rules import adam_direction, coupled, sgd
 
 __all__ = [

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 
 import torch
 
-from gradweld.distributed.construction import before_ranks
 from gradweld.errors import RecipeError
 from gradweld.optimizer import Optimizer
+from gradweld.params.construction import before_ranks
 from gradweld.params.like_torch import FLAGS
 from gradweld.recipe.transform import Definition
 

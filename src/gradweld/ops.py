@@ -20,13 +20,13 @@ from typing import Any, Literal
 
 import torch
 
+from gradweld.compiler.ir import node as ir
+from gradweld.compiler.ir import noise
+from gradweld.compiler.ir.program import EPSILON, sum_of_squares, total, total_of_squares
+from gradweld.compiler.trace import calls
+from gradweld.compiler.trace.frame import current
+from gradweld.compiler.trace.value import Number, Value, arithmetic, real, truth
 from gradweld.errors import RecipeError
-from gradweld.ir import node as ir
-from gradweld.ir import noise
-from gradweld.ir.program import EPSILON, sum_of_squares, total, total_of_squares
-from gradweld.trace import calls
-from gradweld.trace.frame import current
-from gradweld.trace.value import Number, Value, arithmetic, real, truth
 
 __all__ = [
     "abs",

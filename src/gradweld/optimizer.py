@@ -12,32 +12,33 @@ from typing import Any, ClassVar, Literal, Self, TypeVar, overload
 
 import torch
 
-from gradweld import averaging, backward, torch_private
-from gradweld.checkpoint import legacy, pickling
-from gradweld.checkpoint.findings import Loaded
-from gradweld.checkpoint.format import Saved
-from gradweld.checkpoint.load import load
-from gradweld.checkpoint.save import save
-from gradweld.distributed import construction, pipeline
-from gradweld.engine import Engine
+from gradweld.engine import backward
+from gradweld.engine.averages import averaging
+from gradweld.engine.gradients import others
+from gradweld.engine.gradients.window import checked_weight
+from gradweld.engine.monitor.stats import Stats
+from gradweld.engine.pickles import legacy, pickling
+from gradweld.engine.report import Report
+from gradweld.engine.step import Engine
+from gradweld.engine.text import explain, listing, summary
+from gradweld.engine.text.ranks import described
 from gradweld.errors import RecipeError
-from gradweld.execute import collector
-from gradweld.gradients import others
-from gradweld.gradients.window import checked_weight
-from gradweld.observe import explain, listing, summary
-from gradweld.observe.ranks import described
-from gradweld.observe.report import Report
-from gradweld.observe.stats import Stats
-from gradweld.params import adding
+from gradweld.interop import collector, torch_private
+from gradweld.interop.distributed import pipeline
+from gradweld.params import adding, construction
 from gradweld.params.agreement import checked_ties
+from gradweld.params.checkpoint.findings import Loaded
+from gradweld.params.checkpoint.format import Saved
+from gradweld.params.checkpoint.load import load
+from gradweld.params.checkpoint.save import save
 from gradweld.params.groups import Group
+from gradweld.params.settings import DynamicScale, Settings
 from gradweld.params.table import PROGRESS, ParamTable
 from gradweld.params.tracked import Entries, States
 from gradweld.recipe import parameters
 from gradweld.recipe.resolve import Recipe, RecipeLike
 from gradweld.recipe.selectors import On, select
 from gradweld.recipe.transform import Definition
-from gradweld.settings import DynamicScale, Settings
 
 Model = (
     torch.nn.Module

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from gradweld import averaging
+from gradweld.engine.averages import averaging
+from gradweld.engine.unwrap import engine_of
 from gradweld.errors import RecipeError
-from gradweld.observe.unwrap import engine_of
+from gradweld.interop.tensors import dtensor
 from gradweld.optimizer import Optimizer
-from gradweld.tensors import dtensor
 from gradweld.transforms.average import WIDTHS, PowerAverage, exponent
 
 __all__ = ["coefficients", "mix", "snapshot"]

@@ -13,9 +13,9 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Shard
 
-from gradweld import torch_private
-from gradweld.distributed.collectives import Ranks, Stages
-from gradweld.tensors import dtensor
+from gradweld.interop import torch_private
+from gradweld.interop.distributed.collectives import Ranks, Stages
+from gradweld.interop.tensors import dtensor
 from tests.distributed.worlds import on_ranks
 
 CPU, GPU, OTHER_GPU = map(torch.device, ("cpu", "cuda:3", "cuda:5"))

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 import gradweld as gw
-from gradweld.distributed import failures
+from gradweld.interop.distributed import failures
 from gradweld.params.state import StateStore
 from tests.distributed.language import (
     assert_same_change,
@@ -120,7 +120,7 @@ def test_a_closure_fails_while_the_others_are_in_the_models_collectives(layout):
 @contextmanager
 def no_room_for_messages(on_all):
     if on_all or dist.get_rank() == 0:
-        with mock.patch("gradweld.distributed.exchange._packed", side_effect=MemoryError):
+        with mock.patch("gradweld.interop.distributed.exchange._packed", side_effect=MemoryError):
             yield
     else:
         yield

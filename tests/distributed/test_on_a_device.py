@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import gradweld as gw
-from gradweld.distributed.consensus import RankStatus
-from gradweld.execute import cuda
+from gradweld.interop import cuda
+from gradweld.runtime.consensus import RankStatus
 from tests import host_route
 from tests.distributed.language import (
     assert_same_change,
@@ -59,7 +59,7 @@ def assert_trained(split, steps, rule="adamw", **options):
 @pytest.mark.lengthy
 @in_layouts("ddp", slow("fsdp"))
 def test_clip_adamw_and_ema_are_one_collective_more_than_in_one_process(layout):
-    from gradweld.lower.triton import jit
+    from gradweld.compiler.lower.triton import jit
 
     split = spread(layout)
     opt = split.optimizer([*recipe(), gw.ema(0.9)], backend="triton")

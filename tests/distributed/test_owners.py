@@ -11,9 +11,9 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 import gradweld as gw
-from gradweld.distributed import exchange
-from gradweld.observe import ranks
-from gradweld.program import owners
+from gradweld.engine.text import ranks
+from gradweld.interop.distributed import exchange
+from gradweld.runtime.program import owners
 from tests.distributed import language
 from tests.distributed.language import assert_same_change, batch, gathered, weights, whole
 from tests.distributed.layouts import in_layouts, mesh, spread

@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions
 from torch.nn.parallel import DistributedDataParallel
 
 import gradweld as gw
-from gradweld.tensors import dtensor
+from gradweld.interop.tensors import dtensor
 from tests.distributed import language
 from tests.distributed.language import assert_same_change, batch, gathered, weights, whole
 from tests.distributed.layouts import Layout, ddp, in_layouts, mesh, spread

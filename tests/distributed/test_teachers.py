@@ -6,7 +6,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import StateDictOptions
 
 import gradweld as gw
-from gradweld.tensors import dtensor
+from gradweld.interop.tensors import dtensor
 from tests.averages.nets import Reference
 from tests.distributed import language
 from tests.distributed.language import (

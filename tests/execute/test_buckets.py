@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradweld as gw
-from gradweld.execute import buckets
+from gradweld.runtime.execute import buckets
 from tests.models import make_parameters, set_gradients
 
 

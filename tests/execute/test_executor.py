@@ -8,10 +8,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradweld as gw
-from gradweld.execute import eager
-from gradweld.execute.native import Stretch
-from gradweld.lower.llvm import driver
-from gradweld.program.commands import Op, Slot
+from gradweld.compiler.lower.llvm import driver
+from gradweld.runtime.execute import eager
+from gradweld.runtime.execute.native import Stretch
+from gradweld.runtime.program.commands import Op, Slot
 from tests.models import make_parameters, set_gradients
 
 

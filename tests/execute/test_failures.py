@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import gradweld as gw
-from gradweld.lower.llvm import jit
-from gradweld.tensors.arena import Arena
+from gradweld.compiler.lower.llvm import jit
+from gradweld.interop.tensors.arena import Arena
 from tests.models import (
     assert_identical,
     make_net,

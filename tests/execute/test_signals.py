@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import gradweld as gw
-from gradweld.execute.native import Stretch
+from gradweld.runtime.execute.native import Stretch
 from tests.models import (
     assert_identical,
     flat,

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 import gradweld as gw
-from gradweld.ir import meaning
-from gradweld.lower import reference
+from gradweld.compiler.ir import meaning
+from gradweld.compiler.lower import reference
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import gradweld as gw
-from gradweld.gradients import torch_optimizers
+from gradweld.engine.gradients import torch_optimizers
 from tests.gradients.parts import RATE, Parts, error, layers, rows, sgd
 from tests.models import assert_same_change, flat
 

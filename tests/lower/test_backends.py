@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import gradweld as gw
-from gradweld.lower.llvm import jit, threads
+from gradweld.compiler.lower.llvm import jit, threads
 from tests.models import (
     assert_identical,
     assert_same_change,

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import gradweld as gw
-from gradweld.observe.names import folded, spans
+from gradweld.engine.text.names import folded, spans
 from tests.models import make_net, unchanged
 from tests.recipes import RECIPES
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import gradweld as gw
-from gradweld.observe import history
+from gradweld.engine.monitor import history
 from tests.models import (
     assert_identical,
     batch,

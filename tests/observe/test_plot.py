@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import gradweld as gw
-from gradweld.observe import history
+from gradweld.engine.monitor import history
 from tests.models import flat, flat_gradient, make_net, set_gradients
 
 

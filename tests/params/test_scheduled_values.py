@@ -6,7 +6,7 @@ from torch.nn.utils import clip_grad_norm_
 from torch.optim import lr_scheduler as sched
 
 import gradweld as gw
-from gradweld.lower.llvm import jit
+from gradweld.compiler.lower.llvm import jit
 from tests.models import (
     assert_identical,
     assert_same_change,

@@ -7,8 +7,8 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import gradweld as gw
-from gradweld.ir.call import View
-from gradweld.tensors import views
+from gradweld.compiler import views
+from gradweld.compiler.ir.call import View
 from tests.presets import handmade
 from tests.presets.cases import CASES, built, tokens
 from tests.presets.reading import expected_roles, found_roles

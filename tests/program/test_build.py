@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import gradweld as gw
-from gradweld.execute import prepare
-from gradweld.program.commands import Call, Copy, Scalars, Sweep
+from gradweld.runtime.execute import prepare
+from gradweld.runtime.program.commands import Call, Copy, Scalars, Sweep
 from tests.models import assert_same_change, flat, make_parameters, set_gradients
 from tests.programs import commands
 

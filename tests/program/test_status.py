@@ -10,12 +10,12 @@ import pytest
 import torch
 
 import gradweld as gw
-from gradweld.distributed.consensus import MessageSize, RankStatus
-from gradweld.execute import eager
-from gradweld.program.commands import StatusInputs, StatusRow
-from gradweld.program.status import DeviceStatus
-from gradweld.program.values import Values
-from gradweld.scaling import GradientScale
+from gradweld.runtime.consensus import MessageSize, RankStatus
+from gradweld.runtime.execute import eager
+from gradweld.runtime.program.commands import StatusInputs, StatusRow
+from gradweld.runtime.program.status import DeviceStatus
+from gradweld.runtime.program.values import Values
+from gradweld.runtime.scaling import GradientScale
 
 RANKS, WIDTH = 3, len(StatusRow._fields)
 CHECKSUMS = [0.0, 1.00001, 1.01, math.inf, math.nan]

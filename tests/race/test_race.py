@@ -13,8 +13,8 @@ from benchmarks.race import contenders, data, models, records, search, timed, tu
 from benchmarks.race.crossing import Finish, crossing, next_length
 from benchmarks.race.tasks import TASKS, Task, usual
 from benchmarks.race.training import Run
-from gradweld.presets.roles import Role, sort
 from gradweld.recipe.parameters import collect
+from gradweld.transforms.presets.roles import Role, sort
 
 STORED = [(task, rival) for task in usual("cpu") for rival in contenders.RIVALS]
 STORED.append(("demo", "adamw"))

@@ -16,9 +16,9 @@ from typing import Annotated, Literal, Union, get_args, get_origin
 
 import gradweld
 from gradweld import compat
+from gradweld.compiler.trace.value import Value
 from gradweld.recipe.arguments import Mark
 from gradweld.recipe.transform import Definition
-from gradweld.trace.value import Value
 
 MODULES = (gradweld, compat)
 COMMAND = "python -m tests.recipe.stubs"

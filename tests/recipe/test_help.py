@@ -14,9 +14,7 @@ from pathlib import Path
 import pytest
 
 import gradweld as gw
-from tests.recipe import stubs
-from tests.released import api
-from tests.released.test_api import is_installed
+from tests.recipe import public, stubs
 
 TRANSFORMS = {name: t for module in stubs.MODULES for name, t in stubs.transforms(module).items()}
 
@@ -87,13 +85,13 @@ def test_mypy_checks_calls_against_the_stubs():
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("module", api.CORE + api.adapters())
+@pytest.mark.parametrize("module", public.CORE + public.ADAPTERS)
 def test_every_public_name_has_a_docstring(module):
-    if not is_installed(module):
+    if not public.is_installed(module):
         pytest.skip("its host is not installed")
     module, missing = importlib.import_module(module), []
 
-    for name in api.current(module.__name__):
+    for name in public.names(module):
         exported, _, member = name.partition(".")
         value = getattr(module, exported)
         if not (member_is_documented(value, member) if member else is_documented(value)):

@@ -81,3 +81,9 @@ def test_it_still_expects_a_weight():
 
     with pytest.raises(gw.RecipeError, match="no weight"):
         opt.step()
+
+
+def test_what_an_optimizer_gives_out_or_takes_opens_too():
+    """Such as a report, a `DynamicScale` or a recipe, which a trainer may keep in a checkpoint."""
+    for name, (data, text) in torch.load(FOLDER.with_name("objects-9957231.pt")).items():
+        assert repr(pickle.loads(data)) == text, name

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gradweld.tensors.watch import NativeWatch, Watch, native_works
+from gradweld.params.watch import NativeWatch, Watch, native_works
 
 EDITS = {
     "type": lambda t: setattr(t, "data", t.data.view(torch.int32)),

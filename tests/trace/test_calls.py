@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import gradweld as gw
-from gradweld.execute import calls
+from gradweld.runtime.execute import calls
 from tests.models import (
     assert_identical,
     assert_same_change,

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradweld as gw
-from gradweld.program.commands import Rows
+from gradweld.runtime.program.commands import Rows
 from tests.models import (
     assert_identical,
     assert_same_change,

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import torch
 
-from gradweld.verification import generators, verdict
+from gradweld.tools.verification import generators, verdict
 
 
 def test_the_generator_of_each_device_is_watched_and_put_back(monkeypatch):

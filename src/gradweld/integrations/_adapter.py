@@ -10,17 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from gradweld import torch_private
-from gradweld.engine import Engine
+from gradweld.engine.gradients import others
+from gradweld.engine.step import Engine
 from gradweld.errors import RecipeError
-from gradweld.gradients import others
 from gradweld.integrations._clipping import is_clip, is_own_norm_clip
+from gradweld.interop import torch_private
+from gradweld.interop.tensors import dtensor
 from gradweld.optimizer import Optimizer
 from gradweld.params.groups import SCHEDULER_TRACES, Group
 from gradweld.params.table import PROGRESS, RULE, ParamTable
 from gradweld.recipe import parameters
 from gradweld.recipe.directives import Freeze
-from gradweld.tensors import dtensor
 
 _SCALER_DEFAULTS = {
     "scale": 2.0**16,

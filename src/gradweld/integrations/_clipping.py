@@ -13,15 +13,15 @@ import torch
 from torch import Tensor, nn
 
 from gradweld import compat
-from gradweld.engine import Engine
-from gradweld.gradients.passes import multiply
-from gradweld.ir import node as ir
-from gradweld.ir.program import GRADIENT, WEIGHT
+from gradweld.compiler.ir import node as ir
+from gradweld.compiler.ir.program import GRADIENT, WEIGHT
+from gradweld.compiler.trace.frame import Variant
+from gradweld.engine.gradients.passes import multiply
+from gradweld.engine.step import Engine
+from gradweld.interop.tensors import dtensor
 from gradweld.recipe import chain
 from gradweld.recipe.resolve import Recipe
 from gradweld.recipe.transform import Stage, Transform
-from gradweld.tensors import dtensor
-from gradweld.trace.frame import Variant
 from gradweld.transforms import gradient
 from gradweld.transforms.rules import sgd
 

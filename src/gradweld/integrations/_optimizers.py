@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradweld.engine.gradients.reach import leaves_below
 from gradweld.errors import RecipeError
-from gradweld.gradients.reach import leaves_below
 from gradweld.integrations import _clipping
 from gradweld.integrations._adapter import Adapter, tensors_of
 

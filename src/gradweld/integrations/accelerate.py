@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from gradweld.engine.gradients.passes import is_one
+from gradweld.engine.gradients.window import checked_weight
 from gradweld.errors import RecipeError
-from gradweld.gradients.passes import is_one
-from gradweld.gradients.window import checked_weight
 from gradweld.integrations._adapter import Adapter, missing, tensors_of
 from gradweld.integrations._optimizers import Optimizers
 from gradweld.optimizer import Optimizer

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradweld import torch_private
 from gradweld.errors import RecipeError
 from gradweld.integrations import _arguments, _building
 from gradweld.integrations._adapter import Adapter, has_own_hook, missing
 from gradweld.integrations._optimizers import Optimizers
+from gradweld.interop import torch_private
 from gradweld.optimizer import Optimizer
 
 try:

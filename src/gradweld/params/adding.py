@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gradweld.compiler.lower import backends
 from gradweld.errors import RecipeError
-from gradweld.lower import backends
+from gradweld.interop.tensors import checks, dtensor, overlap
 from gradweld.params import agreement, like_torch
 from gradweld.params.groups import Group, plainly
 from gradweld.params.param import TrainedParam
@@ -21,7 +22,6 @@ from gradweld.recipe.directives import Freeze, Override
 from gradweld.recipe.parameters import Parameter, Source
 from gradweld.recipe.resolve import Assignment, Recipe
 from gradweld.recipe.selectors import Selector
-from gradweld.tensors import checks, dtensor, overlap
 
 
 class Release(NamedTuple):

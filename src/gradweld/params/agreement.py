@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from gradweld.distributed.collectives import Ranks
-from gradweld.distributed.ties import Tie
-from gradweld.distributed.topology import Topology
 from gradweld.errors import RecipeError
+from gradweld.interop.distributed.collectives import Ranks
+from gradweld.interop.distributed.ties import Tie
+from gradweld.interop.distributed.topology import Topology
 from gradweld.params.groups import Group
+from gradweld.params.settings import Settings
 from gradweld.recipe.chain import Signature
 from gradweld.recipe.parameters import Parameter
 from gradweld.recipe.resolve import Coverage, Recipe
-from gradweld.settings import Settings
 
 
 @dataclass

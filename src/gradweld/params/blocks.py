@@ -7,11 +7,11 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from gradweld.distributed.collectives import Ranks
 from gradweld.errors import RecipeError
+from gradweld.interop.distributed.collectives import Ranks
+from gradweld.interop.tensors import dtensor
 from gradweld.params.param import TrainedParam
 from gradweld.params.placement import Placement
-from gradweld.tensors import dtensor
 
 
 class Blocks:

@@ -11,9 +11,9 @@ import weakref
 
 import torch
 
+from gradweld.interop.tensors import dtensor
 from gradweld.params.like_torch import is_unused
 from gradweld.params.param import TrainedParam
-from gradweld.tensors import dtensor
 
 
 class Lent(list[tuple[TrainedParam, str, "weakref.ref[torch.Tensor]"]]):

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
+from gradweld.interop.tensors import dtensor
 from gradweld.params.groups import Group, plainly
 from gradweld.recipe import resolve
 from gradweld.recipe.arguments import Argument, Mark, Range
 from gradweld.recipe.chain import Form
 from gradweld.recipe.parameters import Parameter, Source
 from gradweld.recipe.transform import Arguments, Definition, blamed
-from gradweld.tensors import dtensor
 
 # Keys of torch's groups that need not be arguments of the rule.
 FLAGS = "foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay"

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from gradweld.compiler.ir.program import WEIGHT
 from gradweld.errors import RecipeError
-from gradweld.ir.program import WEIGHT
+from gradweld.interop.tensors import checks, dtensor, layout, overlap
+from gradweld.interop.tensors.pairs import as_pairs
+from gradweld.interop.tensors.sparse import dense
 from gradweld.params.param import GradientFormat, TrainedParam
-from gradweld.tensors import checks, dtensor, layout, overlap
-from gradweld.tensors.pairs import as_pairs
-from gradweld.tensors.sparse import dense
-from gradweld.tensors.watch import watch
+from gradweld.params.watch import watch
 
 Gradients = list[Any]
 

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gradweld.ir.node import SCALAR, Extent
-from gradweld.ir.program import PARTNER, PARTNER_REST, WEIGHT
+from gradweld.compiler.ir.node import SCALAR, Extent
+from gradweld.compiler.ir.program import PARTNER, PARTNER_REST, WEIGHT
+from gradweld.compiler.plan import codecs
+from gradweld.interop.tensors import dtensor, layout
+from gradweld.interop.tensors.layout import Strides
+from gradweld.interop.tensors.pairs import as_pairs
 from gradweld.params.placement import Placement
 from gradweld.params.rows import ListedRows
-from gradweld.plan import codecs
 from gradweld.recipe.chain import Signature
 from gradweld.recipe.parameters import Parameter
-from gradweld.tensors import dtensor, layout
-from gradweld.tensors.layout import Strides
-from gradweld.tensors.pairs import as_pairs
 
 
 class StateSpec(NamedTuple):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from gradweld.tensors import dtensor, layout
+from gradweld.interop.tensors import dtensor, layout
 
 
 class Placement(NamedTuple):

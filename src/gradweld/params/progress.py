@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from gradweld.settings import DynamicScale
+from gradweld.params.settings import DynamicScale
 
 # The version of the checkpoint's layout. docs/checkpoints.md describes it.
 FORMAT = 1

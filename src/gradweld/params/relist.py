@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gradweld.distributed.topology import Topology
+from gradweld.interop.distributed.topology import Topology
 from gradweld.params import adding, edits, like_torch
 from gradweld.params.table import PROGRESS, RULE, ParamTable
 from gradweld.recipe import parameters

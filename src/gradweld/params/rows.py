@@ -7,8 +7,8 @@ import math
 import torch
 from torch.nn import functional
 
-from gradweld import torch_private
-from gradweld.plan.passes import real_type
+from gradweld.compiler.plan.passes import real_type
+from gradweld.interop import torch_private
 
 # Room grows by whole multiples of this, so that kernels sum in the same order at any size.
 _MULTIPLE = 64

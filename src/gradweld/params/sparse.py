@@ -7,11 +7,11 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
-from gradweld.ir.node import Node
+from gradweld.compiler.ir.node import Node
+from gradweld.compiler.plan import idle_rows
 from gradweld.params.groups import TransformValues
 from gradweld.params.param import TrainedParam
 from gradweld.params.traces import Traces
-from gradweld.plan import idle_rows
 
 
 class RowProofs:

@@ -10,18 +10,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from gradweld.compiler.ir.node import ELEMENT, SCALAR
+from gradweld.compiler.ir.program import State
+from gradweld.compiler.plan import codecs, formats
 from gradweld.errors import RecipeError
-from gradweld.ir.node import ELEMENT, SCALAR
-from gradweld.ir.program import State
+from gradweld.interop.tensors import checks, dtensor, layout, sharing
+from gradweld.interop.tensors.arena import Arena
+from gradweld.interop.tensors.pairs import read_as_pairs
 from gradweld.params import state_dtypes
 from gradweld.params.param import ParamFormat, StateSpec, TrainedParam
+from gradweld.params.settings import Settings
 from gradweld.params.traces import Traces
-from gradweld.plan import codecs, formats
 from gradweld.recipe.chain import Signature
-from gradweld.settings import Settings
-from gradweld.tensors import checks, dtensor, layout, sharing
-from gradweld.tensors.arena import Arena
-from gradweld.tensors.pairs import read_as_pairs
 
 # Copies that are left for later: (target, tensor or number).
 Writes = list[tuple[torch.Tensor, Any]]

@@ -8,17 +8,18 @@ from typing import Any
 
 import torch
 
-from gradweld.ir import meaning
-from gradweld.ir import node as ir
-from gradweld.ir.node import BLOCK, ELEMENT, SCALAR
-from gradweld.ir.program import State
-from gradweld.lower import reference
+from gradweld.compiler import views
+from gradweld.compiler.ir import meaning
+from gradweld.compiler.ir import node as ir
+from gradweld.compiler.ir.node import BLOCK, ELEMENT, SCALAR
+from gradweld.compiler.ir.program import State
+from gradweld.compiler.lower import reference
+from gradweld.compiler.plan import codecs, formats, kernel
+from gradweld.compiler.plan.passes import real_type
+from gradweld.interop.tensors import layout
 from gradweld.params.param import StateSpec, TrainedParam
 from gradweld.params.placement import Placement
-from gradweld.plan import codecs, formats, kernel
-from gradweld.plan.passes import real_type
-from gradweld.settings import Settings
-from gradweld.tensors import layout, views
+from gradweld.params.settings import Settings
 
 # With shorter rows the scales would cost more than a quarter of a byte for each element.
 _SHORTEST_ROW = 16

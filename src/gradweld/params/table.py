@@ -15,9 +15,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from gradweld.distributed.topology import Topology
+from gradweld.compiler import views
+from gradweld.compiler.ir.program import State
+from gradweld.compiler.plan import codecs
 from gradweld.errors import RecipeError
-from gradweld.ir.program import State
+from gradweld.interop.distributed.topology import Topology
+from gradweld.interop.tensors import dtensor, sparse
+from gradweld.interop.tensors.pairs import as_pairs, read_as_pairs
 from gradweld.params import agreement, like_torch, lr_scale
 from gradweld.params.blocks import Blocks
 from gradweld.params.groups import Group, TransformValues
@@ -26,19 +30,16 @@ from gradweld.params.memory import Gradients, TensorTable
 from gradweld.params.param import TrainedParam
 from gradweld.params.progress import FORMAT, Progress
 from gradweld.params.rows import ListedRows
+from gradweld.params.settings import Settings
 from gradweld.params.sparse import RowProofs, lists_rows
 from gradweld.params.state import StateStore
 from gradweld.params.traces import Traces
 from gradweld.params.tracked import Cache, Entries, Polled, States
-from gradweld.plan import codecs
 from gradweld.recipe import chain
 from gradweld.recipe.chain import Form, Signature
 from gradweld.recipe.parameters import Parameter
 from gradweld.recipe.resolve import Recipe
 from gradweld.recipe.transform import Arguments
-from gradweld.settings import Settings
-from gradweld.tensors import dtensor, sparse, views
-from gradweld.tensors.pairs import as_pairs, read_as_pairs
 
 # The keys of a group that belong to gradweld.
 PROGRESS, RULE = "gradweld", "gradweld_rule"

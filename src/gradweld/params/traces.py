@@ -6,17 +6,17 @@ import functools
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from gradweld.compiler.ir import node as ir
+from gradweld.compiler.ir.program import Program, State
+from gradweld.compiler.plan import guard
+from gradweld.compiler.plan.passes import Planner
+from gradweld.compiler.plan.timeline import Timeline
+from gradweld.compiler.trace.frame import Variant
 from gradweld.errors import RecipeError
-from gradweld.ir import node as ir
-from gradweld.ir.program import Program, State
-from gradweld.plan import guard
-from gradweld.plan.passes import Planner
-from gradweld.plan.timeline import Timeline
+from gradweld.params.settings import Settings
 from gradweld.recipe import chain
 from gradweld.recipe.chain import Signature
 from gradweld.recipe.resolve import Recipe
-from gradweld.settings import Settings
-from gradweld.trace.frame import Variant
 
 
 class Traced(NamedTuple):

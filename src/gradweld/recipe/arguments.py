@@ -16,8 +16,8 @@ from typing import Annotated, Any, Literal
 import numpy as np
 import torch
 
+from gradweld.compiler.trace.value import Number
 from gradweld.errors import RecipeError
-from gradweld.trace.value import Number
 
 REQUIRED = inspect.Parameter.empty
 

@@ -8,10 +8,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from gradweld.errors import RecipeError
-from gradweld.ir import node as ir
-from gradweld.ir.call import View
-from gradweld.ir.program import (
+from gradweld.compiler.ir import node as ir
+from gradweld.compiler.ir.call import View
+from gradweld.compiler.ir.program import (
     ACCUMULATING,
     CALL_WEIGHT,
     DIRECT,
@@ -21,13 +20,14 @@ from gradweld.ir.program import (
     Program,
     State,
 )
+from gradweld.compiler.trace.frame import STEP, Frame, StateView, Trait, Variant
+from gradweld.compiler.trace.value import Value
+from gradweld.errors import RecipeError
 from gradweld.recipe.arguments import Mark
 from gradweld.recipe.parameters import is_convolution, is_stack
 from gradweld.recipe.resolve import Recipe
 from gradweld.recipe.state import bound
 from gradweld.recipe.transform import Arguments, Definition, blamed, returned
-from gradweld.trace.frame import STEP, Frame, StateView, Trait, Variant
-from gradweld.trace.value import Value
 
 Form = tuple[tuple[str, Any], ...]
 

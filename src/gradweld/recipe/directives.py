@@ -23,7 +23,7 @@ class Override:
     values: Arguments
 
     def __repr__(self) -> str:
-        shown = self.values if self.on is everything else {**self.values, "on": self.on}
+        shown = self.values if self.on == everything else {**self.values, "on": self.on}
         return show_call("override", shown)
 
 

@@ -30,7 +30,7 @@ class Matcher:
         self._tests = [self._test(position, each) for position, each in enumerate(selectors)]
         self._always = [i for i, selector in enumerate(selectors) if not _needs_name(selector)]
         # The answer for every parameter, if no selector tells any apart.
-        plain = all(selector is everything for selector in selectors)
+        plain = all(selector == everything for selector in selectors)
         self._for_all = tuple(range(len(selectors))) if plain else None
         self._classes = [
             (position, leaf)

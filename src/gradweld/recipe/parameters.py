@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from gradweld import torch_private
+from gradweld.compiler.ir import noise
 from gradweld.errors import RecipeError
-from gradweld.ir import noise
-from gradweld.torch_private import WRAPPER_SEGMENTS
+from gradweld.interop import torch_private
+from gradweld.interop.torch_private import WRAPPER_SEGMENTS
 
 REPLICATORS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 

@@ -286,7 +286,7 @@ def _problem(position: int, entry: Entry, coverage: Coverage) -> str | None:
             hint = nearest(leaf.text, dict.fromkeys(coverage.names))
             return f"{leaf!r} matches no parameter. The nearest names are {hint}"
     if (position,) not in found:
-        if entry.on is everything:
+        if entry.on == everything:
             return "there are no parameters"
         if not any(isinstance(leaf, ByClass) for leaf in leaves):
             hint = nearest(repr(entry.on), dict.fromkeys(coverage.names))

@@ -7,6 +7,8 @@ from typing import Annotated, Any, ClassVar, overload
 import torch
 
 from gradweld import ops
+from gradweld.compiler.trace.frame import Frame, StateView
+from gradweld.compiler.trace.value import Value
 from gradweld.errors import RecipeError
 from gradweld.recipe import parameters
 from gradweld.recipe.arguments import REQUIRED, Mark, NonNegative
@@ -14,8 +16,6 @@ from gradweld.recipe.parameters import Parameter
 from gradweld.recipe.selectors import On, everything, select
 from gradweld.recipe.state import Declared
 from gradweld.recipe.transform import Arguments, Definition, Function, Stage, returned
-from gradweld.trace.frame import Frame, StateView
-from gradweld.trace.value import Value
 
 Decorator = Callable[[Function], Definition]
 _Parameter = inspect.Parameter

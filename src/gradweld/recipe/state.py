@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
+from gradweld.compiler.ir import program
+from gradweld.compiler.ir.call import Shaped, View
+from gradweld.compiler.ir.node import ELEMENT, SCALAR
+from gradweld.compiler.ir.program import OWN_SHAPE
+from gradweld.compiler.trace.value import Value
 from gradweld.errors import RecipeError
-from gradweld.ir import program
-from gradweld.ir.call import Shaped, View
-from gradweld.ir.node import ELEMENT, SCALAR
-from gradweld.ir.program import OWN_SHAPE
-from gradweld.trace.value import Value
 
 
 @dataclass(frozen=True)

@@ -13,15 +13,15 @@ from typing import Any, ClassVar, Self
 
 import torch
 
+from gradweld.compiler.ir import node as ir
+from gradweld.compiler.ir.program import State
+from gradweld.compiler.trace.frame import Frame, StateView
+from gradweld.compiler.trace.value import Value
 from gradweld.errors import RecipeError
-from gradweld.ir import node as ir
-from gradweld.ir.program import State
 from gradweld.recipe.arguments import REQUIRED, Argument, nearest
 from gradweld.recipe.parameters import Parameter
 from gradweld.recipe.selectors import On, Selector, everything, select
 from gradweld.recipe.state import Declared, declared, for_rank
-from gradweld.trace.frame import Frame, StateView
-from gradweld.trace.value import Value
 
 Function = Callable[..., Any]
 Arguments = Mapping[str, Any]

@@ -5,12 +5,12 @@ import math
 import torch
 
 from gradweld import ops
-from gradweld.ir.node import SCALAR
-from gradweld.ir.program import CALL_WEIGHT, EPSILON, HELD_WEIGHT, State
+from gradweld.compiler.ir.node import SCALAR
+from gradweld.compiler.ir.program import CALL_WEIGHT, EPSILON, HELD_WEIGHT, State
+from gradweld.compiler.trace.frame import StateView, current
+from gradweld.compiler.trace.value import Value
 from gradweld.recipe.arguments import Count
 from gradweld.recipe.stages import Gradient, defines
-from gradweld.trace.frame import StateView, current
-from gradweld.trace.value import Value
 
 _FP32 = torch.finfo(torch.float32)
 

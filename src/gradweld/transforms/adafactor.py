@@ -3,14 +3,14 @@
 from typing import Annotated
 
 from gradweld import ops
-from gradweld.ir.program import WEIGHT_EPSILON
+from gradweld.compiler.ir.program import WEIGHT_EPSILON
+from gradweld.compiler.trace.frame import Frame, StateView
+from gradweld.compiler.trace.value import Number, Value
 from gradweld.recipe.arguments import NonNegative, Range
 from gradweld.recipe.parameters import Parameter
 from gradweld.recipe.stages import Rule, defines
 from gradweld.recipe.state import State
 from gradweld.recipe.transform import Arguments, refuse_complex
-from gradweld.trace.frame import Frame, StateView
-from gradweld.trace.value import Number, Value
 
 
 class _Factored(Rule):

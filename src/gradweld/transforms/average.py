@@ -5,14 +5,14 @@ from typing import Annotated, Any, Literal
 from torch import nn
 
 from gradweld import ops
+from gradweld.compiler.ir.node import SCALAR
+from gradweld.compiler.ir.program import UPDATES, State
+from gradweld.compiler.trace.frame import StateView
+from gradweld.compiler.trace.value import Number, Value
 from gradweld.errors import RecipeError
-from gradweld.ir.node import SCALAR
-from gradweld.ir.program import UPDATES, State
 from gradweld.recipe.arguments import Fraction, Mark, Range
 from gradweld.recipe.stages import Average, defines
 from gradweld.recipe.transform import Arguments
-from gradweld.trace.frame import StateView
-from gradweld.trace.value import Number, Value
 
 # From the mean of all updates with equal shares, whose width is the root of 1/12, down.
 WIDTHS = Range(0, 0.2886, "(]")

@@ -1,11 +1,11 @@
 """Constraints on the weights, which come after the rule. They leave the rule's state as it is."""
 
 from gradweld import ops
+from gradweld.compiler.trace.frame import StateView
+from gradweld.compiler.trace.value import Value
 from gradweld.recipe.arguments import Limit
 from gradweld.recipe.selectors import matrices
 from gradweld.recipe.stages import constraint
-from gradweld.trace.frame import StateView
-from gradweld.trace.value import Value
 
 
 @constraint

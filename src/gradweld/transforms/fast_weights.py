@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import Annotated
 
+from gradweld.compiler.trace.frame import StateView, current
+from gradweld.compiler.trace.value import Value
 from gradweld.errors import RecipeError
 from gradweld.recipe.arguments import Fraction, Mark, NonNegative
 from gradweld.recipe.parameters import Parameter
 from gradweld.recipe.selectors import Selector, named
 from gradweld.recipe.stages import Rule, defines
 from gradweld.recipe.transform import Arguments
-from gradweld.trace.frame import StateView, current
-from gradweld.trace.value import Value
 
 
 class _Paired(Rule):

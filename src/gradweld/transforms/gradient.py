@@ -3,12 +3,12 @@
 from typing import Literal
 
 from gradweld import ops
+from gradweld.compiler.trace.frame import StateView
+from gradweld.compiler.trace.value import Value
 from gradweld.recipe.arguments import Finite, Fraction, Limit, NonNegative, Positive
 from gradweld.recipe.selectors import matrices
 from gradweld.recipe.stages import gradient
 from gradweld.recipe.state import State
-from gradweld.trace.frame import StateView
-from gradweld.trace.value import Value
 
 
 @gradient

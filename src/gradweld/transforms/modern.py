@@ -4,11 +4,11 @@ import math
 from typing import Annotated, Any
 
 from gradweld import ops
+from gradweld.compiler.trace.frame import StateView
+from gradweld.compiler.trace.value import Number, Value
 from gradweld.recipe.arguments import Betas, Mark, NonNegative, Positive, Range
 from gradweld.recipe.stages import rule
 from gradweld.recipe.state import State
-from gradweld.trace.frame import StateView
-from gradweld.trace.value import Number, Value
 from gradweld.transforms.rules import adam_direction
 
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Any, Self
 
 from gradweld import ops
+from gradweld.compiler.ir import node as ir
+from gradweld.compiler.trace.frame import Frame, StateView, current
+from gradweld.compiler.trace.value import Value
 from gradweld.errors import RecipeError
-from gradweld.ir import node as ir
 from gradweld.recipe.arguments import Count, Mark, Range
 from gradweld.recipe.stages import Gradient, defines
 from gradweld.recipe.transform import Arguments, Transform
-from gradweld.trace.frame import Frame, StateView, current
-from gradweld.trace.value import Value
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,15 +1,15 @@
 """For tables whose gradients are sparse: moving only the listed rows, and Adagrad by the row."""
 
 from gradweld import ops
+from gradweld.compiler.ir.program import LISTED
+from gradweld.compiler.trace.frame import StateView, current
+from gradweld.compiler.trace.value import Value
 from gradweld.errors import RecipeError
-from gradweld.ir.program import LISTED
 from gradweld.recipe.arguments import NonNegative
 from gradweld.recipe.parameters import Parameter
 from gradweld.recipe.stages import Constraint, defines, rule
 from gradweld.recipe.state import State
 from gradweld.recipe.transform import Arguments, refuse_complex
-from gradweld.trace.frame import StateView, current
-from gradweld.trace.value import Value
 
 
 class _Lazy(Constraint):

@@ -4,15 +4,15 @@ import math
 from typing import Annotated
 
 from gradweld import ops
+from gradweld.compiler.ir.node import SCALAR
+from gradweld.compiler.ir.program import State
+from gradweld.compiler.trace.frame import StateView
+from gradweld.compiler.trace.value import Number, Value
 from gradweld.errors import RecipeError
-from gradweld.ir.node import SCALAR
-from gradweld.ir.program import State
 from gradweld.recipe.arguments import Betas, Finite, Fraction, NonNegative, Range, Switch
 from gradweld.recipe.parameters import Parameter
 from gradweld.recipe.stages import Rule, RuleWithoutDecay, defines, rule
 from gradweld.recipe.transform import Arguments
-from gradweld.trace.frame import StateView
-from gradweld.trace.value import Number, Value
 
 _ANY = Range(-math.inf, math.inf, "[]")
 _DECOUPLED = {"decoupled_weight_decay": True}

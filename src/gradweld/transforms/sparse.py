@@ -8,20 +8,20 @@ from typing import Annotated, Any, Literal
 import torch
 
 from gradweld import ops
+from gradweld.compiler.ir import noise
+from gradweld.compiler.ir.call import View
+from gradweld.compiler.ir.node import ELEMENT
+from gradweld.compiler.ir.program import UPDATES, State
+from gradweld.compiler.trace import calls
+from gradweld.compiler.trace.frame import Frame, StateView, current
+from gradweld.compiler.trace.value import Value
 from gradweld.errors import RecipeError
-from gradweld.ir import noise
-from gradweld.ir.call import View
-from gradweld.ir.node import ELEMENT
-from gradweld.ir.program import UPDATES, State
+from gradweld.interop.tensors import dtensor
 from gradweld.recipe.arguments import Count, Fraction, Mark
 from gradweld.recipe.parameters import Parameter
 from gradweld.recipe.selectors import Selector, everything, matrices, named
 from gradweld.recipe.stages import Constraint, defines
 from gradweld.recipe.transform import Arguments
-from gradweld.tensors import dtensor
-from gradweld.trace import calls
-from gradweld.trace.frame import Frame, StateView, current
-from gradweld.trace.value import Value
 
 Mask = torch.Tensor | Mapping[str, torch.Tensor]
 Callback = Callable[[str, torch.Tensor, torch.Tensor, torch.Tensor], object]

@@ -1,14 +1,14 @@
 """Adam for sparse gradients, which moves only the elements that a gradient lists."""
 
 from gradweld import ops
+from gradweld.compiler.ir.program import LISTED, State
+from gradweld.compiler.trace.frame import Frame, StateView, current
+from gradweld.compiler.trace.value import Value
 from gradweld.errors import RecipeError
-from gradweld.ir.program import LISTED, State
 from gradweld.recipe.arguments import Betas, NonNegative
 from gradweld.recipe.parameters import Parameter
 from gradweld.recipe.stages import RuleWithoutDecay, defines
 from gradweld.recipe.transform import Arguments, refuse_complex
-from gradweld.trace.frame import Frame, StateView, current
-from gradweld.trace.value import Value
 
 
 class _OnListed(RuleWithoutDecay):

@@ -15,16 +15,16 @@ from typing import Annotated, Any, NamedTuple
 
 import torch
 
+from gradweld.compiler.ir.call import Task, View
+from gradweld.compiler.trace import calls
+from gradweld.compiler.trace.frame import Frame, StateView
 from gradweld.errors import RecipeError
-from gradweld.ir.call import Task, View
+from gradweld.interop.tensors import dtensor
 from gradweld.recipe.arguments import REQUIRED, Mark, NonNegative
 from gradweld.recipe.parameters import Parameter
 from gradweld.recipe.selectors import On
 from gradweld.recipe.stages import Rule
 from gradweld.recipe.transform import Arguments, Transform
-from gradweld.tensors import dtensor
-from gradweld.trace import calls
-from gradweld.trace.frame import Frame, StateView
 
 # The key of a `_Kept` in a parameter's state.
 _KEY = "torch_state"

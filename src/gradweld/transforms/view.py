@@ -3,16 +3,16 @@
 import numbers
 from typing import Annotated, Any, Literal
 
+from gradweld.compiler import views
+from gradweld.compiler.ir.call import View
+from gradweld.compiler.trace.frame import StateView
+from gradweld.compiler.trace.value import Value
 from gradweld.errors import RecipeError
-from gradweld.ir.call import View
 from gradweld.recipe.arguments import Mark
 from gradweld.recipe.parameters import Parameter
 from gradweld.recipe.selectors import matrices
 from gradweld.recipe.stages import Gradient, defines
 from gradweld.recipe.transform import Arguments
-from gradweld.tensors import views
-from gradweld.trace.frame import StateView
-from gradweld.trace.value import Value
 
 Cut = Annotated[int | tuple[int, ...], Mark.AS_GIVEN]
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import gradweld as gw
-from gradweld.lower.llvm import emit, jit
+from gradweld.compiler.lower.llvm import emit, jit
 from tests.models import assert_same_change, flat, make_parameters, set_gradients
 from tests.processes import run_script
 from tests.recipes import RECIPES, every_op

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import gradweld as gw
-from gradweld.lower.llvm import threads
+from gradweld.compiler.lower.llvm import threads
 from tests.models import assert_identical, make_parameters, set_gradients, snapshot
 from tests.processes import run_script
 from tests.recipes import RECIPES
@@ -61,7 +61,7 @@ def test_on_windows_kernels_run_on_intels_openmp():
     script = """
         import ctypes, sys, threading
         from unittest import mock
-        from gradweld.lower.llvm import jit, threads
+        from gradweld.compiler.lower.llvm import jit, threads
         from tests.lower.llvm.test_threads_and_forks import assert_identical, trained
 
         runtime, _ = ctypes.CDLL(sys.argv[1]), jit.host()
@@ -119,7 +119,7 @@ def test_forked_loaders_a_step_in_a_child_and_a_step_at_exit():
     script = """
         import atexit, os, signal, torch, gradweld as gw
         from torch.utils.data import DataLoader
-        from gradweld.lower.llvm import threads
+        from gradweld.compiler.lower.llvm import threads
 
         torch.set_num_threads(2)
         p = torch.nn.Parameter(torch.zeros(200_000))

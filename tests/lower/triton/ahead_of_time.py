@@ -14,9 +14,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import gradweld as gw
-from gradweld.lower.triton import emit, jit, scalars
-from gradweld.program.routes import Router
-from gradweld.trace.frame import Variant
+from gradweld.compiler.lower.triton import emit, jit, scalars
+from gradweld.compiler.trace.frame import Variant
+from gradweld.runtime.program.routes import Router
 from tests.recipes import every_op
 
 CASES = {

@@ -8,9 +8,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from gradweld.execute import cuda
-from gradweld.lower import reference
-from gradweld.lower.triton import jit
+from gradweld.compiler.lower import reference
+from gradweld.compiler.lower.triton import jit
+from gradweld.interop import cuda
 
 
 def capture(work, device):

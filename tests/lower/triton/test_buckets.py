@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import gradweld as gw
-from gradweld.gradients import buckets
-from gradweld.lower.triton import jit
+from gradweld.compiler.lower.triton import jit
+from gradweld.engine import buckets
 from tests.models import assert_same_change, flat, make_parameters
 
 SHAPES = [(4, 2)] * 6

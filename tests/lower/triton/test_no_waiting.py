@@ -8,8 +8,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradweld as gw
-from gradweld.execute import cuda
-from gradweld.lower.triton import jit
+from gradweld.compiler.lower.triton import jit
+from gradweld.interop import cuda
 from tests.models import assert_same_change, flat, make_parameters, set_gradients, unchanged
 from tests.programs import executors
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import gradweld as gw
-from gradweld.execute import tasks
-from gradweld.lower import backends
-from gradweld.lower.triton import emit, jit, ops, probe
-from gradweld.program.commands import Sweep
+from gradweld.compiler.lower import backends
+from gradweld.compiler.lower.triton import emit, jit, ops, probe
+from gradweld.runtime.execute import tasks
+from gradweld.runtime.program.commands import Sweep
 from tests.models import flat, flat_gradient, make_parameters, set_gradients, unchanged
 from tests.programs import commands, executors
 

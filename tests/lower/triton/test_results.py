@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import gradweld as gw
-from gradweld.execute import prepare
+from gradweld.runtime.execute import prepare
 from tests.ir.test_ops import FORMULAS, assert_close, evaluate
 from tests.models import (
     assert_identical,

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import gradweld as gw
-from gradweld.execute import tasks
-from gradweld.lower import backends
-from gradweld.lower.llvm import driver
-from gradweld.lower.triton import scalars
-from gradweld.program.commands import Op, Slot
+from gradweld.compiler.lower import backends
+from gradweld.compiler.lower.llvm import driver
+from gradweld.compiler.lower.triton import scalars
+from gradweld.runtime.execute import tasks
+from gradweld.runtime.program.commands import Op, Slot
 from tests.models import flat, flat_gradient, make_parameters, set_gradients
 
 NUMPY = {

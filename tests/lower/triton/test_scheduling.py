@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import gradweld as gw
-from gradweld.lower import chunks
-from gradweld.lower.triton import emit, jit
+from gradweld.compiler.lower import chunks
+from gradweld.compiler.lower.triton import emit, jit
 from tests.lower.triton.ahead_of_time import walks
 from tests.models import assert_same_change, flat, make_parameters, set_gradients
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gradweld.lower.triton import jit
+from gradweld.compiler.lower.triton import jit
 
 PROLOGUE = """
 import triton

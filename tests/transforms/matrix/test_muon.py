@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import gradweld as gw
-from gradweld.transforms.matrix import products
+from gradweld.compiler import products
 from gradweld.transforms.matrix.polar import TABLES
 from tests.models import (
     assert_same_change,

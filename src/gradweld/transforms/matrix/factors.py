@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 
 from gradweld import ops
-from gradweld.trace.value import Number, Value
-from gradweld.transforms.matrix import products
+from gradweld.compiler import products
+from gradweld.compiler.trace.value import Number, Value
 
 # The size of the term that makes a basis unique, relative to a factor's mean eigenvalue.
 _TIE_BREAK = 1e-3

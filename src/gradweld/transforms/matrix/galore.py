@@ -3,12 +3,12 @@
 import torch
 
 from gradweld import ops
+from gradweld.compiler.trace.frame import StateView
+from gradweld.compiler.trace.value import Value
 from gradweld.recipe.arguments import Betas, Count, NonNegative
 from gradweld.recipe.selectors import matrices
 from gradweld.recipe.stages import rule
 from gradweld.recipe.state import State
-from gradweld.trace.frame import StateView
-from gradweld.trace.value import Value
 from gradweld.transforms.matrix import factors
 from gradweld.transforms.rules import update_moments
 

@@ -7,14 +7,14 @@ from typing import Annotated, Any, Literal
 import torch
 
 from gradweld import ops
+from gradweld.compiler.ir import node as ir
+from gradweld.compiler.trace.frame import StateView
+from gradweld.compiler.trace.value import Number, Value, real
 from gradweld.errors import RecipeError
-from gradweld.ir import node as ir
 from gradweld.recipe.arguments import Mark, NonNegative, Range
 from gradweld.recipe.selectors import matrices
 from gradweld.recipe.stages import rule
 from gradweld.recipe.state import State
-from gradweld.trace.frame import StateView
-from gradweld.trace.value import Number, Value, real
 from gradweld.transforms.matrix.polar import TABLES, Table, polar
 
 _ADDED = Mark.ADDED

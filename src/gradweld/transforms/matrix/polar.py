@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from gradweld.transforms.matrix import products
+from gradweld.compiler import products
 
 Step = tuple[float, float, float]
 

@@ -10,7 +10,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.cache import get_cache_manager
 
-from gradweld.lower.triton import jit
+from gradweld.compiler.lower.triton import jit
 from tests.lower.triton.ptx.translate import translate
 
 _FAULTS = {-1: "a misaligned address", -2: "threads that do not meet at a barrier"}

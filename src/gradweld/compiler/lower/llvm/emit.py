@@ -1,0 +1,242 @@
+"""Writing a kernel as LLVM IR, in explicit vectors.
+
+The function takes a pointer to five integers: a counter of the chunks taken so far, their number,
+the addresses of the chunk table and of the pointer table, and how many chunks to take at a time.
+Any number of threads may run it.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+from gradweld.compiler.ir.node import BLOCK
+from gradweld.compiler.lower import chunks
+from gradweld.compiler.lower.chunks import Walk
+from gradweld.compiler.lower.llvm.builder import SCALAR_TYPES, Builder, Typed
+from gradweld.compiler.lower.llvm.ops import compute
+from gradweld.compiler.plan.kernel import Instruction
+
+# The same on every machine, since it fixes the order of a sum. LLVM splits it to fit registers.
+LANES = 16
+
+
+def module(walk: Walk, cpu: str = "") -> str:
+    """The kernel's IR, tuned for the processor that LLVM calls `cpu`."""
+    return _Emitter(walk, prefetch_distance(cpu)).emit()
+
+
+def prefetch_distance(cpu: str) -> int:
+    """How many bytes ahead to prefetch.
+
+    The hardware's own prefetcher stops at each page and each new tensor. AMD's Zen is fastest with
+    a shorter distance than Intel's Xeon.
+    """
+    return 512 if cpu.startswith("znver") else 2048
+
+
+class _Place(NamedTuple):
+    """Where the current line starts."""
+
+    streams: list[Typed]
+    smalls: list[Typed]
+    first_index: Typed
+    index_step: Typed
+
+
+class _Emitter:
+    def __init__(self, walk: Walk, ahead: int) -> None:
+        self.walk = walk
+        self.ahead = ahead
+        self.kernel = walk.kernel
+        # With int8 state, a vector is a block.
+        self.lanes = BLOCK if self.kernel.blocked else LANES
+        self.b = Builder(self.lanes)
+        self.real = SCALAR_TYPES[self.kernel.real]
+        self.types = {"real": self.real, "bool": "i1", "bits": "i32"}
+        self.units = len(self.kernel.units)
+        # Values that do not change along a line, by instruction.
+        self.steady: dict[int, Typed] = {}
+
+    def emit(self) -> str:
+        b = self.b
+        count, table, pointers, share = (b.word(Typed("ptr", "%job"), i) for i in (1, 2, 3, 4))
+        b.branch("next")
+        b.block("next")
+        first = b.let("i64", f"atomicrmw add ptr %job, {share} monotonic")
+        b.branch("work", b.let("i1", f"icmp slt {first}, {count.name}"), "done")
+        b.block("done")
+        b.do("ret void")
+        b.block("work")
+        with b.loop(b.intrinsic("smin", share, b.binary("sub", count, first)), step=1) as loop:
+            number = b.binary("add", first, loop.counter)
+            row = b.offset("i64", b.pointer(table), b.binary("mul", number, self.walk.columns))
+            self._chunk(row, b.pointer(pointers))
+            b.branch("closed")
+            b.block("closed")
+        b.branch("next")
+        return b.function("void @kernel(ptr %job)")
+
+    def _chunk(self, row: Typed, pointers: Typed) -> None:
+        b, kernel = self.b, self.kernel
+        scalars = b.pointer(b.word(row, chunks.SCALARS))
+
+        def scalar(number: int) -> Typed:
+            return b.load("double", b.offset("double", scalars, number))
+
+        if kernel.gated:
+            b.branch("open", b.let("i1", f"fcmp une {scalar(0)}, 0.0"), "closed")
+            b.block("open")
+        for i, instruction in enumerate(kernel.code):
+            wanted = self.types[instruction.kind]
+            if instruction.op == "scalar":
+                self.steady[i] = b.splat(b.convert(scalar(instruction.attr), wanted))
+            elif instruction.op == "const":
+                self.steady[i] = b.constant(wanted, instruction.attr)
+
+        words = [b.word(row, column) for column in range(self.walk.columns)]
+        bases = [
+            b.pointer(b.word(pointers, words[self.walk.stream(n)]))
+            for n in range(len(kernel.streams))
+        ]
+        with b.loop(words[chunks.LINES], step=1) as loop:
+            self._line(loop.counter, words, bases)
+
+    def _line(self, line: Typed, words: list[Typed], bases: list[Typed]) -> None:
+        b, kernel, along = self.b, self.kernel, self.walk.along
+
+        def stepped(start: Typed, step: Typed) -> Typed:
+            return b.binary("add", start, b.binary("mul", line, step))
+
+        start = stepped(words[chunks.OFFSET], words[chunks.PITCH])
+        block = stepped(words[chunks.BLOCK], words[chunks.BLOCKS_PER_LINE])
+        streams = [
+            b.offset(SCALAR_TYPES[dtype], bases[n], block if n in kernel.blocked else start)
+            for n, dtype in enumerate(kernel.streams)
+        ]
+        smalls = []
+        for n in range(len(along)):
+            address, step = words[self.walk.small(n) : self.walk.small(n) + 2]
+            smalls.append(b.offset("double", b.pointer(address), b.binary("mul", line, step)))
+        for i, instruction in enumerate(kernel.code):
+            if instruction.op == "unit" and not along[instruction.attr]:
+                value = b.load("double", smalls[instruction.attr])
+                self.steady[i] = b.splat(b.convert(value, self.types[instruction.kind]))
+        index = stepped(words[chunks.INDEX], words[chunks.INDEX_PER_LINE])
+        place = _Place(streams, smalls, index, words[chunks.INDEX_PER_ELEMENT])
+
+        length = words[chunks.LENGTH]
+        whole = b.binary("and", length, -self.lanes)
+        starts = [
+            b.constant(self._sum_type(n), _identity(op))
+            for n, (op, _, _) in enumerate(kernel.reductions)
+        ]
+        with b.loop(whole, step=self.lanes, carried=starts) as body:
+            body.update(self._vector(place, body.counter, None, body.values))
+        # The tail runs the same instructions under a mask, so its results are the same.
+        rest = b.binary("sub", length, whole)
+        with b.loop(rest, step=self.lanes, carried=body.results) as tail:
+            lanes = b.splat(b.convert(rest, "i32"))
+            mask = b.let(b.vector("i1"), f"icmp slt {b.iota()}, {lanes.name}")
+            tail.update(self._vector(place, whole, mask, tail.values))
+
+        for n, (op, _, _) in enumerate(kernel.reductions):
+            if not along[self.units + n]:
+                cell = smalls[self.units + n]
+                folded = b.convert(b.fold(tail.results[n], partial(self._merge, op)), "double")
+                b.store(self._merge(op, b.load("double", cell), folded), cell)
+
+    def _vector(
+        self, place: _Place, at: Typed, mask: Typed | None, sums: list[Typed]
+    ) -> list[Typed]:
+        """One vector of elements. Returns the running reductions."""
+        b, kernel = self.b, self.kernel
+        values: list[Typed] = []
+        for i, instruction in enumerate(kernel.code):
+            if i in self.steady:
+                values.append(self.steady[i])
+            elif instruction.op == "block_max":
+                values.append(self._block_max(values[instruction.args[0]], mask))
+            elif instruction.args:
+                args = [values[arg] for arg in instruction.args]
+                values.append(compute(b, instruction.op, args, self.types[instruction.kind]))
+            else:
+                values.append(self._leaf(instruction, place, at, mask))
+
+        for stream, i in kernel.stores:
+            entry = SCALAR_TYPES[kernel.streams[stream]]
+            value = b.convert(values[i], entry)
+            if stream in kernel.blocked:
+                first = b.let(entry, f"extractelement {value}, i32 0")
+                b.store(first, self._block_entry(stream, place, at))
+            else:
+                b.store(value, b.offset(entry, place.streams[stream], at), mask)
+
+        sums = list(sums)
+        for n, (op, i, _) in enumerate(kernel.reductions):
+            term = b.convert(values[i], self._sum_type(n))
+            if mask is not None:
+                term = compute(b, "where", [mask, term, b.constant(term.element, _identity(op))])
+            if self.walk.along[self.units + n]:
+                cells = b.offset("double", place.smalls[self.units + n], at)
+                b.store(self._add(op, b.load(b.vector("double"), cells, mask), term), cells, mask)
+            else:
+                sums[n] = self._add(op, sums[n], term)
+        return sums
+
+    def _sum_type(self, number: int) -> str:
+        """Reductions run in fp64, but a line's maximum or count is exact without it."""
+        op, i, _ = self.kernel.reductions[number]
+        term = self.kernel.code[i]
+        counts = term.op == "to_real" and self.kernel.code[term.args[0]].kind == "bool"
+        exact = (op == "max" or counts) and not self.walk.along[self.units + number]
+        return self.real if exact else "double"
+
+    def _leaf(
+        self, instruction: Instruction, place: _Place, at: Typed, mask: Typed | None
+    ) -> Typed:
+        b = self.b
+        if instruction.op == "index":
+            first = b.binary("add", place.first_index, b.binary("mul", at, place.index_step))
+            steps = b.binary("mul", b.iota(), b.splat(b.convert(place.index_step, "i32")))
+            return b.binary("add", b.splat(b.convert(first, "i32")), steps)
+        if instruction.op == "load" and instruction.attr in self.kernel.blocked:
+            scale = b.load("float", self._block_entry(instruction.attr, place, at))
+            return b.splat(b.convert(scale, self.real))
+        if instruction.op == "load":
+            dtype = self.kernel.streams[instruction.attr]
+            entry, base = SCALAR_TYPES[dtype], place.streams[instruction.attr]
+        else:
+            entry, base = "double", place.smalls[instruction.attr]
+        address = b.offset(entry, base, at)
+        if mask is None and instruction.op == "load":
+            size = self.lanes * self.kernel.streams[instruction.attr].itemsize
+            for ahead in range(self.ahead, self.ahead + size, 64):
+                b.prefetch(b.offset("i8", address, ahead))
+        value = b.load(b.vector(entry), address, mask)
+        return b.convert(value, self.types[instruction.kind])
+
+    def _block_entry(self, stream: int, place: _Place, at: Typed) -> Typed:
+        return self.b.offset("float", place.streams[stream], self.b.binary("udiv", at, BLOCK))
+
+    def _block_max(self, sizes: Typed, mask: Typed | None) -> Typed:
+        # Sizes are not negative, so their bits order as they do, with NaN on top.
+        b = self.b
+        bits = compute(b, "as_bits", [sizes])
+        if mask is not None:
+            bits = compute(b, "where", [mask, bits, b.constant("i32", 0)])
+        largest = b.fold(bits, partial(b.intrinsic, "umax"))
+        return compute(b, "as_real", [b.splat(largest)], self.real)
+
+    def _add(self, op: str, total: Typed, term: Typed) -> Typed:
+        if op == "sumsq":
+            return compute(self.b, "add_product", [total, term, term])
+        return self._merge(op, total, term)
+
+    def _merge(self, op: str, x: Typed, y: Typed) -> Typed:
+        return compute(self.b, "maximum" if op == "max" else "add", [x, y])
+
+
+def _identity(op: str) -> float:
+    return -math.inf if op == "max" else 0.0

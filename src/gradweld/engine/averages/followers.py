@@ -1,0 +1,110 @@
+"""The buffers' averages and the teachers of one optimizer, which follow each update."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradweld.compiler.ir.program import UPDATES
+from gradweld.engine.averages.buffers import BufferAverage
+from gradweld.engine.averages.teacher import Teacher
+from gradweld.params.table import ParamTable
+from gradweld.recipe import parameters
+from gradweld.recipe.parameters import Parameter
+from gradweld.recipe.stages import Average
+from gradweld.runtime.execute.executor import Executor
+from gradweld.runtime.program.inputs import STEP
+
+
+class Followers:
+    def __init__(self, table: ParamTable) -> None:
+        self._table = table
+        averages = table.recipe.averages
+        self.buffers = [
+            BufferAverage(table, i) for i in averages if averages[i].arguments["buffers"]
+        ]
+        positions: dict[nn.Module, list[int]] = {}
+        for position, transform in averages.items():
+            if (module := transform.arguments["into"]) is not None:
+                positions.setdefault(module, []).append(position)
+        self._teachers = [
+            Teacher(table, module, own, [each for each in self.buffers if each.position in own])
+            for module, own in positions.items()
+        ]
+        # Until the first step, modules may still be loaded, converted or wrapped.
+        self._has_stepped = False
+
+    @classmethod
+    def of(cls, table: ParamTable) -> Followers | None:
+        """None for a recipe without any, whose steps then pay nothing."""
+        made = cls(table)
+        return made if made.buffers or made._teachers else None
+
+    def check(self, given: Sequence[Parameter]) -> None:
+        """Refuses a teacher that would not fit an optimizer with these parameters."""
+        for teacher in self._teachers:
+            teacher.check(given)
+
+    def refresh(self) -> None:
+        for each in self.buffers:
+            each.refresh(search=not self._has_stepped)
+        for teacher in self._teachers:
+            teacher.refresh(search=not self._has_stepped)
+
+    def start(self) -> None:
+        """Call it when the state is new, as after a load."""
+        self.refresh()
+        with torch.inference_mode(False), torch.no_grad():
+            for teacher in self._teachers:
+                teacher.start()
+
+    def follow(self, executor: Executor, applied: bool | torch.Tensor) -> None:
+        """Call it after the write. `applied` is a tensor if only the device knows of a skip."""
+        with torch.inference_mode(False), torch.no_grad():
+            for each in self.buffers if applied is not False else ():
+                each.move(self._rate(each.position, executor), applied)
+            for teacher in self._teachers:
+                teacher.write()
+        self._has_stepped = True
+
+    def warn_of_statistics(self) -> None:
+        """Before the first step. A teacher in training mode keeps statistics of its own."""
+        for teacher in () if self._has_stepped else self._teachers:
+            averaged = {buffer.name for each in teacher.buffers for buffer in each.buffers}
+            for buffer in statistics(teacher.module):
+                if not (buffer.owner.training or buffer.name in averaged):
+                    warnings.warn(
+                        f"the teacher is in eval mode, and nothing updates its {buffer.name}. "
+                        "Give the average buffers=True",
+                        stacklevel=2,
+                    )
+                    break
+
+    def tensors(self) -> list[torch.Tensor]:
+        """All that `follow` reads or writes. A CUDA graph must keep them alive."""
+        modules = (teacher.module for teacher in self._teachers)
+        found = [t for module in modules for t in (*module.parameters(), *module.buffers())]
+        found += [t for each in self.buffers for t in (*each.live, *each.averages, each.mass)]
+        return [tensor.detach() for tensor in found]
+
+    def _rate(self, position: int, executor: Executor) -> Any:
+        """From the step's own numbers, which in a CUDA graph change from replay to replay."""
+        values, inputs = self._table.others[position], executor.program.inputs
+
+        def number(at: int) -> float | torch.Tensor:
+            buffers = executor.buffers
+            return float(buffers.host[at]) if buffers.on_host[at] else buffers.values[at]
+
+        start = inputs.arguments.start
+        arguments = {name: number(start + place) for (name, _), place in values.places.items()}
+        assert isinstance(values.definition, Average)
+        return values.definition.rate(arguments, number(inputs.step.start + STEP.index(UPDATES)))
+
+
+def statistics(model: nn.Module) -> list[parameters.Buffer]:
+    """The running means of batch norm and its kin, which are right only for certain weights."""
+    return [buffer for buffer in parameters.buffers(model) if buffer.key == "running_mean"]

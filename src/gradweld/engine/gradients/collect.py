@@ -1,0 +1,115 @@
+"""From what is in `.grad` to what the kernels read: this rank's part, summed over tied copies."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from gradweld.errors import RecipeError
+from gradweld.interop import torch_private
+from gradweld.interop.tensors import checks, dtensor
+from gradweld.interop.tensors.sparse import dense
+from gradweld.params.memory import Gradients
+from gradweld.params.param import TrainedParam
+from gradweld.params.table import ParamTable
+
+_UNEQUAL = "{} are tied, but hold different values. Start every stage from the same weights"
+
+
+def local_sums(table: ParamTable, gradients: Gradients, shared: bool = False) -> Gradients:
+    """Every rank must call this, since it may take collectives.
+
+    `shared` says that `share_ties` has given each copy of a tied weight the sum already.
+    """
+    if table.sharded:
+        gradients = _local_parts(table, gradients)
+    if table.has_split:
+        gradients = list(map(_own_rows, table.params, gradients))
+    return _summed_over_ties(table, gradients, shared) if table.pipeline.ties else gradients
+
+
+def share_ties(table: ParamTable) -> None:
+    """Puts the sum over all copies of a tied weight into the `.grad` of each."""
+    sums = local_sums(table, [tensor.grad for tensor in table.tensors])
+    for number in (number for tie in table.pipeline.ties for number in tie.copies):
+        if sums[number] is not None:
+            param = table.params[number]
+            total = dtensor.like(param.distributed, sums[number].to(param.tensor.dtype, copy=True))
+            param.tensor.grad = dtensor.whole(total) if param.is_split else total
+
+
+def _own_rows(param: TrainedParam, gradient: Any) -> Any:
+    if gradient is None or not param.is_split:
+        return gradient
+    placement = (param.format or param).placement
+    rows = 0, placement.offsets[0], placement.sizes[0]
+    if gradient.shape != placement.shape:
+        raise RecipeError(f"the gradient of {param.name} has shape {tuple(gradient.shape)}")
+    if gradient.is_sparse:
+        return gradient.detach().narrow_copy(*rows)
+    checks.check_gradient(gradient := dense(gradient), f"the gradient of {param.name}")
+    return gradient.detach().narrow(*rows)
+
+
+def _local_parts(table: ParamTable, gradients: Gradients) -> Gradients:
+    specs = torch_private.specs(gradients)
+    # FSDP2 uses the same objects in every step, so thousands of tensors need no second look.
+    known = table.cache.fitting_specs
+    if not (len(known) == len(specs) and all(map(operator.is_, specs, known))):
+        if not all(map(_sharded_alike, specs, table.params)):
+            return [
+                g if spec is None else dtensor.part_for(param.tensor, g, param.placement.region)
+                for param, spec, g in zip(table.params, specs, gradients, strict=True)
+            ]
+        table.cache.fitting_specs = specs
+    return dtensor.locals_of(gradients)
+
+
+def _sharded_alike(spec: Any, param: TrainedParam) -> bool:
+    if spec is None:
+        return True
+    (own,) = torch_private.specs([param.tensor])
+    return own is not None and spec.placements == own.placements and spec.mesh is own.mesh
+
+
+def _summed_over_ties(table: ParamTable, gradients: Gradients, shared: bool) -> Gradients:
+    """Gives each copy of a tied weight the sum of the gradients of all."""
+    result, errors = list(gradients), list[BaseException]()
+    for tie in table.pipeline.ties:
+        weight, own = table.params[tie.copies[0]].local, []
+        try:
+            own = [
+                _summable(table.params[n], g) for n in tie.copies if (g := result[n]) is not None
+            ]
+        except BaseException as error:
+            errors.append(error)
+        total, equal = tie.summed(table.topology.stages, weight, own, mean=shared)
+        for number in tie.copies:
+            result[number] = total
+        if not equal:
+            errors.append(RecipeError(_UNEQUAL.format(" and ".join(tie.names))))
+    # Only now, since other stages are waiting in the transfers of all the ties.
+    if errors:
+        raise errors[0]
+    return result
+
+
+def _summable(param: TrainedParam, gradient: torch.Tensor) -> torch.Tensor:
+    gradient = dense(gradient)
+    checks.check_gradient(gradient, f"the gradient of {param.name}")
+    if gradient.shape != param.local.shape:
+        raise RecipeError(f"the gradient of {param.name} has shape {tuple(gradient.shape)}")
+    return gradient
+
+
+def checksum(gradients: Gradients, replicated: Sequence[int]) -> float:
+    """A number that replicas share if their gradients are synchronised, from a few of them."""
+    whole = [gradients[number] for number in replicated if gradients[number] is not None]
+    chosen = (
+        torch_private.uncoalesced_values(g) if g.is_sparse else g for g in whole[:1] + whole[-2:]
+    )
+    samples = (gradient.detach().flatten()[:4096] for gradient in chosen)
+    return sum(float(sample.double().square().sum()) for sample in samples)

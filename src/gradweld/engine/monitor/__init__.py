@@ -1,0 +1,1 @@
+"""What `gw.monitor()` records of each step, and its history."""

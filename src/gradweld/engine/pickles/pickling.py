@@ -1,0 +1,205 @@
+"""A whole optimizer as plain data, for `pickle` and `copy.deepcopy`.
+
+The data holds tensors, the user's own objects and built-in types, and no internal class, so the
+inside can change without stranding a pickle. It has the groups as they were resolved: the model
+may be only half unpickled when the optimizer is, and cannot be looked at again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from gradweld.engine.monitor.history import Extent, History, Span
+from gradweld.engine.monitor.monitor import Monitor
+from gradweld.engine.monitor.stats import Stats
+from gradweld.engine.pickles import recipes
+from gradweld.engine.report import Report
+from gradweld.engine.step import Engine
+from gradweld.errors import CheckpointError, RecipeError
+from gradweld.interop.distributed.collectives import Ranks
+from gradweld.interop.distributed.topology import Topology
+from gradweld.interop.distributed.wrappers import Wrappers
+from gradweld.params.groups import Group
+from gradweld.params.param import TrainedParam
+from gradweld.params.settings import DynamicScale, Settings
+from gradweld.params.table import PROGRESS, ParamTable
+from gradweld.params.tracked import Entries
+from gradweld.recipe.parameters import Parameter
+from gradweld.recipe.resolve import Recipe
+from gradweld.recipe.transform import Definition
+
+VERSION = 2
+
+_SETTINGS = tuple(Settings.__dataclass_fields__)
+
+
+class _ProcessGroups(tuple[Any, ...]):
+    """A process group cannot be copied, so the copies of an optimizer share it."""
+
+    def __deepcopy__(self, memo: Any) -> _ProcessGroups:
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return tuple, (tuple(self),)
+
+
+def describe(engine: Engine) -> dict[str, Any]:
+    engine.refuse_saving("copying the optimizer")
+    engine.refresh(advance=False)
+    table, topology, monitor = engine.table, engine.table.topology, engine.outcomes.monitor
+    if topology.pipelined:
+        raise RecipeError("a pipeline stage's optimizer cannot be copied. Use its state_dict()")
+    table.state_is_shared = True
+    numbers = {id(source): i for i, source in enumerate(table.parameters)}
+    return {
+        "version": VERSION,
+        "model": table.model,
+        "recipe": recipes.Entries(table.recipe.entries),
+        "settings": plain_settings(table.settings),
+        **plain_parameters(table.parameters, table.frozen, table.idle),
+        "groups": [
+            plain_group(group, [(p.source, p.chain, p.partner) for p in group.params], numbers)
+            for group in table.groups
+        ],
+        "param_groups": table.param_groups,
+        "state": table.state,
+        "progress": vars(table.progress),
+        "report": vars(engine.outcomes.report),
+        "warned": engine.outcomes.warned,
+        "expects_weight": engine.window.expects_weight,
+        "monitor": monitor and _plain_history(monitor.last, monitor.history),
+        "ranks": {
+            "given": _ProcessGroups(topology.given),
+            "axes": _ProcessGroups(topology.group.axes),
+            "device": topology.group.device,
+            "ddp": topology.wrappers.ddp,
+            "fsdp": topology.wrappers.units,
+            "facts": (topology.known, topology.replicas, topology.local_under_ddp),
+        },
+    }
+
+
+# `legacy` uses these four too, on the objects of released pickles, which have the same attributes.
+
+
+def plain_settings(settings: Any) -> dict[str, Any]:
+    plain = {name: getattr(settings, name) for name in _SETTINGS if hasattr(settings, name)}
+    if isinstance(settings.loss_scale, DynamicScale):
+        plain["loss_scale"] = vars(settings.loss_scale)
+    return plain
+
+
+def plain_parameters(everyone: list[Parameter], frozen: Any, idle: Any) -> dict[str, Any]:
+    numbers = {parameter: i for i, parameter in enumerate(everyone)}
+    return {
+        "parameters": [vars(parameter) for parameter in everyone],
+        "frozen": [numbers[parameter] for parameter in frozen],
+        "idle": [numbers[parameter] for parameter in idle],
+    }
+
+
+def plain_group(group: Any, members: list[Any], numbers: Mapping[int, int]) -> dict[str, Any]:
+    """A member is (its `Parameter`, its chain, its partner). `numbers` is by the first's id."""
+    return {
+        "rule": group.position,
+        "declared": group.declared,
+        "written": group.written,
+        "borrowed": group.borrowed,
+        "params": [(numbers[id(p)], chain, other and other.number) for p, chain, other in members],
+    }
+
+
+def plain_monitor(
+    last: Any, history: Iterable[Any], skips: Iterable[Any], updates: int, spacing: int
+) -> dict[str, Any]:
+    def plain(stats: Stats) -> dict[str, Any]:
+        return vars(stats) | {"report": vars(stats.report)}
+
+    return {
+        "last": None if last is None else plain(last),
+        "history": list(map(plain, history)),
+        "skips": list(map(vars, skips)),
+        "counts": (updates, spacing),
+    }
+
+
+def _plain_history(last: Stats | None, history: History) -> dict[str, Any]:
+    spans, counts = history.spans, (history.updates, history.spacing)
+    plain = plain_monitor(last, (span.stats for span in spans), history.skips, *counts)
+    return plain | {"extents": [(s.last_step, tuple(s.loss), tuple(s.norm)) for s in spans]}
+
+
+def _restore_monitor(monitor: Monitor, seen: Mapping[str, Any]) -> None:
+    def stats(plain: dict[str, Any]) -> Stats:
+        fields: dict[str, Any] = plain | {"report": Report(**plain["report"])}
+        return Stats(**fields)
+
+    history, kept = monitor.history, list(map(stats, seen["history"]))
+    # Earlier releases kept single steps, and no loss.
+    single = ((s.step, (), Extent.of(s.report.grad_norm, s.step)) for s in kept)
+    for each, (last_step, loss, norm) in zip(kept, seen.get("extents", single), strict=True):
+        history.spans.append(Span(each, last_step, Extent(*loss), Extent(*norm)))
+    history.skips = [Report(**report) for report in seen["skips"]]
+    history.updates, history.spacing = seen["counts"]
+    monitor.last = seen["last"] and stats(seen["last"])
+
+
+def restore(saved: Mapping[str, Any], rule: Definition | None) -> Engine:
+    """`rule` is that of a drop-in. It may be a variant of the public rule that the data names."""
+    if saved["version"] > VERSION:
+        raise CheckpointError("the optimizer was pickled by a newer gradweld. Upgrade gradweld")
+    engine = Engine(_table(saved, rule))
+    engine.outcomes.report = Report(**saved["report"])
+    engine.outcomes.warned = set(saved["warned"])
+    engine.window.expects_weight = saved["expects_weight"]
+    if engine.outcomes.monitor is not None:
+        _restore_monitor(engine.outcomes.monitor, saved["monitor"])
+    engine.attach_hooks()
+    return engine
+
+
+def _table(saved: Mapping[str, Any], rule: Definition | None) -> ParamTable:
+    settings, ranks = dict(saved["settings"]), saved["ranks"]
+    if isinstance(settings["loss_scale"], dict):
+        settings["loss_scale"] = DynamicScale(**settings["loss_scale"])
+    group, stages = (Ranks(axes, ranks["device"]) for axes in (ranks["axes"], ()))
+    wrappers = Wrappers(ranks["ddp"], ranks["fsdp"])
+    topology = Topology(tuple(ranks["given"]), wrappers, group, stages, *ranks["facts"])
+    entries: list[Any] = list(map(recipes.completed, recipes.entries(saved["recipe"])))
+    recipe = Recipe(entries if rule is None else [replace(entries[0], definition=rule)])
+    table = ParamTable(recipe, Settings(**settings), saved["model"], topology, rule is not None)
+
+    given = [Parameter(**plain) for plain in saved["parameters"]]
+    groups: list[Group] = []
+    params: list[tuple[TrainedParam, int | None]] = []
+    for plain in saved["groups"]:
+        declared = {**recipe.rules[plain["rule"]].arguments, **plain["declared"]}
+        made = table.new_group(plain["rule"], declared)
+        made.written, made.borrowed = plain["written"], plain["borrowed"]
+        for source, chain, partner in plain["params"]:
+            made.params.append(TrainedParam(len(params), given[source], chain, len(groups)))
+            params.append((made.params[-1], partner))
+        groups.append(made)
+    for param, partner in params:
+        param.partner = None if partner is None else params[partner][0]
+    table.parameters = given
+    table.frozen, table.idle = ([given[i] for i in saved[key]] for key in ("frozen", "idle"))
+
+    vars(table.progress).update(saved["progress"])
+    table.param_groups = saved["param_groups"]
+    table.list_groups(groups)
+    if table.like_torch:
+        # A wrapper that was copied beside the optimizer may hold this very dict.
+        table.state = saved["state"]
+    for key, value in list(saved["state"].items()):
+        table.state[key] = Entries(value) if isinstance(key, torch.Tensor) else value
+    for live in table.param_groups:
+        live[PROGRESS] = vars(table.progress)
+    # Whatever was pickled beside the optimizer may hold its state tensors.
+    table.state_is_shared = True
+    table.refresh(advance=False)
+    return table

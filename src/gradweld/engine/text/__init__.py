@@ -1,0 +1,1 @@
+"""An optimizer in words and tables: `explain()` and `repr()`."""

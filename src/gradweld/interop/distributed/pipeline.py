@@ -1,0 +1,37 @@
+"""Running a schedule of torch.distributed.pipelining as a part of a window."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from gradweld.errors import RecipeError
+from gradweld.interop import torch_private
+
+
+def has_loss(schedule: Any) -> bool:
+    """Whether this rank runs the schedule's last stage."""
+    if not hasattr(schedule, "scale_grads") or torch_private.schedule_loss(schedule) is None:
+        raise RecipeError(
+            "run_schedule needs a torch.distributed.pipelining schedule with a loss_fn"
+        )
+    return any(stage.is_last for stage in torch_private.schedule_stages(schedule))
+
+
+@contextmanager
+def summing(schedule: Any, scale: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[None]:
+    """Turns the schedule's own gradient scaling off, and sends each loss through `scale`.
+
+    That scaling divides all of `.grad` after each call, the earlier calls' share too.
+    """
+    loss_fn, scale_grads = torch_private.schedule_loss(schedule), schedule.scale_grads
+    torch_private.set_schedule_loss(schedule, lambda *a, **kwargs: scale(loss_fn(*a, **kwargs)))
+    schedule.scale_grads = False
+    try:
+        yield
+    finally:
+        torch_private.set_schedule_loss(schedule, loss_fn)
+        schedule.scale_grads = scale_grads

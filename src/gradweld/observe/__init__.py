@@ -1,1 +1,0 @@
-"""Showing what an optimizer does: `explain()`, the monitor and its plot."""

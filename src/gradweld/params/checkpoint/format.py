@@ -1,0 +1,211 @@
+"""Reading a checkpoint's structure, ours or torch's, and matching its parameters to ours."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from gradweld.errors import CheckpointError
+from gradweld.params.adding import Release
+from gradweld.params.param import TrainedParam
+from gradweld.params.progress import FORMAT, Progress
+from gradweld.params.table import PROGRESS, RULE, ParamTable
+from gradweld.recipe.parameters import clean
+
+_NOT_TORCHS_KIND = "the checkpoint is damaged: its groups or state are not torch's kind"
+
+# In the keys of the buffers' averages, which lie in the state of one parameter.
+BUFFERS = "averaged_buffers"
+
+
+def is_buffer_key(key: Any) -> bool:
+    return isinstance(key, str) and BUFFERS in key
+
+
+class Entry(NamedTuple):
+    """One parameter in a checkpoint."""
+
+    name: str
+    group: Mapping[str, Any]
+    # None if the checkpoint lists the parameter without any entry in its state.
+    state: Mapping[str, Any] | None
+
+
+class Saved:
+    def __init__(self, checkpoint: Any, like_torch: bool) -> None:
+        self.groups, states = _sections(checkpoint)
+        # None for a checkpoint of torch's.
+        self.progress = _progress(self.groups)
+        if any(group.keys() == {"params"} and group["params"] for group in self.groups):
+            raise CheckpointError(
+                "a group of the checkpoint has no values. In a distributed checkpoint, pipeline "
+                "stages overwrite each other's: save and load with "
+                "StateDictOptions(flatten_optimizer_state_dict=True)"
+            )
+        keys = [key for group in self.groups for key in group["params"]]
+        # The keys of `state`, and of the dicts in it, that other code than gradweld has put there.
+        self.other_keys = {key for group in self.groups for key in recorded(group, "other_keys")}
+        # How far the largest `step` was ahead of the count of updates, as after a warm start.
+        self.extra_steps: int = max(
+            (g.get(RULE, {}).get("extra_steps", 0) for g in self.groups), default=0
+        )
+        self.others = {key: states[key] for key in states.keys() - keys}
+        for key in self.others:
+            names_a_parameter = not keys or isinstance(key, type(keys[0]))
+            if names_a_parameter and not (like_torch or key in self.other_keys):
+                raise CheckpointError(f"the checkpoint has state for {key!r}, which is in no group")
+        if not all(isinstance(states.get(key, {}), Mapping) for key in keys):
+            raise CheckpointError(_NOT_TORCHS_KIND)
+        # torch.distributed.checkpoint puts names in place of the numbers.
+        by_name = all(isinstance(key, str) for key in keys)
+        names = keys if by_name else self._names(like_torch)
+        owners = [group for group in self.groups for _ in group["params"]]
+        # A tensor that a group lists twice has one entry.
+        entries: dict[Any, Entry] = {}
+        for name, group, key in zip(names or (f"#{k}" for k in keys), owners, keys, strict=True):
+            entries.setdefault(key, Entry(name, group, states.get(key)))
+        self.entries = list(entries.values())
+        self.named = names is not None and len({e.name for e in self.entries}) == len(entries)
+
+    def released(self, table: ParamTable) -> list[Release]:
+        """The frozen parameters that the saved run had unfrozen."""
+        frozen = {parameter.name: parameter for parameter in table.frozen}
+        batches = []
+        for place, group in enumerate(self.groups):
+            names = recorded(group, "released")
+            if batch := [frozen[name] for name in names if name in frozen]:
+                alone, values = (
+                    len(names) == len(group["params"]),
+                    recorded(group, "released_with"),
+                )
+                batches.append(Release(batch, dict(values) if alone else None, place))
+        return batches
+
+    def goes_by_name(self, table: ParamTable, strict: bool) -> bool:
+        return self.named and table.named and not (strict and self._is_renamed(table))
+
+    def match(
+        self, table: ParamTable, strict: bool
+    ) -> tuple[dict[TrainedParam, Entry], list[Entry]]:
+        """The entry of each of our parameters that has one, and the entries that are left."""
+        if not self.goes_by_name(table, strict):
+            return dict(zip(self._by_position(table), self.entries, strict=True)), []
+        params = {name: param for param in table.params for name in param.source.names}
+        matched: dict[TrainedParam, Entry] = {}
+        left = []
+        for entry, bare in zip(self.entries, clean([e.name for e in self.entries]), strict=True):
+            param = params.get(entry.name) or params.get(bare)
+            if param is None:
+                left.append(entry)
+            elif param not in matched or not matched[param].state:
+                matched[param] = entry
+            elif entry.state:
+                left.append(entry)
+        return matched, left
+
+    def _is_renamed(self, table: ParamTable) -> bool:
+        """torch ignores names. A drop-in follows it, unless a name has gone to another position."""
+        if not table.like_torch or self._sizes() != [len(group.params) for group in table.groups]:
+            return False
+        places = {name: param.number for param in table.params for name in param.source.names}
+        names = clean([entry.name for entry in self.entries])
+        return all(places.get(name, place) == place for place, name in enumerate(names))
+
+    def _sizes(self) -> list[int]:
+        return [len(set(group["params"])) for group in self.groups]
+
+    def _names(self, like_torch: bool) -> list[str] | None:
+        if not all("param_names" in group for group in self.groups):
+            return None
+        for group in self.groups:
+            names = group["param_names"]
+            if not _is_list_of(names, str) or len(names) != len(group["params"]):
+                if like_torch:
+                    # Code that adds a tensor to a group seldom adds its name.
+                    return None
+                raise CheckpointError("the checkpoint is damaged: param_names do not fit params")
+        return [name for group in self.groups for name in group["param_names"]]
+
+    def _by_position(self, table: ParamTable) -> list[TrainedParam]:
+        ours = [len(group.params) for group in table.groups]
+        theirs = self._sizes()
+        if ours == theirs:
+            return table.params
+        # Earlier releases left constants out of a drop-in's groups, and a group of only such.
+        trained = [sum(not p.source.is_constant for p in g.params) for g in table.groups]
+        if theirs == [left for left, size in zip(trained, ours, strict=True) if left or not size]:
+            return [param for param in table.params if not param.source.is_constant]
+        if theirs == [len(table.params)]:
+            # One group is in the order of model.parameters(), which overrides have regrouped.
+            params = {param.source: param for param in table.params}
+            return [params[parameter] for parameter in table.parameters if parameter in params]
+        raise CheckpointError(
+            "without names on both sides a checkpoint is matched by position, but its groups hold "
+            f"{theirs} parameters and this optimizer's hold {ours}"
+        )
+
+
+def _sections(checkpoint: Any) -> tuple[Sequence[Mapping[str, Any]], Mapping[Any, Any]]:
+    if not isinstance(checkpoint, Mapping):
+        raise CheckpointError(
+            f"expected an optimizer's state dict; got {type(checkpoint).__name__}"
+        )
+    for key in ("state", "param_groups"):
+        if key not in checkpoint:
+            raise CheckpointError(
+                f"this is not an optimizer's state dict, or it is truncated: it has no {key!r}. "
+                f"Its keys begin {list(checkpoint)[:4]}"
+            )
+    groups, states = checkpoint["param_groups"], checkpoint["state"]
+    if not (
+        isinstance(groups, list | tuple)
+        and all(isinstance(g, Mapping) and _is_list_of(g.get("params"), int | str) for g in groups)
+        and isinstance(states, Mapping)
+    ):
+        raise CheckpointError(_NOT_TORCHS_KIND)
+    for record in (group[RULE] for group in groups if RULE in group):
+        if not (
+            isinstance(record, Mapping)
+            and isinstance(record.get("name"), str)
+            and isinstance(record.get("declared", {}), Mapping)
+            and _is_list_of(record.get("int8", ()), str)
+            and _is_list_of(record.get("released", ()), str)
+            and isinstance(record.get("released_with", {}), Mapping)
+            and isinstance(record.get("extra_steps", 0), int)
+            and _is_list_of(record.get("other_keys", ()), Hashable)
+        ):
+            raise CheckpointError(f"the checkpoint is damaged: its {RULE} is {record!r}")
+    return groups, states
+
+
+def recorded(group: Mapping[str, Any], key: str) -> Any:
+    return group.get(RULE, {}).get(key, ())
+
+
+def _is_list_of(value: Any, kind: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(item, kind) for item in value)
+
+
+def _progress(groups: Sequence[Mapping[str, Any]]) -> Progress | None:
+    records = [group[PROGRESS] for group in groups if PROGRESS in group]
+    for record in records:
+        version = record.get("format") if isinstance(record, Mapping) else None
+        if not isinstance(version, int):
+            raise CheckpointError(f"the checkpoint is damaged: its format is {version!r}")
+        if version > FORMAT:
+            raise CheckpointError(
+                f"the checkpoint has format {version}, which is newer than this gradweld's "
+                f"{FORMAT}. Upgrade gradweld"
+            )
+        for field in dataclasses.fields(Progress):
+            value = record.get(field.name) if version == FORMAT else None
+            kinds = int if field.type == "int" else int | float
+            if not isinstance(value, kinds) or not 0 <= value < math.inf:
+                raise CheckpointError(f"the checkpoint is damaged: its {field.name} is {value!r}")
+    if not records:
+        return None
+    return Progress(
+        **{field.name: records[0][field.name] for field in dataclasses.fields(Progress)}
+    )

@@ -1,0 +1,123 @@
+"""What each group takes from a checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from gradweld.params import like_torch
+from gradweld.params.checkpoint.findings import Findings
+from gradweld.params.checkpoint.format import Entry, Saved
+from gradweld.params.checkpoint.save import plain
+from gradweld.params.groups import SCHEDULER_TRACES, Group, plainly
+from gradweld.params.param import TrainedParam
+from gradweld.params.table import PROGRESS, RULE, ParamTable
+from gradweld.recipe.arguments import is_sequence
+from gradweld.recipe.chain import Form
+from gradweld.recipe.transform import show
+
+_STRUCTURE = {"params", "param_names", PROGRESS, RULE}
+# Arguments that most rules have, and that so say nothing about which rule saved a group.
+_COMMON = {"lr", "lr_scale", "weight_decay", "maximize"}
+
+
+class GroupsToLoad:
+    """Nothing changes until `commit`."""
+
+    def __init__(
+        self,
+        table: ParamTable,
+        saved: Saved,
+        matched: Mapping[TrainedParam, Entry],
+        findings: Findings,
+        hyperparameters: bool,
+        takes_names: bool,
+    ) -> None:
+        self.table = table
+        self._findings = findings
+        self.updates: list[dict[str, Any]] = []
+        self.names: list[list[str] | None] = []
+        # What tracing will know of each group's values.
+        self.forms: list[Form] = []
+        for values, group in zip(table.groups, table.param_groups, strict=True):
+            sources = {
+                id(matched[p].group): matched[p].group for p in values.params if p in matched
+            }
+            if not values.params and len(saved.groups) == len(table.groups):
+                sources = {0: saved.groups[len(self.forms)]}
+            usable = [source for source in sources.values() if self.same_rule(values, source)]
+            self.updates.append(self._values(values, usable) if hyperparameters and usable else {})
+            self.names.append(_saved_names(values, group, matched) if takes_names else None)
+            merged = {**values.declared, **group, **self.updates[-1]}
+            self.forms.append(values.form_for(values.checked(merged, values.definition.__name__)))
+
+    def commit(self) -> None:
+        table = self.table
+        for values, group, update, names in zip(
+            table.groups, table.param_groups, self.updates, self.names, strict=True
+        ):
+            if table.like_torch and update:
+                # In torch the saved group replaces this one, and with it a scheduler's keys.
+                for key in group.keys() - update.keys() - _STRUCTURE - values.declared.keys():
+                    if key not in like_torch.FLAGS:
+                        del group[key]
+            group.update(update)
+            group |= {} if names is None else {"param_names": names}
+            values.written = {name: update.get(name, old) for name, old in values.written.items()}
+            values.read(group)
+
+    def same_rule(self, values: Group, source: Mapping[str, Any]) -> bool:
+        name, own = values.definition.__name__, values.initial().keys() - _COMMON
+        if RULE in source:
+            theirs = source[RULE]["name"]
+        else:
+            is_alike = not own or own & source.keys()
+            theirs = values.definition.saver_in_torch(source) if is_alike else "another rule"
+        if self.table.like_torch and values.definition.switches_in_torch(theirs) is not None:
+            return True
+        problem = f"it was saved by {theirs}, where this recipe has {name}"
+        if theirs != name and problem not in self._findings.problems:
+            self._findings.problems.append(problem)
+        return bool(theirs == name)
+
+    def _values(self, values: Group, sources: list[Mapping[str, Any]]) -> dict[str, Any]:
+        """What a group takes from the saved groups that its parameters were in."""
+        name, ours, first = values.definition.__name__, values.record()["declared"], sources[0]
+        update = {key: plain(value) for key, value in first.items() if key not in _STRUCTURE}
+        saver = first.get(RULE, {}).get("name", name)
+        switch = (self.table.like_torch and values.definition.switches_in_torch(saver)) or {}
+        update |= switch
+        for source in sources:
+            values.checked({**values.declared, **values.written, **source, **switch}, name)
+        for key in values.scheduled:
+            update.pop(SCHEDULER_TRACES.get(key, ""), None)
+        ignored = [*values.scheduled, *["lr_scale"] * self.table.like_torch]
+        for key in (key for key in ours if key in first and key not in ignored):
+            value = plainly(first[key])
+            if any(plainly(source.get(key, value)) != value for source in sources):
+                self._findings.problems.append(
+                    f"parameters that share {name}'s {key} here had different ones"
+                )
+                del update[key]
+            elif value != ours[key] and not _was_driven(first, key):
+                difference = f"{name}'s {key} is {show(value)}, not {show(ours[key])}"
+                self._findings.differences[difference] = None
+        return update
+
+
+def _saved_names(
+    values: Group, group: Mapping[str, Any], matched: Mapping[TrainedParam, Entry]
+) -> list[str] | None:
+    """The saved names of a group that was matched by position. torch keeps them."""
+    if not values.params or values.params[0] not in matched:
+        return None
+    names = matched[values.params[0]].group.get("param_names", ())
+    return list(names) if is_sequence(names) and len(names) == len(group["params"]) else None
+
+
+def _was_driven(group: Mapping[str, Any], key: str) -> bool:
+    """Whether a scheduler, and not the recipe of that time, wrote this value."""
+    declared = group[RULE].get("declared", {}).get(key) if RULE in group else None
+    if declared is not None:
+        return bool(plainly(group[key]) != plainly(declared))
+    return SCHEDULER_TRACES.get(key) in group

@@ -1,0 +1,91 @@
+"""Loading a state dict. All of it is checked, and all memory allocated, before anything changes."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from gradweld.errors import CheckpointError, RecipeError
+from gradweld.params.checkpoint.findings import Findings, Loaded, labels
+from gradweld.params.checkpoint.format import Saved
+from gradweld.params.checkpoint.groups import GroupsToLoad
+from gradweld.params.checkpoint.states import StatesToLoad
+from gradweld.params.progress import FORMAT, Progress
+from gradweld.params.settings import DynamicScale
+from gradweld.params.table import ParamTable
+from gradweld.recipe.arguments import is_sequence
+
+
+def load(table: ParamTable, saved: Saved, strict: bool, hyperparameters: bool) -> Loaded:
+    findings, (matched, left) = Findings(), saved.match(table, strict)
+    frozen = {name for parameter in table.frozen for name in parameter.names}
+    for entry in left:
+        hint = " (it is frozen; see opt.unfreeze)" * (entry.name in frozen)
+        findings.problems.append(f"{entry.name} is in the checkpoint but is not trained here{hint}")
+        findings.result.dropped.extend(labels(entry.name, entry.state or ()))
+    takes_names = not table.named or (table.like_torch and not saved.goes_by_name(table, strict))
+    try:
+        # State that is made in inference mode could never be written outside it.
+        with torch.inference_mode(False):
+            groups = GroupsToLoad(table, saved, matched, findings, hyperparameters, takes_names)
+            states = StatesToLoad(table, saved, matched, findings, groups)
+    except RecipeError as error:
+        raise CheckpointError(f"the checkpoint does not fit: {error}") from error
+    if strict and findings.problems:
+        shown, more = findings.problems[:5], len(findings.problems) - 5
+        raise CheckpointError(
+            f"the checkpoint does not fit this optimizer: {'; '.join(shown)}"
+            + f"; and {more} more" * (more > 0)
+            + ". Load with strict=False to keep what applies"
+        )
+    if findings.differences:
+        warnings.warn(
+            f"the checkpoint's values replace the recipe's: {'; '.join(findings.differences)}. "
+            "Load with hyperparameters=False to keep the recipe's",
+            stacklevel=3,
+        )
+    _warn_of_frozen(table, saved)
+
+    vars(table.progress).update(vars(_progress(table, saved, states.states.values())))
+    groups.commit()
+    states.commit()
+    return findings.result
+
+
+def _warn_of_frozen(table: ParamTable, saved: Saved) -> None:
+    """A distributed checkpoint gives only the state that was asked for, but all the saved names."""
+    lists = filter(is_sequence, (group.get("param_names", ()) for group in saved.groups))
+    names = {name for each in lists for name in each}
+    unseen = names - {entry.name for entry in saved.entries}
+    if frozen := [parameter.name for parameter in table.frozen if parameter.name in unseen]:
+        warnings.warn(
+            f"the saved run trained {frozen[0]}, which is frozen here and stays so. To go on "
+            "training it, call opt.unfreeze before loading a distributed checkpoint",
+            stacklevel=4,
+        )
+
+
+def _progress(table: ParamTable, saved: Saved, states: Iterable[Mapping[str, Any]]) -> Progress:
+    settings = table.settings
+    progress = saved.progress or Progress(FORMAT, settings.first_scale)
+    # torch counts only for each parameter, and may have gone on from a checkpoint of ours.
+    steps = [int(state.get("step", 0)) - saved.extra_steps for state in states]
+    progress = replace(progress, updates=max(progress.updates, *steps, 0))
+    if settings.dynamic is None or not _had_loss_scale(progress, settings.dynamic):
+        progress = replace(progress, loss_scale=settings.first_scale)
+    if table.recipe.holder is None:
+        progress = replace(progress, held_calls=0, held_weight=0.0)
+    return progress
+
+
+def _had_loss_scale(saved: Progress, dynamic: DynamicScale) -> bool:
+    """A run without a loss scale saves a scale of 1. A dynamic one gets there only by skips."""
+    if saved.loss_scale != 1 or saved.clean_steps:
+        return bool(saved.loss_scale)
+    fell = dynamic.init_scale * dynamic.backoff_factor**saved.skips
+    # With no clean step counted, the last step was a skip or one at which the scale grew.
+    return fell <= 1 if saved.skips_in_a_row else fell * dynamic.growth_factor <= 1

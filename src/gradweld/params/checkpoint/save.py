@@ -1,0 +1,96 @@
+"""Writing a state dict, in torch's layout."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from gradweld.compiler.plan import codecs
+from gradweld.params.checkpoint import views
+from gradweld.params.checkpoint.format import is_buffer_key
+from gradweld.params.checkpoint.sealed import Sealed
+from gradweld.params.like_torch import is_unused
+from gradweld.params.param import TrainedParam
+from gradweld.params.table import PROGRESS, RULE, ParamTable
+from gradweld.recipe.arguments import is_sequence
+
+
+def save(table: ParamTable) -> dict[str, Any]:
+    table.state_is_shared = True
+    # As in torch, a tensor that is listed twice goes by its last place.
+    number_of = {tensor: number for number, tensor in enumerate(table.all_tensors())}
+    # torch's Adagrad fails to load a dict whose first entry has no `step`.
+    params = sorted(table.params, key=lambda param: not param.state)
+    state = {number_of[param.tensor]: _state(table, param) for param in params}
+    steps = table.store.counters[table.store.rows["step"]].max() if table.params else 0
+    others = {k: v for k, v in table.state.items() if not (torch.is_tensor(k) or k in state)}
+    groups = []
+    for live, group in zip(table.param_groups, table.groups, strict=True):
+        saved = {key: plain(value) for key, value in live.items() if key != "params"}
+        saved["params"] = [number_of[tensor] for tensor in live["params"]]
+        coded = [param.name for param in group.params if any(map(codecs.is_blocked, param.state))]
+        for param in group.params:
+            name = param.name if table.named else f"#{number_of[param.tensor]}"
+            coded += views.notes(name, param.tensor.ndim, table.traces.states[param.signature])
+        keys = [key for param in group.params for key in _other_keys(table, param)]
+        released = [param.source for param in group.params if param.source.released]
+        given = (released and released[0].options) or {}
+        rare = {
+            "released": [parameter.name for parameter in released],
+            "released_with": {k: plain(v) for k, v in given.items() if k in group.declared},
+            "extra_steps": max(int(steps) - table.progress.updates, 0),
+            "other_keys": list(dict.fromkeys([*others, *keys])),
+        }
+        # A distributed checkpoint must hold every key of the dict that it is loaded into, so keys
+        # that older checkpoints lack are left out unless they say something.
+        record = group.record() | {"int8": coded} | {k: v for k, v in rare.items() if v}
+        groups.append(saved | {PROGRESS: dict(vars(table.progress)), RULE: record})
+    return {"state": state | others, "param_groups": groups}
+
+
+def plain(value: Any) -> Any:
+    """A copy in built-in types and tensors, as `weights_only=True` needs. Objects stay shared."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone()
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {plain(key): plain(item) for key, item in value.items()}
+    if is_sequence(value):
+        return (tuple if isinstance(value, tuple) else list)(map(plain, value))
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    return value
+
+
+def _state(table: ParamTable, param: TrainedParam) -> dict[str, Any]:
+    """Its tensors are shared with the optimizer, as in torch. So are a drop-in's counters."""
+    saved, unused = dict(param.state), is_unused(param.state)
+    for key in saved.keys() & table.groups[param.group].definition.opaque_state:
+        saved[key] = Sealed.of(saved[key])
+    for key in filter(is_buffer_key, saved):
+        # A view would be saved with all the others that share its memory.
+        saved[key] = saved[key].clone()
+    if unused and table.starts_late:
+        return {key: value for key, value in saved.items() if key not in table.state_keys}
+    for key in table.state_keys.intersection(saved) if param.format is not None else ():
+        if key in table.store.rows:
+            saved[key] = saved[key] if table.like_torch and not unused else saved[key].clone()
+        elif unused:
+            saved[key] = table.lent.lend(param, key)
+    return saved
+
+
+def _other_keys(table: ParamTable, param: TrainedParam) -> list[Any]:
+    """The keys in its state that other code has put there, such as a wrapper."""
+    if table.state_keys.issuperset(param.state):
+        return []
+    # A momentum that was set to 0 leaves its buffer behind.
+    idle = {state.key for state in table.groups[param.group].definition.states(param.tensor.ndim)}
+    own = table.state_keys | idle
+    others = (key for key in param.state if key not in own)
+    return [key for key in others if not (codecs.is_blocked(key) or is_buffer_key(key))]

@@ -1,5 +1,0 @@
-"""Complete recipes for kinds of model. Their numbers may be retuned in a later release."""
-
-from gradweld.presets.recipes import transformer
-
-__all__ = ["transformer"]

@@ -1,0 +1,1 @@
+"""Builds a step program in `program`, and runs it in `execute`."""

@@ -1,0 +1,224 @@
+"""The first message of a step, in which the ranks make sure that they are making the same step.
+
+Its layout is the same whatever gradients a rank has, and even if the rank has already failed, so
+ranks that disagree get an error and never a hang. It goes first to the group and then to the
+pipeline's stages. Beside each rank's status it carries sums: to the group each gradient's sum of
+squares, and to the stages the first totals. Those are all that the guard and a global clip need.
+"""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+import torch
+
+from gradweld.errors import RecipeError
+from gradweld.interop.distributed import joins
+from gradweld.interop.distributed.collectives import Ranks, Vector
+from gradweld.interop.distributed.topology import Topology
+from gradweld.runtime.program.commands import SAME_GRADIENTS, STAGE_SUMS, StatusRow
+from gradweld.runtime.scaling import GradientScale
+
+
+class Fault(IntEnum):
+    NONE = 0
+    OUT_OF_STEP = 1
+    PARTLY_WEIGHTED = 2
+    UNSYNCHRONISED = 3
+    ELSEWHERE = 4
+
+
+_MESSAGES = {
+    Fault.OUT_OF_STEP: "the ranks are out of step: they differ in their parameters, in which "
+    "have a gradient, in a hyperparameter, or in their count of updates. Every rank must load the "
+    "same checkpoint, and run a synchronised backward pass, if need be on a filler of weight 0",
+    Fault.PARTLY_WEIGHTED: "some ranks declared a weight for this window and others did not. "
+    "A rank with nothing to count declares 0",
+    Fault.UNSYNCHRONISED: "the gradients are not synchronised across the ranks. The last "
+    "micro-batch before each step() must run outside no_sync(), forward pass included, and a "
+    "parameter that no wrapper covers must have its gradient averaged by you, after "
+    "opt.unscale() if the window is weighted",
+    Fault.ELSEWHERE: "another rank refused this step, or failed in it. Its own error says why",
+}
+
+
+@dataclass
+class MessageSize:
+    """The number of parameters in the group's last message, which all its ranks expect again."""
+
+    agreed: int | None
+
+
+class RankStatus:
+    """One rank's side of one step. `scale` starts as this rank's, and ends as that of all."""
+
+    def __init__(
+        self, topology: Topology, size: MessageSize, names: Sequence[Sequence[str]]
+    ) -> None:
+        """`names` has, for each stage, the names of its parameters by number."""
+        self.topology = topology
+        self.scale = GradientScale(None, 1.0, scaled=True, needs_weight=False)
+        self.fault = Fault.NONE
+        # In a pipeline, the first parameter of any stage whose gradient is not finite.
+        self.culprit: str | None = None
+        # From the gradients' sums of squares, a number that synchronised replicas share.
+        self.checksum: Callable[[Vector], float] = lambda squares: 0.0
+        self._names = names
+        self._size = size
+        self._squares = np.zeros(size.agreed or 0)
+        self._in_group = self._in_stages = 0
+        self._told_group = self._told_stages = self._heard_all = False
+        # Collectives are still to come after the first message.
+        self.sends_more = False
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether some rank has been told that this one is making the step."""
+        return (self._told_group and self.topology.group.size > 1) or self._told_stages
+
+    @property
+    def is_awaited(self) -> bool:
+        """Whether other ranks may be waiting for this one in a collective of the step."""
+        return self.sends_more or not self._heard_all
+
+    def must_match(self, in_group: bytes, in_stages: bytes) -> None:
+        """Sets what all ranks of the group must have alike, and what all stages must."""
+        self._in_group, self._in_stages = zlib.crc32(in_group), zlib.crc32(in_stages)
+
+    def tell_group(self, squares: Vector) -> Vector:
+        """Sums the squares over the group, and raises if its ranks disagree."""
+        self._squares = squares
+        if self.topology.group.size > 1:
+            row = self.own_row(self._weight())._replace(checksum=self.checksum(squares))
+            self._announce(len(squares))
+            self._squares, columns = _exchange(self.topology.group, squares, row)
+            self._hear_group(*columns)
+        self._told_group, self._heard_all = True, self.topology.stages.size == 1
+        self._raise_fault()
+        return self._squares
+
+    def own_row(self, weight: float) -> StatusRow[float]:
+        """All but the checksum of the gradients."""
+        was_local = self.topology.wrappers.forward_was_local()
+        return StatusRow(weight, *self._flags(), self._in_group, 0.0, was_local)
+
+    def send_to_group(self, message: torch.Tensor, parameters: int) -> None:
+        """Reduces a whole message where it lies, without waiting. There must be no stages."""
+        self._announce(parameters)
+        self.topology.group.reduce_in_place(message)
+        self._told_stages = self._heard_all = True
+
+    def hear_group(self, rows: Sequence[Sequence[float]]) -> None:
+        """Raises if the ranks disagreed. The rows of the least and greatest entries are enough."""
+        self._hear_group(*np.transpose(rows))
+        self._raise_fault()
+
+    def tell_stages(self, sums: Vector) -> Vector:
+        """Adds up the sums over the stages, and raises if the stages disagree."""
+        self._told_stages = True
+        if self.topology.stages.size > 1:
+            culprit = -1 if math.isfinite(self._squares.sum()) else worst(self._squares)
+            units = self.scale.loss_scale, self.scale.is_true
+            row = [self._weight(), *self._flags(), self._in_stages, culprit, *units]
+            sums, columns = _exchange(self.topology.stages, sums, row)
+            self._heard_all = True
+            self._hear_stages(*columns)
+        self._raise_fault()
+        return sums
+
+    def withdraw(self) -> None:
+        """Sends the first messages that a failed step still owes, so that all ranks raise."""
+        self.fault = self.fault or Fault.ELSEWHERE
+        self.checksum = lambda squares: 0.0
+        owed: list[tuple[Callable[[Vector], Vector], int]] = []
+        owed += [(self.tell_group, self._size.agreed or 0)] * (not self._told_group)
+        owed += [(self.tell_stages, STAGE_SUMS)] * (not self._told_stages)
+        for tell, size in owed:
+            try:
+                tell(np.zeros(size))
+            except RecipeError:
+                # The caller is about to raise its own error, which says more.
+                continue
+
+    def _announce(self, parameters: int) -> None:
+        """All that may have to come before the group's message."""
+        self._told_group = True
+        if joins.entered:
+            joins.announce_step(self.topology.group)
+        if parameters != (self._size.agreed or 0):
+            self._agree_on_size(parameters)
+
+    def _agree_on_size(self, size: int) -> None:
+        """The parameters may have changed on this rank only, so it asks at the old size."""
+        row = [self._weight(), *self._flags(), -size, 0.0, False]
+        _, columns = _exchange(self.topology.group, np.zeros(self._size.agreed or 0), row)
+        self._hear_group(*columns)
+        self._raise_fault()
+        self._size.agreed = size
+
+    def _weight(self) -> float:
+        return 0.0 if self.scale.weight is None else float(self.scale.weight)
+
+    def _flags(self) -> tuple[float, float, float, float, float]:
+        scale = self.scale
+        return scale.weight is not None, scale.arrived, scale.scaled, scale.needs_weight, self.fault
+
+    def _hear_group(self, *columns: Vector) -> None:
+        weights, declared, arrived, scaled, needy, faults, matches, checksums, was_local = columns
+        scale = self.scale
+        scale.weight = float(weights.mean()) if declared.any() else None
+        scale.scaled, scale.needs_weight = bool(scaled.all()), bool(needy.any())
+        # A local forward pass may only have been an evaluation. If so, DDP left equal bits.
+        slack = 0.0 if was_local.any() else SAME_GRADIENTS
+        if faults.any():
+            self.fault = Fault(int(faults.max()))
+        elif np.ptp(matches):
+            self.fault = Fault.OUT_OF_STEP
+        elif arrived.any() and declared.any() and not declared.all():
+            self.fault = Fault.PARTLY_WEIGHTED
+        elif np.isfinite(checksums).all() and np.ptp(checksums) > slack * checksums.max():
+            self.fault = Fault.UNSYNCHRONISED
+
+    def _hear_stages(self, *columns: Vector) -> None:
+        weights, declared, arrived, scaled, _, faults, matches, culprits, *units = columns
+        scale = self.scale
+        scale.weight = float(weights.max()) if declared.any() else None
+        scale.arrived = bool(arrived.any())
+        # Only the stage with the loss applies the scale.
+        scale.scaled = bool(scaled[declared > 0].any() if declared.any() else scaled.any())
+        self.fault = Fault(int(faults.max()))
+        # A stage without gradients cannot tell if the others' are in another optimizer's units.
+        known = {(float(s), bool(t)) for s, t, has in zip(*units, arrived, strict=True) if has}
+        if (np.ptp(matches) or len(known) > 1) and not self.fault:
+            self.fault = Fault.OUT_OF_STEP
+        scale.loss_scale, scale.is_true = next(iter(known), (scale.loss_scale, scale.is_true))
+        found = (self._names[stage][int(n)] for stage, n in enumerate(culprits) if n >= 0)
+        self.culprit = next(found, None)
+        if not all(math.isclose(weight, weights.max()) for weight in weights[weights > 0]):
+            raise RecipeError(
+                f"the stages declared different weights, {weights.tolist()}. Call add_weight only "
+                "on the stage that computes the loss"
+            )
+
+    def _raise_fault(self) -> None:
+        if self.fault:
+            raise RecipeError(_MESSAGES[self.fault])
+
+
+def worst(squares: Vector) -> int:
+    """The first parameter whose gradient is not finite, or else the one with the largest."""
+    return int(np.where(np.isnan(squares), np.inf, squares).argmax()) if len(squares) else 0
+
+
+def _exchange(ranks: Ranks, sums: Vector, row: Sequence[float]) -> tuple[Vector, Any]:
+    """The sums over the ranks, and each entry of `row` by rank, all in one all-reduce."""
+    rows = np.zeros((ranks.size, len(row)))
+    rows[ranks.rank] = row
+    message = ranks.reduce(np.concatenate([sums, rows.ravel()]))
+    return message[: len(sums)], message[len(sums) :].reshape(rows.shape).T

@@ -1,0 +1,146 @@
+"""Turning the calls of a round into commands: where their arguments are, and their results go."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from gradweld.compiler.ir import node as ir
+from gradweld.compiler.ir.node import SCALAR, Node
+from gradweld.compiler.plan.kernel import Instruction, Kernel, Pass
+from gradweld.compiler.plan.passes import in_kernel
+from gradweld.runtime.program import owners
+from gradweld.runtime.program.batches import Batch
+from gradweld.runtime.program.commands import Call, CallMember, ShapedStore, Source, Store
+from gradweld.runtime.program.sweeps import BoundPass, Places
+from gradweld.runtime.program.values import Values
+
+
+def owners_of(batches: Sequence[Batch], ranks: int) -> dict[int, int]:
+    """By the parameters' places. With one rank there are none."""
+
+    def costs(batch: Batch) -> dict[int, int]:
+        seen = [node.attr.view for each in batch.plan.rounds for node in each.calls]
+        known = {f: sum(owners.cost(v, f.placement.shape) for v in seen) for f in {*batch.formats}}
+        pairs = zip(batch.numbers.tolist(), batch.formats, strict=True)
+        return {number: known[format] for number, format in pairs if seen}
+
+    return owners.assign(map(costs, batches), ranks) if ranks > 1 else {}
+
+
+def calls(
+    batches: Sequence[Batch], r: int, values: Values, places: Places, owned: Mapping[int, int]
+) -> list[Call]:
+    """Each comes after those that it depends on. A joint call is one command for all batches."""
+    found: dict[tuple[int, Any], tuple[Any, list[CallMember], bool]] = {}
+    for batch in batches:
+        nodes = batch.plan.rounds[r].calls
+        depths: dict[Node, int] = {}
+        for node in nodes:
+            depths[node] = 1 + max((depths.get(n, 0) for n in ir.walk(node.args)), default=0)
+            members = _members(batch, node, r, values, places)
+            # The first round comes before the ranks know that they are making the same step.
+            has_owners = bool(owned) and r > 0 and not node.attr.joint
+            if has_owners:
+                has_state = any(state.shaped for state in batch.plan.program.states)
+                may_split = not (has_state or batch.plan.rounds[0].calls)
+                members = [
+                    m._replace(owner=owned[m.operands.number], may_split=may_split) for m in members
+                ]
+            key = depths[node], node.attr.function if node.attr.joint else (batch, node)
+            found.setdefault(key, (node.attr, [], has_owners))[1].extend(members)
+    return [Call(*found[key]) for key in sorted(found, key=lambda key: key[0])]
+
+
+def stores(batches: Sequence[Batch], places: Places) -> list[Store]:
+    members = [
+        (gate, format.placement.shape, _store(batch, state, node, row, places))
+        for batch in batches
+        for state, node in batch.plan.program.shaped_stores
+        for row, (gate, format) in enumerate(
+            zip(batch.each(batch.plan.gate).tolist(), batch.formats, strict=True)
+        )
+    ]
+    active = [
+        position
+        for batch in batches
+        for _ in batch.plan.program.shaped_stores
+        for position in batch.each(batch.plan.program.active).tolist()
+    ]
+    return [Store(members, active)] if members else []
+
+
+def _members(batch: Batch, node: Node, r: int, values: Values, places: Places) -> list[CallMember]:
+    plan = batch.plan
+    this, results = plan.rounds[r], [n for n in plan.results if n.args[0] is node]
+    sweep, gates = _with_gate(this.calls[node], this.gate), batch.each(this.gate).tolist()
+    read = [(n, places.of(batch, n).tolist()) for n in results if n in plan.read_by_kernels]
+    kept = frozenset(n.attr.number for n in results if n in plan.passed_on)
+    stored = [(state, n) for state, n in plan.program.shaped_stores if n.args[0] is node]
+    sources = [_sources(batch, arg, node, places) for arg in node.args]
+    members = [
+        CallMember(
+            operands,
+            sweep.kernel,
+            gates[row],
+            [each[row] for each in sources],
+            node.attr.arguments,
+            int(places.of(batch, node)[row]),
+            kept,
+            [(n.attr, own[row]) for n, own in read],
+            [_store(batch, state, n, row, places) for state, n in stored],
+        )
+        for row, operands in enumerate(BoundPass(batch, sweep, values, places).members())
+    ]
+    kernel = sweep.kernel
+    if not kernel.results or any(kernel.code[i].kind != "real" for i in kernel.results):
+        return members
+    storing = _storing(kernel)
+    for row, (member, route) in enumerate(zip(members, batch.routes, strict=True)):
+        if route.backend != "torch" and not route.shaped and route.format.numel:
+            own = [*member.operands.places, *places.new(len(kernel.results)).tolist()]
+            operands = member.operands._replace(places=own)
+            members[row] = member._replace(kernel=storing, operands=operands, backend=route.backend)
+    return members
+
+
+def _with_gate(sweep: Pass, gate: Node) -> Pass:
+    """The gate becomes the last scalar."""
+    kernel = replace(sweep.kernel, scalars=sweep.kernel.scalars + 1)
+    return replace(sweep, kernel=kernel, scalars=(*sweep.scalars, gate))
+
+
+def _storing(kernel: Kernel) -> Kernel:
+    """It stores its results to further streams, or 0 if the last scalar is 0."""
+    gate, zero, first = range(len(kernel.code), len(kernel.code) + 3)
+    code = (
+        Instruction("scalar", "bool", attr=kernel.scalars - 1),
+        Instruction("const", "real", attr=0.0),
+        *(Instruction("where", "real", (gate, result, zero)) for result in kernel.results),
+    )
+    return replace(
+        kernel,
+        streams=kernel.streams + (kernel.real,) * len(kernel.results),
+        code=kernel.code + code,
+        stores=tuple((len(kernel.streams) + n, first + n) for n in range(len(kernel.results))),
+        results=(),
+    )
+
+
+def _sources(batch: Batch, arg: Node, call: Node, places: Places) -> list[Source]:
+    if arg.extent == SCALAR:
+        return [Source("number", position) for position in batch.each(arg).tolist()]
+    if arg.op == "stored":
+        own = places.of(batch, arg.attr.key).tolist()
+        return [Source("state", place, arg.attr) for place in own]
+    if not in_kernel(arg):
+        own = places.of(batch, arg.args[0]).tolist()
+        return [Source("result", place, arg.attr.number) for place in own]
+    return [Source("tensor", [a for a in call.args if in_kernel(a)].index(arg))] * len(batch.params)
+
+
+def _store(batch: Batch, state: Any, result: Node, row: int, places: Places) -> ShapedStore:
+    keys = result.args[0], state.key, state.node
+    source, target, ready = (int(places.of(batch, key)[row]) for key in keys)
+    return ShapedStore(state, target, source, result.attr.number, ready)

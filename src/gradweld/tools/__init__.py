@@ -1,0 +1,1 @@
+"""What works on a finished optimizer: `gw.plot`, `gw.verify` and `python -m gradweld`."""

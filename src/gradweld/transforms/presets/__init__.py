@@ -1,0 +1,1 @@
+"""Recipes that follow from a model's structure. `gradweld.presets` exports them."""
