@@ -21,7 +21,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradweld as gw
 from gradweld.compiler.lower import backends
-from gradweld.engine.gradients.window import checked_weight
+from gradweld.engine.backward import checked_weight
+from gradweld.engine.monitor.monitor import Monitor
 from gradweld.engine.step import Engine
 from gradweld.interop import cuda
 from gradweld.interop.tensors import arena
@@ -38,16 +39,18 @@ MAY_WAIT = {
     "Calls._run_jointly": "a torch optimizer as a rule",
     "announce_step": "DDP's `join()`",
     "export": "tensors that a transform hands to Python, as in a round of `sparse`",
-    "Window._check_before_backward": "gradients that other code has zeroed",
-    "Window._check_after_backward": "the same",
-    "Window._on_backward": "the same",
-    "Borrowed.catch_up": "the same, of another optimizer that an earlier pass has reached",
+    "is_clear": "gradients that other code has zeroed",
+    "Strays.found_them_cleared": "a plain backward pass after a weighted one",
+    "OtherLeaves.drop_if_overflowed": "a leaf of another owner, under a loss scale",
+    "Peers._hear_at_once": "the first exchange of weights",
+    "Peers._tell": "a pipeline, or DDP's `join()`",
+    "run_schedule": "a pipeline",
     "RanksExecutor._hear_at_once": "a program's first step on several ranks",
     "Tie.summed": "a weight that pipeline stages share",
     "ListedRows.take": "a sparse gradient",
     "StackedFunction._attempt": "a decomposition",
-    "Monitor.note_histograms": "a monitor's histograms",
-    "Engine.notice_outside_skip": "an outside GradScaler, which has waited itself",
+    "Monitor._note_histograms": "a monitor's histograms",
+    "notice_skip": "an outside GradScaler, which has waited itself",
 }
 
 _aten = torch.ops.aten
@@ -94,7 +97,7 @@ def enabled(prompt=False):
 def _announcing(original, engine, *args, **kwargs):
     original(engine, *args, **kwargs)
     if (call := engine.outcomes.pending) is not None:
-        if engine.outcomes.monitor is not None or any(map(_has_news, call.executors)):
+        if engine.observer(Monitor) is not None or any(map(_has_news, call.executors)):
             _excusing(engine.outcomes.settle)
 
 

@@ -12,10 +12,10 @@ from typing import Any, ClassVar, Literal, Self, TypeVar, overload
 
 import torch
 
-from gradweld.engine import backward
+from gradweld.engine import backward, grad_scaler, graphs
+from gradweld.engine.assembly import assemble
 from gradweld.engine.averages import averaging
-from gradweld.engine.gradients import others
-from gradweld.engine.gradients.window import checked_weight
+from gradweld.engine.monitor.monitor import Monitor
 from gradweld.engine.monitor.stats import Stats
 from gradweld.engine.pickles import legacy, pickling
 from gradweld.engine.report import Report
@@ -23,8 +23,7 @@ from gradweld.engine.step import Engine
 from gradweld.engine.text import explain, listing, summary
 from gradweld.engine.text.ranks import described
 from gradweld.errors import RecipeError
-from gradweld.interop import collector, torch_private
-from gradweld.interop.distributed import pipeline
+from gradweld.interop import collector, cuda, torch_private
 from gradweld.params import adding, construction
 from gradweld.params.agreement import checked_ties
 from gradweld.params.checkpoint.findings import Loaded
@@ -118,7 +117,7 @@ class Optimizer(torch.optim.Optimizer):
                 topology.check_replicas()
             table = ParamTable(Recipe(recipe), settings, module, topology, self._rule is not None)
             ties = checked_ties(tied, topology)
-            self._engine = Engine(table)
+            self._engine = engine = assemble(table)
             state = table.state
             # torch's constructor insists on adding a group. The recipe makes the real ones below.
             vars(self)["add_param_group"] = lambda _: None
@@ -126,15 +125,15 @@ class Optimizer(torch.optim.Optimizer):
             del vars(self)["add_param_group"]
             # torch's constructor has set a plain `state`, and kept no reference to it.
             table.state, table.state_is_shared = state, False
-            with self._engine.relisting():
-                self._check_teachers(sources)
+            with engine.relisting():
+                self._admit(sources)
                 adding.add(table, sources, ties)
-            if (followers := self._engine.followers) is not None:
-                followers.refresh()
+            for observer in engine.observers:
+                observer.refreshed(advance=False)
             for position, rule in reversed(table.recipe.rules.items()):
                 self.defaults |= Group(position, rule.definition, rule.arguments).initial()
-        if followers is not None:
-            followers.start()
+        for observer in engine.observers:
+            observer.restarted()
 
     # Both live in the engine, so that a trainer's wrapper of this object cannot fork them.
 
@@ -168,21 +167,22 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def report(self) -> Report:
         """What the last step did."""
-        return self._engine.report
+        self._engine.outcomes.settle()
+        grad_scaler.notice_skip(self._engine)
+        return self._engine.outcomes.report
 
     @property
     def stats(self) -> Stats | None:
-        """What the recipe's `gw.monitor()` saw in the last step; None before the first."""
-        try:
-            return self._engine.monitor().last
-        except RecipeError as error:
-            raise _NoSuchAttribute(*error.args) from None
+        """What the recipe's `gw.monitor()` saw in the last step. None without one, or before it."""
+        self._engine.outcomes.settle()
+        monitor = self._engine.observer(Monitor)
+        return None if monitor is None else monitor.last
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
         # GradScaler asks this just before it calls `step`, or does not. With True, Lightning
         # refuses to clip and Accelerate cannot see a skip.
-        self._engine.expect_outside_scaler()
+        grad_scaler.expect_step(self._engine)
         return False
 
     def backward(
@@ -191,43 +191,50 @@ class Optimizer(torch.optim.Optimizer):
         weight: float | torch.Tensor = 1,
         summed: bool = False,
         *,
+        total: float | torch.Tensor | None = None,
         retain_graph: bool | None = None,
         create_graph: bool = False,
         inputs: torch.Tensor | Iterable[torch.Tensor] | None = None,
     ) -> None:
         """Runs the backward pass of one micro-batch.
 
-        `loss` is the mean over `weight` items, or their sum if `summed`. The step then uses the
-        mean over all the items of the window, however they were split. The last three arguments
-        are those of `Tensor.backward`.
+        `loss` is the mean over `weight` items, or their sum if `summed`. Afterwards `.grad` is the
+        gradient of all the window's items so far, however they were split, on every leaf that they
+        have reached. `total` is this rank's weight in the whole window, if you know it in advance:
+        that saves a sweep over the gradients in each pass. The last three arguments are those of
+        `Tensor.backward`.
         """
-        _eagerly(self._engine.peers.require)("a weight")
-        if inputs is not None and not isinstance(inputs, torch.Tensor | Mapping):
-            inputs = tuple(inputs)
-        options = {"retain_graph": retain_graph, "create_graph": create_graph, "inputs": inputs}
-        _eagerly(backward.run)(self._engine, loss, checked_weight(weight), summed, **options)
+        eagerly(backward.run)(
+            self._engine,
+            loss,
+            weight,
+            summed,
+            total,
+            retain_graph=retain_graph,
+            create_graph=create_graph,
+            inputs=inputs,
+        )
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
-        """The loss times the loss scale, for hosts that run the backward pass themselves."""
-        return _eagerly(backward.scale)(self._engine, loss)
+        """The loss times the loss scale, for code that runs the backward pass itself."""
+        return eagerly(backward.scale)(self._engine, loss)
 
     def add_weight(self, weight: float | torch.Tensor) -> None:
-        """Declares that the backward pass just made was of a loss summed over `weight` items."""
-        _eagerly(self._engine.peers.require)("a weight")
-        _eagerly(backward.add_weight)(self._engine, checked_weight(weight))
+        """Declares that `opt.scale(total).backward()` was of a loss summed over `weight` items."""
+        eagerly(backward.add_weight)(self._engine, weight)
 
     def unscale(self) -> None:
-        """Turns `.grad` into the whole batch's true gradient, in place. Every rank must call it.
+        """Takes the loss scale off `.grad`, in place. Every rank must call it.
 
-        Other code may then read, edit, replace or drop gradients, and `step()` uses what it finds.
-        A second call does nothing, and a further backward pass before `zero_grad()` raises.
+        On ranks without a wrapper, it also weighs each rank's gradients for a plain mean over all.
+        A second call does nothing, and a further `opt.backward` before `zero_grad()` raises.
         """
-        _eagerly(backward.unscale)(self._engine)
+        eagerly(backward.unscale)(self._engine)
 
     def no_sync(self, enabled: bool = True) -> AbstractContextManager[None]:
         """A context for the forward and backward pass of a micro-batch that is not the last.
 
-        DDP and FSDP2 then keep its gradients local. In a single process it does nothing.
+        DDP and FSDP2 then keep its gradients local. It also spares the pass a sweep over them.
         """
         self._engine.peers.find()
         table = self._engine.table
@@ -236,7 +243,7 @@ class Optimizer(torch.optim.Optimizer):
             raise RecipeError(
                 "no_sync() needs the wrapped model. Give the optimizer the model itself"
             )
-        return table.topology.wrappers.no_sync() if enabled else nullcontext()
+        return backward.no_sync(self._engine) if enabled else nullcontext()
 
     def run_schedule(
         self, schedule: Any, *args: Any, weight: float | torch.Tensor | None = None, **kwargs: Any
@@ -247,24 +254,7 @@ class Optimizer(torch.optim.Optimizer):
         number in this call. Only the last stage needs it. The loss scale is applied, and the
         schedule's own division of the gradients is turned off.
         """
-        topology, last = self._engine.table.topology, pipeline.has_loss(schedule)
-        if not topology.pipelined:
-            raise RecipeError("run_schedule needs an optimizer that was built with stages=")
-        topology.check_known("a weight")
-        items = checked_weight(weight) if last else None
-        scale = functools.partial(backward.scale, self._engine, watch=False)
-        if last:
-            backward.before_schedule(self._engine)
-        watched = backward.watched(self._engine, self._engine.loss_scale())
-        with watched, pipeline.summing(schedule, scale):
-            output = schedule.step(*args, **kwargs)
-        if items is not None:
-            self.add_weight(items)
-            if losses := kwargs.get("losses"):
-                losses[:] = [
-                    loss.detach() / self._engine.table.progress.loss_scale for loss in losses
-                ]
-        return output
+        return backward.run_schedule(self._engine, schedule, weight, args, kwargs)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -280,9 +270,9 @@ class Optimizer(torch.optim.Optimizer):
             self._engine.refuse_if_swapped("step()")
             with torch.enable_grad():
                 loss = closure()
-        step = self._engine.step
+        step = graphs.capture if cuda.is_capturing() else Engine.step
         # The check comes first, to spare a small step a call.
-        (_eagerly(step) if torch.compiler.is_dynamo_compiling() else step)()
+        (eagerly(step) if torch.compiler.is_dynamo_compiling() else step)(self._engine)
         return loss
 
     @staticmethod
@@ -293,21 +283,23 @@ class Optimizer(torch.optim.Optimizer):
 
         @functools.wraps(func)
         def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            watched = torch_private.is_step_watched(self, len(others.step_hooks))
+            watched = torch_private.is_step_watched(self)
             call = wrapped if watched else func
             if self._engine.table.topology.alone:
                 return call(self, *args, **kwargs)
-            return _eagerly(self._engine.peers.around_step)(call, self, args, kwargs)
+            return eagerly(self._engine.peers.around_step)(call, self, args, kwargs)
 
         return step
 
     def flush(self) -> None:
         """Applies what `gw.accumulate` still holds, for a short last window."""
-        _eagerly(self._engine.flush)()
+        eagerly(self._engine.flush)()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discards the window's gradients, frozen parameters' too, and its weights."""
-        _eagerly(backward.zero_grad)(self._engine, set_to_none)
+        if self._engine.observers:
+            eagerly(grad_scaler.notice_skip)(self._engine, is_clearing=True)
+        eagerly(backward.zero_grad)(self._engine, set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Resolves the recipe for more parameters. The group's options act as an override.
@@ -318,13 +310,13 @@ class Optimizer(torch.optim.Optimizer):
             if not isinstance(param_group, Mapping):
                 raise RecipeError(f"a parameter group is a dict; got {type(param_group).__name__}")
             (source,) = parameters.collect([param_group], len(table.parameters))
-            self._check_teachers([source])
+            self._admit([source])
             adding.add_group(table, source)
 
-    def _check_teachers(self, new: Sequence[parameters.Source]) -> None:
-        if (followers := self._engine.followers) is not None:
-            added = (parameter for source in new for parameter in source.parameters)
-            followers.check([*self._engine.table.parameters, *added])
+    def _admit(self, new: Sequence[parameters.Source]) -> None:
+        added = [parameter for source in new for parameter in source.parameters]
+        for observer in self._engine.observers:
+            observer.check_parameters([*self._engine.table.parameters, *added])
 
     def unfreeze(self, on: On, **values: Any) -> None:
         """Trains, from now on and with fresh state, the frozen parameters that `on` selects.
@@ -450,10 +442,6 @@ class Optimizer(torch.optim.Optimizer):
         return twin
 
 
-class _NoSuchAttribute(RecipeError, AttributeError):
-    """With this, `hasattr` and tools that list an object's attributes do not fail."""
-
-
 class _PublicName:
     """Unpickles as `gradweld.Optimizer`, so that a pickle does not depend on this file's name."""
 
@@ -461,7 +449,7 @@ class _PublicName:
         return pkgutil.resolve_name, ("gradweld:Optimizer",)
 
 
-def _eagerly(function: Callable[..., Result]) -> Callable[..., Result]:
+def eagerly(function: Callable[..., Result]) -> Callable[..., Result]:
     """Keeps torch.compile out of a function. As a decorator it would import dynamo for all."""
     if torch.compiler.is_dynamo_compiling():
         function = torch.compiler.disable(function)  # type: ignore[no-untyped-call]

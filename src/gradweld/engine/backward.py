@@ -2,124 +2,253 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Iterator
+import functools
+import math
+import numbers
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
-from gradweld.engine.gradients import collect, others, reach
-from gradweld.engine.gradients.tamper import all_clear
-from gradweld.engine.gradients.window import scaled
+from gradweld.engine.gradients import collect, leaves, others, sweeps
+from gradweld.engine.gradients.snapshot import Snapshot
+from gradweld.engine.gradients.sums import Sums
+from gradweld.engine.gradients.sweeps import Number
+from gradweld.engine.gradients.window import (
+    ADD_WEIGHT,
+    BACKWARD,
+    EMPTY,
+    SCALED_PASS,
+    UNSCALE,
+    Event,
+    nonzero,
+)
 from gradweld.engine.step import Engine
 from gradweld.errors import RecipeError
-from gradweld.interop.autograd import around_backward
+from gradweld.interop import torch_private
+from gradweld.interop.autograd import after_backward, before_backward
+from gradweld.interop.distributed import joins, pipeline
 from gradweld.interop.tensors.checks import is_freed
-from gradweld.runtime.scaling import GradientScale
 
-# More backward passes than this into a 16-bit `.grad` get a warning.
-_NARROW_CALLS = 16
+SECOND_PASS = (
+    "With update_in_backward=True a window is one backward pass, and the last one has already "
+    "updated the weights. Call step() after each; gw.accumulate(k) can sum several"
+)
 
 
-def run(engine: Engine, loss: torch.Tensor, weight: Any, summed: bool, **options: Any) -> None:
-    """One weighted backward pass. `options` are those of `Tensor.backward`."""
-    scale = _loss_scale(engine)
-    # As a number, since a tensor of booleans times a float would be only fp32.
-    seeded = scaled(loss, scale * (weight * 0 + (weight > 0) if summed else weight))
-    if seeded.numel() != 1:
-        raise RecipeError(f"the loss must be one number; got shape {tuple(loss.shape)}")
-    if engine.hooks is not None:
-        engine.hooks.refuse_second_pass()
-    _expect(engine, scale, weighted=True)
-    end = _begin(engine, scale, weight, seeded.grad_fn, threading.get_ident())
-    engine.running, failed = (weight, scale), True
+def run(
+    engine: Engine,
+    loss: Tensor,
+    weight: Any,
+    summed: bool = False,
+    total: Any = None,
+    *,
+    is_last: bool = True,
+    adds_weight: bool = True,
+    **options: Any,
+) -> None:
+    """One weighted backward pass. `options` are those of `Tensor.backward`.
+
+    `is_last=False` says that another pass is sure to follow. `adds_weight=False` is for a further
+    loss of the items that the last pass has counted.
+    """
+    window, peers, topology = engine.window, engine.peers, engine.peers.require("a weight")
+    is_wrapped = peers.is_wrapped
+    reduces = is_wrapped and topology.wrappers.will_reduce()
+    # A rank that has left `join()` answers only between DDP's passes, so the weight comes after.
+    is_late = is_wrapped and bool(joins.entered)
     try:
-        seeded.backward(**options)  # type: ignore[no-untyped-call]
-        failed = False
-    finally:
-        engine.running = None, None
-        end(failed)
-    _declare(engine, weight)
-    if engine.outcomes.monitor is not None:
-        engine.outcomes.monitor.loss.add(engine.window, seeded, weight, scale)
+        weight, inputs = checked_weight(weight), _listed(options)
+        _check_loss(loss)
+        if engine.begun is not None:
+            raise RecipeError(SECOND_PASS)
+        if topology.stages.size > 1:
+            raise RecipeError("in a pipeline, opt.run_schedule runs the backward passes")
+        sums = _admit(engine, BACKWARD)
+        so_far = _plus(window.weight, weight) if adds_weight else window.weight
+        total = _checked_total(engine, total, so_far)
+    except BaseException as error:
+        if reduces and not is_late and window.total is None:
+            peers.withdraw(error)
+        raise
+
+    is_last = is_last and not window.is_in_no_sync
+    if is_late:
+        divisor = _divisor_of_sum(engine) or sums.divisor
+    else:
+        divisor = _divisor(engine, so_far, total, reduces if is_wrapped else is_last)
+    adds_nothing = isinstance(weight, float) and weight == 0
+    if adds_nothing and topology.alone and not topology.wrappers.exist:
+        sums.divide_by(divisor)
+    else:
+        share = weight * 0 + (weight > 0) if summed else weight
+        seed = sums.loss_scale * share / divisor
+        is_plain = isinstance(seed, float) and seed == 1
+        sums.others.origin.weight = so_far
+        before = _begin_pass(engine, divisor, adds_nothing, reduces)
+        try:
+            sums.follow(loss, inputs and inputs.__contains__)
+            (loss if is_plain else scaled(loss, seed)).backward(**options)  # type: ignore[no-untyped-call]
+        except BaseException:
+            _fail_pass(engine, before)
+            raise
+        _end_pass(engine, is_wrapped and not reduces)
+    if is_late and reduces and engine.table.settings.average:
+        sums.divide_by(nonzero(peers.mean(b"so far", so_far)))
+    window.total = total
+    window.is_partial = not (is_last or is_wrapped or sums.is_fixed or total is not None)
+    _declare(engine, BACKWARD, so_far)
+    for observer in engine.observers:
+        observer.passed(loss, weight, summed)
 
 
-def scale(engine: Engine, loss: torch.Tensor, watch: bool = True) -> torch.Tensor:
-    """The loss times the loss scale. Without `watch`, the caller surrounds the pass itself."""
-    engine.refuse_late_weight()
-    factor = _loss_scale(engine)
+def scale(engine: Engine, loss: Tensor) -> Tensor:
+    """The loss times the loss scale. The pass that starts from the result joins the window."""
+    _refuse_late_weight(engine)
+    factor = engine.loss_scale()
     result = scaled(loss, factor)
-    _expect(engine, factor, weighted=False)
-    if watch:
-        root, thread = loss.grad_fn, threading.get_ident()
-        around_backward(result, lambda: _begin(engine, factor, None, root, thread))
+
+    def begin(gradient: Tensor) -> Tensor | None:
+        window, peers = engine.window, engine.peers
+        found, _ = leaves.below([loss])
+        if not any(map(torch_private.will_accumulate, found)):
+            # `torch.autograd.grad`, which leaves `.grad` alone.
+            return None
+        # A loss may have several terms that went through `scale`. The first begins the pass.
+        if (sums := window.sums) is None or not sums.others.origin.is_running:
+            peers.find()
+            sums = _admit(engine, SCALED_PASS)
+            reduces = peers.is_wrapped and engine.table.topology.wrappers.will_reduce()
+            sums.others.origin.weight = None
+            before = _begin_pass(engine, sums.divisor, False, reduces)
+            after_backward(functools.partial(end, before, peers.is_wrapped and not reduces))
+        sums.follow(loss, torch_private.will_accumulate)
+        return gradient * sweeps.beside(sums.loss_scale / factor / sums.divisor, gradient)  # type: ignore[no-any-return]
+
+    def end(before: Snapshot, is_unreduced: bool, failed: bool) -> None:
+        if failed:
+            _fail_pass(engine, before)
+        else:
+            _end_pass(engine, is_unreduced)
+            engine.window.advance(SCALED_PASS)
+
+    before_backward(result, begin)
     return result
 
 
 def add_weight(engine: Engine, weight: Any) -> None:
-    """Adds the weight of a backward pass that the caller has run."""
-    engine.refuse_late_weight()
-    engine.follow_groups()
-    borrowed = engine.borrowed
-    borrowed.catch_up()
-    if borrowed.source is not None and borrowed.weighted:
-        # The pass was another optimizer's, and this weight takes the place of that one's.
-        borrowed.refuse_failed_pass()
-        engine.window.went_through(borrowed.source)
-        borrowed.restart()
-    others.claim(engine.table.tensors)
-    _declare(engine, weight)
-    engine.window.expects_weight = True
+    """Adds the weight of the passes that the caller has run from `scale`."""
+    window, peers, topology = engine.window, engine.peers, engine.peers.require("a weight")
+    weight = checked_weight(weight)
+    _refuse_late_weight(engine)
+    if topology.stages.size > 1:
+        raise RecipeError("in a pipeline, give the weight to opt.run_schedule")
+    origins = others.origins(engine.table.tensors) if window.sums is None else ()
+    if origins and all(origin and origin.weight is not None for origin in origins):
+        # The pass was another optimizer's, which has weighed it.
+        return
+    sums = _admit(engine, ADD_WEIGHT)
+    so_far = _plus(window.weight, weight)
+    _checked_total(engine, None, so_far)
+    is_last = not (window.is_unreduced if peers.is_wrapped else window.is_in_no_sync)
+    if divisor := _divisor_of_sum(engine):
+        sums.divide_by(divisor)
+    elif is_last:
+        sums.divide_by(nonzero(peers.mean(b"so far", so_far) if peers.is_wrapped else so_far))
+    window.is_partial = not (is_last or peers.is_wrapped or divisor)
+    window.expects_weight = True
+    _declare(engine, ADD_WEIGHT, so_far)
 
 
-def before_schedule(engine: Engine) -> None:
-    """Starts the window of a pipeline's last stage. Inside `watched`, that would lose the pass."""
-    _expect(engine, _loss_scale(engine), weighted=False)
+def run_schedule(engine: Engine, schedule: Any, weight: Any, args: Any, kwargs: Any) -> Any:
+    window, peers, has_loss = engine.window, engine.peers, pipeline.has_loss(schedule)
+    if not engine.table.topology.pipelined:
+        raise RecipeError("run_schedule needs an optimizer that was built with stages=")
+    peers.require("a weight")
+    try:
+        weight = float(checked_weight(weight)) if has_loss else None
+        sums = _admit(engine, BACKWARD)
+    except BaseException as error:
+        peers.withdraw(error)
+        raise
+    # Only the last stage knows the weight, but every stage must rescale what it has.
+    mean, weight = peers.tell_stages(_plus(window.weight, weight) if has_loss else None, weight)
+    divisor = _divisor_of_sum(engine) or nonzero(mean)
+    seed = sums.loss_scale / divisor
+    losses: list[Tensor] = []
+
+    def seeded(loss: Tensor) -> Tensor:
+        # The stage's input is a leaf too, whose gradient goes to the stage before as it is.
+        sums.follow(loss, lambda leaf: isinstance(leaf, nn.Parameter))
+        losses.append(loss.detach())
+        return scaled(loss, seed)
+
+    so_far = sums.others.origin.weight = _plus(window.weight, weight)
+    before = _begin_pass(engine, divisor, weight == 0, reduces=True)
+    try:
+        with pipeline.summing(schedule, seeded, sums.reach):
+            output = schedule.step(*args, **kwargs)
+    except BaseException:
+        _fail_pass(engine, before)
+        raise
+    _end_pass(engine, is_unreduced=False)
+    _declare(engine, BACKWARD, so_far)
+    if given := kwargs.get("losses"):
+        # A schedule's first run makes a trial call of the loss.
+        given[:] = losses[-len(given) :]
+    return output
 
 
 @contextmanager
-def watched(engine: Engine, scale: float) -> Iterator[None]:
-    """Surrounds a host's passes, to learn whether they fail and which optimizers they reach."""
-    end = _begin(engine, scale, None, None, threading.get_ident())
+def no_sync(engine: Engine) -> Iterator[None]:
+    window, before = engine.window, engine.window.is_in_no_sync
+    window.is_in_no_sync = True
     try:
-        yield
-    except BaseException:
-        end(True)
-        raise
-    end(False)
+        with engine.table.topology.wrappers.no_sync():
+            yield
+    finally:
+        window.is_in_no_sync = before
 
 
 def unscale(engine: Engine) -> None:
-    table, window = engine.table, engine.window
-    if engine.hooks is not None:
+    table, window, peers = engine.table, engine.window, engine.peers
+    if table.settings.update_in_backward:
         raise RecipeError(
             "update_in_backward=True leaves no gradient for unscale(). Turn that off, or put the "
             "edit in the recipe as a gradient transform"
         )
-    if window.is_true:
+    if window.is_unscaled():
         return
-    found, own_weight = engine.true_scale(lambda: _checked_scale(engine))
-    factor = found.factors(table.settings.average, table.topology.averaged_over)[0]
-    factor = factor if found.arrived else 1.0
-    others.make_true(table.tensors, factor)
-    if window.passes is not None:
-        window.passes.exchanged = found
-        others.unscale(window.passes)
-    if found.lender is None:
-        # `clip_grad_norm_(model.parameters())` reads the gradients of frozen parameters too.
-        frozen = [parameter.tensor for parameter in table.frozen]
-        others.make_true(others.still_weighted(frozen, engine.borrowed), factor)
+    try:
+        engine.refresh(advance=False)
+        found = engine.gradient_scale(UNSCALE)
+        found.arrived = any(gradient is not None for gradient in window.gradients())
+        _check_unscale(engine)
+        found.check()
+    except BaseException as error:
+        peers.withdraw(error)
+        raise
+    mean = found.weight if table.topology.alone else peers.mean(b"unscale", found.weight)
+    if (sums := window.sums) is not None:
+        if window.weight is not None and table.settings.average:
+            if sums.others.origin.is_local or window.is_unreduced:
+                sums.divide_by(nonzero(mean))
+        window.is_unreduced = sums.others.origin.is_local = False
+        if sums.loss_scale != 1:
+            sweeps.separate(table.tensors)
+            sweeps.multiply(table.tensors, 1 / sums.loss_scale)
+        if table.settings.loss_scale is not None and table.settings.guarded:
+            window.overflows = collect.overflows(window.gradients())
     if table.pipeline.ties:
         collect.share_ties(table)
-    window.make_true(own_weight, found.loss_scale, found.lender)
+    if found.arrived or sums is not None or table.pipeline.ties:
+        window.advance(UNSCALE)
 
 
 def zero_grad(engine: Engine, set_to_none: bool) -> None:
-    engine.notice_outside_skip()
-    engine.scaler_waiting = False
     table = engine.table
-    frozen = table.frozen and [p for p in table.frozen if p.tensor.grad is not None]
     tensors = [tensor for group in table.param_groups for tensor in group["params"]]
     for tensor in tensors + [parameter.tensor for parameter in table.frozen + table.idle]:
         if set_to_none or (tensor.grad is not None and is_freed(tensor.grad)):
@@ -129,76 +258,188 @@ def zero_grad(engine: Engine, set_to_none: bool) -> None:
             (tensor.grad.detach_() if tensor.grad.requires_grad else tensor.grad).zero_()
     table.topology.wrappers.discard_unreduced()
     engine.window.discard(zeroed=not set_to_none)
-    engine.borrowed.restart()
-    if engine.freezer is not None:
-        engine.freezer.discarded(frozen)
 
 
-def _loss_scale(engine: Engine) -> float:
-    passes = engine.window.passes
-    if passes is not None and passes.has_overflowed and passes.waiting:
-        # Another optimizer has lowered the scale, but a window must end with the one it began with.
-        if not all_clear(engine.window.gradients()):
-            return passes.loss_scale
-    return engine.loss_scale()
+def checked_weight(weight: Any, name: str = "a weight") -> Number:
+    if type(weight) is int and weight >= 0:
+        return float(weight)
+    if isinstance(weight, Tensor) and weight.is_cuda and weight.numel() == 1:
+        # Looking at it would wait for the device. A total that is not above 0 makes no update.
+        return weight.detach().to(torch.float64, copy=True).reshape(())
+    value = weight.item() if isinstance(weight, Tensor) and weight.numel() == 1 else weight
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+        raise RecipeError(f"{name} must be one finite number, 0 or more; got {weight!r}")
+    return float(value)
 
 
-def _expect(engine: Engine, scale: float, weighted: bool) -> None:
+def scaled(loss: Any, factor: Number) -> Tensor:
+    """`loss * factor`, formed in at least fp32."""
+    if not isinstance(loss, Tensor):
+        raise RecipeError(f"the loss must be a tensor; got {type(loss).__name__}")
+    is_wide = loss.dtype is torch.float32 or loss.dtype is torch.float64
+    wide = loss if is_wide else loss.to(torch.promote_types(loss.dtype, torch.float32))
+    product: Tensor = wide * (factor.to(wide) if isinstance(factor, Tensor) else factor)
+    return product
+
+
+def _admit(engine: Engine, event: Event) -> Sums:
     engine.follow_groups()
-    engine.borrowed.catch_up()
-    engine.window.expect_backward(scale, weighted)
-
-
-def _begin(
-    engine: Engine, scale: float, weight: Any, root: Any, thread: int
-) -> Callable[[bool], None]:
-    """Call it before a pass from the node `root`, and its result after, with True on a failure."""
-    window, own = engine.window, engine.borrowed
-    is_first = window.passes is None
-    this = reach.Pass(window.begin_pass(scale, weight), weight, root, thread)
-    # A loss may have several terms that went through `scale`. The first speaks for all.
-    is_repeat = own.own_pass == this.number >= 0
-    own.thread, own.own_pass = thread, this.number
-    if is_first:
-        own.unclaimed = others.unclaimed(own, this)
-    if not is_repeat and (rest := others.besides(own)):
-        this.begin(rest)
-
-    def end(failed: bool) -> None:
-        if failed:
-            window.fail_pass()
-        this.end(failed)
-
-    return end
-
-
-def _declare(engine: Engine, weight: Any) -> None:
     window = engine.window
-    window.declare(weight)
-    if window.calls == _NARROW_CALLS + 1:
-        if any(g is not None and g.dtype.itemsize < 4 for g in window.gradients()):
-            engine.outcomes.warn_once(
-                "narrow",
-                f"more than {_NARROW_CALLS} backward passes are being summed in a 16-bit "
-                ".grad, which loses accuracy (0.5% at 16, 13% at 512). gw.accumulate(k), with "
-                "a step() after each, sums in fp32",
-            )
+    window.admit(event)
+    if window.phase is not EMPTY and window.sums is not None:
+        return window.sums
+    sums, topology = window.begin(engine.loss_scale()), engine.table.topology
+    if divisor := _divisor_of_sum(engine):
+        sums.divisor, sums.is_fixed = divisor, True
+    elif not topology.alone:
+        is_averaged = engine.peers.is_wrapped or topology.pipelined
+        sums.others.origin.is_local = topology.averaged_over > 1 and not is_averaged
+    return sums
 
 
-def _checked_scale(engine: Engine) -> GradientScale:
-    engine.refresh(advance=False)
-    gradients = engine.window.gradients()
-    for param, gradient in zip(engine.table.params, gradients, strict=True):
-        if gradient is not None and gradient.dtype is torch.float16:
-            raise RecipeError(
-                f"the gradient of {param.name} is fp16, in which unscale() would lose small "
-                "values. Keep the weights in fp32 or bf16, or put the edit in the recipe"
-            )
-    if engine.table.topology.wrappers.holds_unreduced():
+def _divisor_of_sum(engine: Engine) -> float | None:
+    """With `average=False`, what undoes the mean that the replicas take. Otherwise None."""
+    table = engine.table
+    return None if table.settings.average else 1 / table.topology.averaged_over
+
+
+def _divisor(engine: Engine, so_far: Number, total: Number, completes: bool) -> Number:
+    """For the coming pass. `completes` says that `.grad` must be true after it.
+
+    Under a wrapper all replicas have the same divisor, also inside `no_sync()`. A pass may mix
+    their gradients even there, as synchronised batch norm does.
+    """
+    sums, peers, is_first = engine.window.sums, engine.peers, engine.window.weight is None
+    assert sums is not None
+    if not engine.table.settings.average:
+        return sums.divisor
+    if total is not None:
+        sums.is_fixed = not sums.others.origin.is_local
+        if not is_first:
+            return sums.divisor
+        return nonzero(peers.mean(b"total", total) if peers.is_wrapped else total)
+    if not peers.is_wrapped:
+        return nonzero(so_far) if completes or not sums.passes else sums.divisor
+    divisor = sums.divisor
+    if is_first and _risks_overflow(engine):
+        divisor = nonzero(peers.mean(b"first", so_far))
+    return nonzero(peers.mean(b"so far", so_far)) if completes else divisor
+
+
+def _risks_overflow(engine: Engine) -> bool:
+    """Whether a pass may be in fp16, which a seed as large as the weight would overflow."""
+    table = engine.table
+    narrow = (tensor.dtype is torch.float16 for tensor in table.tensors)
+    return table.settings.loss_scale is not None or any(narrow)
+
+
+def _begin_pass(engine: Engine, divisor: Number, adds_nothing: bool, reduces: bool) -> Snapshot:
+    window = engine.window
+    assert window.sums is not None
+    window.sums.begin_pass(divisor, adds_nothing, reduces and window.is_unreduced)
+    return window.begin_pass()
+
+
+def _end_pass(engine: Engine, is_unreduced: bool) -> None:
+    window, settings = engine.window, engine.table.settings
+    sums = window.sums
+    assert sums is not None
+    sums.end_pass()
+    sums.passes += 1
+    window.is_unreduced = is_unreduced
+    # Until the ranks have averaged them, they might not agree on an overflow.
+    if sums.others and settings.loss_scale is not None and settings.guarded and not is_unreduced:
+        sums.others.drop_if_overflowed()
+
+
+def _fail_pass(engine: Engine, before: Snapshot) -> None:
+    window = engine.window
+    sums = window.sums
+    assert sums is not None
+    sums.end_pass()
+    if window.fail_pass(before):
+        return
+    if window.phase is EMPTY:
+        window.discard(zeroed=False)
+        return
+    # The window goes on without this pass, whose weight the divisor may have already.
+    sums.others.origin.weight = window.weight
+    if window.weight is not None and not sums.is_fixed and window.total is None:
+        if engine.peers.is_wrapped or engine.table.topology.pipelined:
+            window.is_unreduced = True
+        else:
+            sums.divide_by(nonzero(window.weight))
+    window.accept_edits()
+
+
+def _declare(engine: Engine, event: Event, so_far: Number) -> None:
+    window = engine.window
+    assert window.sums is not None
+    window.weight = window.sums.others.origin.weight = so_far
+    window.calls += 1
+    window.advance(event)
+
+
+def _plus(so_far: Number, weight: Number) -> Number:
+    return weight if so_far is None else so_far + weight
+
+
+def _checked_total(engine: Engine, total: Any, so_far: Number) -> Number:
+    earlier = engine.window.total
+    if total is None and earlier is None:
+        return None
+    total = None if total is None else checked_weight(total, "total")
+    is_other = isinstance(total, float) and isinstance(earlier, float) and total != earlier
+    if engine.window.weight is not None and (is_other or (total is None) != (earlier is None)):
+        raise RecipeError(
+            f"total= must be the same in each call of a window; got {total} after {earlier}"
+        )
+    if isinstance(total, float) and isinstance(so_far, float) and so_far > total * (1 + 1e-6):
+        raise RecipeError(
+            f"total={total:g} was announced, but this rank's weights add up to {so_far:g} already. "
+            "Give their sum as total=, or leave it out"
+        )
+    return total if earlier is None else earlier
+
+
+def _check_loss(loss: Any) -> None:
+    if not isinstance(loss, Tensor):
+        raise RecipeError(f"the loss must be a tensor; got {type(loss).__name__}")
+    if loss.numel() != 1:
+        raise RecipeError(f"the loss must be one number; got shape {tuple(loss.shape)}")
+
+
+def _listed(options: dict[str, Any]) -> set[Tensor] | None:
+    """The tensors of `inputs=`, which may be an iterator and is then replaced."""
+    if (inputs := options.get("inputs")) is None:
+        return None
+    if isinstance(inputs, Tensor):
+        return {inputs}
+    if hasattr(inputs, "values"):
+        return set(inputs.values())
+    options["inputs"] = inputs = tuple(inputs)
+    return set(inputs)
+
+
+def _check_unscale(engine: Engine) -> None:
+    table = engine.table
+    if engine.window.carried_scale != 1:
+        for param in table.params:
+            if getattr(param.tensor.grad, "dtype", None) is torch.float16:
+                raise RecipeError(
+                    f"the gradient of {param.name} is fp16, in which unscale() would lose small "
+                    "values. Keep the weights in fp32 or bf16, or put the edit in the recipe"
+                )
+    if table.topology.wrappers.holds_unreduced():
         raise RecipeError(
             "unscale() needs the whole batch's gradient, but FSDP2 still holds a part. Run the "
             "last micro-batch outside no_sync()"
         )
-    found = engine.scale_of(gradients)
-    found.arrived = any(gradient is not None for gradient in gradients)
-    return found
+
+
+def _refuse_late_weight(engine: Engine) -> None:
+    if engine.table.settings.update_in_backward:
+        raise RecipeError(
+            "update_in_backward=True needs the weight and the loss scale before the backward "
+            "pass. Write opt.backward(loss, weight) in place of scale() and add_weight()"
+        )

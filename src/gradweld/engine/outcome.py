@@ -9,40 +9,38 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from gradweld.compiler.trace.frame import Variant
-from gradweld.engine.monitor.monitor import Monitor
+from gradweld.engine.observer import Observer, StepCall
 from gradweld.engine.replays import Replays
 from gradweld.engine.report import Report
 from gradweld.errors import NonFiniteError, RecipeError
 from gradweld.params.progress import Progress
 from gradweld.params.settings import Settings
+from gradweld.runtime import counting
 from gradweld.runtime.consensus import worst
 from gradweld.runtime.execute.executor import Executor
-from gradweld.runtime.scaling import GradientScale
+from gradweld.runtime.scaling import WRONG_TOTAL
+
+_WRONG_TOTAL = (
+    "the weights of a window did not add up to its total=. Give their sum, or leave it out"
+)
 
 
-class Pending(NamedTuple):
-    """A call that has run, and is not counted yet."""
-
-    variant: Variant
-    scale: GradientScale
-    # The step's own, then one for each update that the backward pass made.
-    executors: list[Executor]
-    # The parameter with a non-finite gradient, if another pipeline stage may be the one to have it.
-    culprit: str | None
-
-
-def was_applied(variant: Variant, executors: Sequence[Executor]) -> bool | torch.Tensor:
+def was_applied(
+    variant: Variant, executors: Sequence[Executor], settings: Settings, held_weight: float
+) -> bool | torch.Tensor:
     """Whether any of these runs made an update, without waiting: a tensor if a device knows."""
     applied: Any = False
     for executor in executors:
         on_device = executor.buffers.values[executor.program.outputs.summary.range]
-        _, _, weight, direct, _, wrote = on_device if executor.asynchronous else executor.outcome()
-        own = (wrote > 0) & (direct > 0) & (weight > 0) if variant.hold else wrote > 0
+        summary = on_device.unbind() if executor.asynchronous else executor.outcome()
+        own = counting.judge(summary, settings.guarded, variant.hold, held_weight).updated
+        # The ranks' refusal closes the gates, and shows in nothing else.
+        own = own & (summary[-1] > 0)
         if isinstance(applied, torch.Tensor) and isinstance(own, torch.Tensor):
             own = own.to(applied.device)
         applied = own if applied is False else applied | own
@@ -50,9 +48,8 @@ def was_applied(variant: Variant, executors: Sequence[Executor]) -> bool | torch
 
 
 class Outcomes:
-    def __init__(self, settings: Settings, progress: Progress, monitor: Monitor | None) -> None:
-        self.monitor = monitor
-        self.pending: Pending | None = None
+    def __init__(self, settings: Settings, progress: Progress, observers: list[Observer]) -> None:
+        self.pending: StepCall | None = None
         # The CUDA graphs that have captured a step, and those that have been switched off since.
         self.replays: Replays | None = None
         self._retired: list[Replays] = []
@@ -61,7 +58,7 @@ class Outcomes:
         self.warned: set[str] = set()
         self._settings = settings
         self._guarded = settings.guarded
-        self._progress = progress
+        self._progress, self._observers = progress, observers
         # The fields of the report. Most steps' reports are never read, so none is made in advance.
         self._fields: tuple[Any, ...] = ()
         self.unannounced: Sequence[Executor] = ()
@@ -80,13 +77,20 @@ class Outcomes:
         counts = {"updates": progress.updates, "skips": progress.skips}
         self.report = Report(loss_scale=progress.loss_scale, **counts, **facts)  # type: ignore[arg-type]
 
-    def add(self, call: Pending) -> bool:
+    def add(self, call: StepCall) -> bool:
         """Counts the call, unless that would wait for a device. True if it was skipped."""
         for executor in call.executors:
             if executor.asynchronous and self.replays is None:
                 self.pending = call
                 return False
         return self._count(call)
+
+    def applied(self, call: StepCall, held_weight: float) -> bool | torch.Tensor:
+        """Whether the call that was just added made an update. `held_weight` is from before it."""
+        if self.pending is None:
+            # Another stage of a pipeline may be the only one to have made the update.
+            return self.report.updated
+        return was_applied(call.variant, call.executors, self._settings, held_weight)
 
     def settle(self) -> None:
         if self.pending is not None:
@@ -118,41 +122,41 @@ class Outcomes:
                 stacklevel=2,
             )
 
-    def _count(self, call: Pending) -> bool:
+    def _count(self, call: StepCall) -> bool:
         """It neither warns nor raises, so that it cannot stop halfway."""
-        variant, scale, executors, elsewhere = call
-        progress, dynamic = self._progress, self._settings.dynamic
-        squares, direct, accumulating, wrote, culprit = 0.0, 0.0, 0.0, 0.0, None
+        scale, executors, holds = call.scale, call.executors, call.variant.hold
+        progress, settings = self._progress, self._settings
+        squares, culprit, verdict = 0.0, None, None
         for executor in executors:
-            squared_norm, weight, call_weight, *counts = executor.outcome()
-            if executor.refusal is not None:
-                self.late = executor.refusal
+            squared_norm, weight, call_weight, *_ = summary = executor.outcome()
+            if executor.refusal is not None or weight < WRONG_TOTAL / 1e100:
+                self.late = executor.refusal or RecipeError(_WRONG_TOTAL)
                 self.late.add_note("That step changed nothing")
                 self.reset_report()
                 return False
             squares += squared_norm
-            passed = math.isfinite(squared_norm) or not self._guarded
-            # In a bucket of the backward pass, the guard stops only some of the parameters.
-            if passed or counts[2]:
-                direct += counts[0]
-                accumulating += counts[1]
-                wrote += counts[2]
-            if not passed and culprit is None:
-                culprit = elsewhere or executor.params[worst(executor.squares)].name
+            own = counting.judge(summary, self._guarded, holds, progress.held_weight)
+            verdict = own if verdict is None else counting.joined(verdict, own)
+            if own.skipped and culprit is None:
+                # Another stage of a pipeline may be the one to have that parameter.
+                culprit = call.status and call.status.culprit
+                culprit = culprit or executor.params[worst(executor.squares)].name
+        assert verdict is not None
+        updated = verdict.updated
 
-        updated = False
-        if culprit is None or wrote:
-            released = accumulating and not variant.hold and call_weight + progress.held_weight > 0
-            updated = bool(released or (direct and call_weight > 0))
-            progress.count(updated, call_weight, variant.hold)
-        if culprit is not None and self._settings.nonfinite == "skip":
-            progress.skip()
-            if scale.lender is None:
-                progress.back_off(dynamic, scale.loss_scale)
-            else:
-                scale.lender.overflowed()
-        elif call_weight and culprit is None:
-            progress.pass_guard(dynamic)
+        if settings.nonfinite == "raise":
+            verdict = verdict._replace(skipped=False)
+        progress.updates, progress.skips, progress.skips_in_a_row = counting.counted(
+            verdict, progress.updates, progress.skips, progress.skips_in_a_row
+        )
+        if (culprit is None or verdict.wrote) and (holds or progress.held_calls):
+            progress.held_calls = (progress.held_calls + 1) * holds
+            progress.held_weight = (progress.held_weight + call_weight) * holds
+        if (dynamic := settings.dynamic) is not None:
+            if verdict.skipped or scale.overflowed:
+                progress.shrink_scale(dynamic)
+            elif verdict.clean:
+                progress.grow_scale(dynamic)
         measured = scale.arrived and executor.program.measures_norm
         self._fields = (
             updated,
@@ -164,16 +168,18 @@ class Outcomes:
             progress.updates,
             progress.skips,
         )
-        if culprit is not None or self.monitor is not None:
+        if culprit is not None or self._observers:
             self.unannounced = executors
         return culprit is not None
 
     def announce(self) -> None:
-        """Tells the monitor and the user of the call that was just counted."""
+        """Tells the graphs, the observers and the user of the call that was just counted."""
+        if self.replays is not None:
+            self.tell_graphs()
         if self.unannounced:
             executors, self.unannounced, report = self.unannounced, (), self.report
-            if self.monitor is not None:
-                self.monitor.record(report, executors)
+            for observer in self._observers:
+                observer.counted(report, executors)
             if report.skipped:
                 partly = "It was left out, and others were updated"
                 self._tell_of_skip(report.culprit, partly if report.updated else "Nothing changed")

@@ -9,18 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from gradweld.compiler.trace.frame import Variant
 from gradweld.engine.report import Report
-from gradweld.errors import RecipeError
 from gradweld.interop import cuda
 from gradweld.params import varying
 from gradweld.params.memory import Gradients
 from gradweld.params.table import ParamTable
+from gradweld.runtime import counting
 from gradweld.runtime.consensus import worst
 from gradweld.runtime.execute import prepare
-from gradweld.runtime.execute.captured import CapturedExecutor, Carried, Varying, refusal
-from gradweld.runtime.program.commands import Call, StepProgram
-from gradweld.runtime.scaling import GradientScale
+from gradweld.runtime.execute.captured import CapturedExecutor, Carried, Varying
+from gradweld.runtime.program.commands import StepProgram
 
 
 class News(NamedTuple):
@@ -31,43 +29,13 @@ class News(NamedTuple):
     culprit: str | None
 
 
-def refuse_unfit(table: ParamTable, gradients: Gradients, has_monitor: bool) -> None:
-    """Refuses whatever needs Python in each step."""
-    recipe = table.recipe
-    if not table.topology.alone or table.sharded:
-        raise refusal("a step on several ranks, which agree on it through the host")
-    if table.settings.dynamic is not None:
-        advice = "Give loss_scale a number, or compute in bf16"
-        raise refusal("a dynamic loss scale, which the host changes between steps", advice)
-    if recipe.holder is not None:
-        advice = "Capture one opt.backward for each micro-batch, and then one step()"
-        raise refusal(f"{recipe.transforms[recipe.holder]!r}, whose steps differ", advice)
-    for transform in recipe.periodic.values():
-        raise refusal(f"{transform!r}, whose steps differ")
-    if has_monitor:
-        raise refusal("gw.monitor(), which records each step on the host")
-    if table.store.shared:
-        raise refusal("counters in shared memory, which other processes change")
-    for param, gradient in zip(table.params, gradients, strict=True):
-        if gradient is not None and (gradient.layout is not torch.strided or gradient.is_conj()):
-            raise refusal(f"the sparse or lazily conjugated gradient of {param.name}")
-
-
-def program_for(table: ParamTable, variant: Variant) -> StepProgram:
-    traced = table.traces.of(variant)
-    program = prepare.program(table, table.params, traced, table.settings.backend)
-    if program.device is None:
-        raise refusal("a step unless all parameters are on one CUDA device, and use Triton")
-    return program
-
-
 class Replays:
     """All the graphs that have captured a step over one set of weights and state tensors."""
 
     def __init__(self, table: ParamTable, program: StepProgram) -> None:
         assert program.device is not None
         self._table, self._device = table, program.device
-        self._measures_norm = program.measures_norm
+        self._measures_norm, self._has_weight = program.measures_norm, False
         self._layout = _layout(table)
         self._carried = Carried(program, program.device)
         # The same, on the host.
@@ -79,7 +47,9 @@ class Replays:
         self._schedules: tuple[list[int], torch.Tensor] | None = None
         self.push()
 
-    def prepare(self, program: StepProgram, gradients: Gradients) -> CapturedExecutor:
+    def prepare(
+        self, program: StepProgram, gradients: Gradients, has_weight: bool
+    ) -> CapturedExecutor:
         """Call it outside the capture."""
         table, progress = self._table, self._table.progress
         if self._schedules is None:
@@ -93,6 +63,7 @@ class Replays:
         )
         executor.start(gradients, progress.updates, progress.held_weight)
         self._executors.append(executor)
+        self._has_weight |= has_weight
         self._arguments = list(varying.items(table))
         return executor
 
@@ -114,15 +85,15 @@ class Replays:
         for group, values in zip(table.groups, table.param_groups, strict=False):
             group.advance(values, max(progress.updates - 1, 0))
 
-        squares, weight, _, _, _, wrote = seen.summary.tolist()
-        skipped = table.settings.guarded and not math.isfinite(squares)
+        squares, weight, *_ = summary = seen.summary.tolist()
+        updated, skipped, _, _ = counting.judge(summary, table.settings.guarded, False, 0.0)
         culprit = table.params[worst(seen.skipped_squares.numpy())].name if has_skipped else None
         last = Report(
-            wrote > 0,
+            updated,
             skipped,
             culprit if skipped else None,
             math.sqrt(squares) if self._measures_norm else None,
-            None if math.isnan(weight) else weight,
+            weight if self._has_weight and (weight or not updated) else None,
             progress.loss_scale,
             progress.updates,
             progress.skips,
@@ -158,24 +129,6 @@ class Replays:
                 return str(old)
         same = np.array_equal(counters, self._table.store.counters.ravel(), equal_nan=True)
         return None if same else "a counter in opt.state"
-
-
-def record(executor: CapturedExecutor, scale: GradientScale) -> None:
-    """Puts the step's commands into the graph that is being captured."""
-    try:
-        with cuda.waiting_raises():
-            executor.measure(scale, 1, None)
-            executor.write(None)
-    except RecipeError:
-        raise
-    except RuntimeError as error:
-        names = {c.call.name for c in executor.program.commands if isinstance(c, Call)}
-        if not names or isinstance(error, torch.OutOfMemoryError):
-            raise
-        what = f"the call of {' or '.join(sorted(names))}, which may wait for the device"
-        raise refusal(what) from error
-    finally:
-        executor.buffers.tensors = []
 
 
 def _layout(table: ParamTable) -> tuple[Any, ...]:

@@ -10,13 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from gradweld.engine.gradients import others
+from gradweld.engine import backward
+from gradweld.engine.gradients import others, sweeps
+from gradweld.engine.gradients.window import EMPTY, SPENT
 from gradweld.engine.step import Engine
 from gradweld.errors import RecipeError
 from gradweld.integrations._clipping import is_clip, is_own_norm_clip
 from gradweld.interop import torch_private
 from gradweld.interop.tensors import dtensor
-from gradweld.optimizer import Optimizer
+from gradweld.optimizer import Optimizer, eagerly
 from gradweld.params.groups import SCHEDULER_TRACES, Group
 from gradweld.params.table import PROGRESS, RULE, ParamTable
 from gradweld.recipe import parameters
@@ -124,7 +126,8 @@ class Adapter:
         own = set(tensors_of(self.optimizer))
         ours = [model for model in models if not own.isdisjoint(model.parameters())]
         self._table.join(nn.ModuleList(ours))
-        self.engine.attach_hooks()
+        for observer in self.engine.observers:
+            observer.relisted()
         self._joined = models
 
     def _follow_frozen(self) -> None:
@@ -155,7 +158,7 @@ class Adapter:
             return
         if not self.scales_loss:
             raise RecipeError(
-                f"{setting} brings a GradScaler, which cannot unscale a weighted window. Give the "
+                f"{setting} brings a GradScaler, whose job is the optimizer's here. Give the "
                 'optimizer loss_scale="dynamic", and it takes the scaler\'s place'
             )
         state = scaler.state_dict()
@@ -175,77 +178,71 @@ class Adapter:
 
     # Gradients.
 
+    def backward(self, loss: Tensor, *args: Any, **options: Any) -> None:
+        """`Optimizer.backward`, with what a host knows of its window. See `backward.run`."""
+        eagerly(backward.run)(self.engine, loss, *args, **options)
+
     @property
     def is_in_window(self) -> bool:
         """Whether it has run backward passes whose gradients no step has used."""
-        return self.engine.window.passes is not None
+        return self.engine.window.phase not in (EMPTY, SPENT)
 
     @property
     def has_gradients(self) -> bool:
         return any(gradient is not None for gradient in self.engine.window.gradients())
 
-    def borrows_from(self, other: Adapter) -> bool:
-        """Whether its gradients came from the passes in the other's present window."""
-        self.engine.borrowed.catch_up()
-        return other.is_in_window and self.engine.borrowed.source is other.engine.window.passes
-
-    def lent(self) -> list[Tensor]:
-        """The other optimizers' parameters whose gradients are in its present window's units."""
-        passes = self.engine.window.passes
-        reached = others.besides(self.engine.borrowed) if passes is not None else []
-        return [tensor for other in reached if other.source is passes for tensor in other.weighted]
+    def is_reached_by(self, other: Adapter) -> bool:
+        """Whether it has gradients from the passes in the other's present window."""
+        sums = other.engine.window.sums
+        return sums is not None and sums.others.origin in others.origins(self._table.tensors)
 
     def leaves(self) -> list[Tensor]:
         """Its parameters as autograd's graph has them. Under FSDP2 those are gathered copies."""
         own = set(tensors := tensors_of(self.optimizer))
-        sharded = (p for unit in self._table.topology.wrappers.units for p in unit.fsdp_params)
-        gathered = (getattr(p, "_unsharded_param", None) for p in sharded if p.sharded_param in own)
-        return tensors + [tensor for tensor in gathered if tensor is not None]
-
-    def accept_drops(self) -> None:
-        """Call it after the host's hooks have run, since any of them may drop a gradient."""
-        self.engine.window.accept_drops()
+        units = self._table.topology.wrappers.units
+        pairs = (pair for unit in units for pair in torch_private.gathered_parameters(unit))
+        return tensors + [
+            t for t, record in pairs if torch_private.sharded_parameter(record) in own
+        ]
 
     def show_true_gradient(self) -> None:
         """`unscale()` for the host's hooks, which may not need it, so it refuses nothing."""
-        self.accept_drops()
-        if self._can_unscale():
+        if self._needs_unscale():
             self.optimizer.unscale()
 
-    def _can_unscale(self) -> bool:
+    def _needs_unscale(self) -> bool:
+        if not self.scales_loss or self._table.settings.update_in_backward:
+            return False
         if any(g is not None and g.dtype is torch.float16 for g in self.engine.window.gradients()):
             self.engine.outcomes.warn_once(
                 "hooks",
-                "the gradients are fp16, so the trainer's hooks see them times the window's "
-                "weight and the loss scale. Keep the weights in fp32 or bf16 if a hook needs them",
+                "the gradients are fp16, so the trainer's hooks see them times the loss scale. "
+                "Keep the weights in fp32 or bf16 if a hook needs them",
             )
             return False
-        return not self._table.settings.update_in_backward
+        return True
 
     @contextmanager
     def stepping(self, read_before: bool, read_after: bool) -> Iterator[Callable[[], None]]:
-        """Surrounds a step, so that hooks before or after it find the true gradient.
+        """Surrounds a step, so that hooks before or after it find no loss scale on the gradient.
 
         Call what it gives once the window's last backward pass is over. A gradient that is read
         only afterwards is unscaled only then, so such a hook changes no bit of the update.
         """
-        optimizer, window = self.optimizer, self.engine.window
+        optimizer, loss_scale = self.optimizer, 1.0
         read_before = read_before or bool(torch_private.hooks(optimizer, "step_pre"))
         read_after = read_after or bool(torch_private.hooks(optimizer, "step_post"))
-        passes = None
 
         def before() -> None:
-            nonlocal passes
-            self.accept_drops()
-            if read_before or (read_after and not self.is_in_window):
+            nonlocal loss_scale
+            if read_before:
                 self.show_true_gradient()
-            passes = None if window.is_true else window.passes
+            loss_scale = self.engine.window.carried_scale
 
         def after(*_: Any) -> None:
-            if passes is not None and self._can_unscale():
-                average = self._table.settings.average
-                factor = passes.factor(passes.mean_weight, passes.loss_scale, average)
-                others.make_true(self._table.tensors, factor)
+            if loss_scale != 1 and self._needs_unscale():
+                sweeps.separate(self._table.tensors)
+                sweeps.multiply(self._table.tensors, 1 / loss_scale)
 
         with ExitStack() as stack:
             if read_after:

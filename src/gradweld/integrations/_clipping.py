@@ -4,20 +4,16 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
 from gradweld import compat
 from gradweld.compiler.ir import node as ir
 from gradweld.compiler.ir.program import GRADIENT, WEIGHT
 from gradweld.compiler.trace.frame import Variant
-from gradweld.engine.gradients.passes import multiply
-from gradweld.engine.step import Engine
+from gradweld.engine.gradients.sweeps import multiply
 from gradweld.interop.tensors import dtensor
 from gradweld.recipe import chain
 from gradweld.recipe.resolve import Recipe
@@ -69,20 +65,3 @@ def clip_value(parameters: Iterable[Tensor], limit: float, unit: Any) -> None:
     for grad in (dtensor.local(p.grad) for p in parameters if p.grad is not None):
         # An overflow must stay one, for the guard and the loss scale to see it.
         grad.copy_(grad.clamp(-limit * unit, limit * unit).where(grad.isfinite(), grad))
-
-
-@contextmanager
-def editing(engine: Engine) -> Iterator[Any]:
-    """Lets `.grad` change inside a weighted window, and gives its ratio to the true gradient."""
-    window, topology, scale = engine.window, engine.table.topology, engine.loss_scale()
-    window.expect_backward(scale, weighted=True)
-    # The weight may be a tensor on a device, which one process need not wait for.
-    weight = 0.0 if window.weight is None else window.weight
-    if not engine.table.settings.average:
-        weight = 1 / (topology.replicas or 1)
-    elif topology.group.size > 1:
-        weight = float(topology.group.reduce(np.array([float(weight)]))[0]) / topology.group.size
-    with torch.no_grad():
-        yield scale * (weight + (weight == 0))
-    # To the window, the edit was one more backward pass, over no items.
-    window.declare(0.0)

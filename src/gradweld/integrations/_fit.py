@@ -19,11 +19,12 @@ from torch import Tensor
 from torch.optim.swa_utils import SWALR
 
 from gradweld.errors import RecipeError
-from gradweld.integrations._adapter import Adapter, has_own_hook, tensors_of
+from gradweld.integrations._adapter import Adapter, has_own_hook
 from gradweld.integrations._optimizers import Optimizers
 from gradweld.optimizer import Optimizer
 
-# The hooks that find the whole window's gradient in `.grad`, before and after the step.
+# The hooks that read `.grad`: after each pass, before the step and after it.
+_IN_WINDOW = ("on_after_backward",)
 _BEFORE = ("on_before_optimizer_step", "configure_gradient_clipping")
 _AFTER = ("optimizer_step", "on_train_batch_end", "on_before_zero_grad")
 # Lightning puts these in the place of the user's scheduler.
@@ -89,11 +90,12 @@ class Fit:
             self._has_trained = True
         return self.optimizers.for_loss(loss)
 
-    def after_backward(self, adapter: Adapter) -> None:
-        """After a window's last pass, `on_after_backward` sees the true gradient too."""
-        if self.module.automatic_optimization and not self._trainer.fit_loop._should_accumulate():
-            if self._has_hook(("on_after_backward",)):
-                adapter.show_true_gradient()
+    def backward(self, adapter: Adapter, loss: Tensor, *weight: Any, **options: Any) -> None:
+        is_automatic, is_read = self.module.automatic_optimization, self._has_hook(_IN_WINDOW)
+        is_last = not (is_automatic and self._trainer.fit_loop._should_accumulate())
+        adapter.backward(loss, *weight, is_last=is_last or is_read, **options)
+        if is_automatic and is_last and is_read:
+            adapter.show_true_gradient()
 
     def _has_hook(self, names: tuple[str, ...]) -> bool:
         listeners = [self.module, *getattr(self._trainer, "callbacks", ())]
@@ -106,7 +108,7 @@ class Fit:
             return loss
 
         adapter = next((a for a in self.optimizers.adapters if a.optimizer is optimizer), None)
-        around = self._around(adapter) if adapter else self._around_other(optimizer)
+        around = self._around(adapter) if adapter else nullcontext(lambda: None)
         with around as prepare:
             step = type(self._plugin).optimizer_step
             loss = step(self._plugin, optimizer, model, closure_then_prepare, **kwargs)
@@ -123,15 +125,6 @@ class Fit:
         readers = (callbacks.LearningRateMonitor, callbacks.StochasticWeightAveraging)
         if not is_taken_over and _callbacks(self._trainer, readers):
             adapter.show_next_rate()
-
-    @contextmanager
-    def _around_other(self, optimizer: Any) -> Iterator[Callable[[], None]]:
-        def prepare() -> None:
-            # An optimizer that is not gradweld's cannot ask the other ranks for the weight.
-            if self._has_hook(_BEFORE) or self._trainer.world_size > 1:
-                self.optimizers.unscale(tensors_of(optimizer))
-
-        yield prepare
 
 
 def _callbacks(trainer: pl.Trainer, kinds: tuple[type, ...]) -> list[Any]:

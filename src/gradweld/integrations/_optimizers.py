@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradweld.engine.gradients.reach import leaves_below
+from gradweld.engine.gradients.leaves import below
 from gradweld.errors import RecipeError
 from gradweld.integrations import _clipping
 from gradweld.integrations._adapter import Adapter, tensors_of
@@ -20,7 +20,7 @@ class Optimizers:
         self, adapters: Sequence[Adapter], others: Sequence[torch.optim.Optimizer] = ()
     ) -> None:
         self.adapters = adapters
-        # Those that are not gradweld's. A weighted pass that reaches them gives them their share.
+        # Those that are not gradweld's. A pass that reaches them leaves them the true gradient.
         self.others = others
 
     @property
@@ -49,18 +49,17 @@ class Optimizers:
 
     def for_loss(self, loss: Tensor) -> Adapter | None:
         """The optimizer that should run this backward pass. None if it reaches only `others`."""
-        for adapter in self.adapters:
-            adapter.accept_drops()
         if self.is_single:
             return self.adapters[0]
-        leaves, is_complete = leaves_below(loss.grad_fn)
+        found, in_python = below([loss])
+        leaves = set(found)
         reached = [adapter for adapter in self.adapters if not leaves.isdisjoint(adapter.leaves())]
         # A window stays with the optimizer that began it.
         for adapter in self.adapters:
-            if any(each is adapter or each.borrows_from(adapter) for each in reached):
+            if any(each is adapter or each.is_reached_by(adapter) for each in reached):
                 if adapter.is_in_window:
                     return adapter
-        if not reached and not is_complete:
+        if not reached and in_python:
             if all(leaves.isdisjoint(tensors_of(other)) for other in self.others):
                 raise RecipeError(
                     "cannot tell which optimizer this loss is for, as its graph shows none of "
@@ -78,17 +77,11 @@ class Optimizers:
             )
 
     def unscale(self, tensors: Iterable[Tensor] | None = None) -> None:
-        """Makes the gradients of these parameters true, or those of all."""
+        """Takes the loss scale off the gradients of these parameters, or off those of all."""
         wanted = None if tensors is None else set(tensors)
         for adapter in self.adapters:
-            adapter.accept_drops()
-        # An optimizer's `unscale()` also covers the others that its passes have reached.
-        for adapter in sorted(self.adapters, key=lambda adapter: not adapter.is_in_window):
-            if wanted is None:
-                needed = self.is_single or adapter.is_in_window
-            else:
-                needed = not wanted.isdisjoint(tensors_of(adapter.optimizer) + adapter.lent())
-            if needed:
+            is_wanted = wanted is None or not wanted.isdisjoint(tensors_of(adapter.optimizer))
+            if is_wanted and (self.is_single or adapter.is_in_window):
                 adapter.optimizer.unscale()
 
     def check_clip(self, parameters: Iterable[Tensor], setting: str) -> None:
@@ -110,16 +103,19 @@ class Optimizers:
     @contextmanager
     def _editing(self, parameters: Sequence[Tensor]) -> Iterator[Any]:
         """Gives the ratio of `.grad` to the true gradient."""
-        engine = self.adapters[0].engine
-        engine.window.accept_drops()
-        if self.is_single and engine.window.weight is not None and not engine.window.is_true:
-            # This saves the pass over the gradients that `unscale()` makes.
-            with _clipping.editing(engine) as unit:
-                yield unit
-        else:
-            self.unscale(parameters)
-            with torch.no_grad():
-                yield 1.0
+        window, own = self.adapters[0].engine.window, set(tensors_of(self.adapters[0].optimizer))
+        present = [parameter for parameter in parameters if parameter.grad is not None]
+        # One loss scale can stay on, which saves a sweep and is right for fp16 gradients too.
+        stays = self.is_single and own.issuperset(present)
+        for adapter in self.adapters:
+            is_scaled = adapter.is_in_window and adapter.engine.window.carried_scale != 1
+            if is_scaled and not (stays or set(present).isdisjoint(tensors_of(adapter.optimizer))):
+                adapter.optimizer.unscale()
+        with torch.no_grad():
+            yield window.unit() if stays else 1.0
+        # The loop may go on with this window, as it may in torch.
+        for adapter in self.adapters:
+            adapter.engine.window.accept_edits()
 
     @contextmanager
     def averaged(self, wanted: bool) -> Iterator[None]:

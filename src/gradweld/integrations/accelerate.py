@@ -10,8 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradweld.engine.gradients.passes import is_one
-from gradweld.engine.gradients.window import checked_weight
+from gradweld.engine.backward import checked_weight
 from gradweld.errors import RecipeError
 from gradweld.integrations._adapter import Adapter, missing, tensors_of
 from gradweld.integrations._optimizers import Optimizers
@@ -74,7 +73,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             optimizer = _Prepared(Adapter(optimizer), scaler)
         elif not isinstance(optimizer, AcceleratedOptimizer):
             placed = self.device_placement if device_placement is None else device_placement
-            optimizer = _Other(optimizer, placed, self)
+            optimizer = _Other(optimizer, placed)
         self.scaler, self._replaced_scaler, self._is_checked = None, scaler, False
         return super().prepare_optimizer(optimizer, device_placement)
 
@@ -88,9 +87,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             optimizers.check_owned()
             self._is_checked = True
         if (adapter := optimizers.for_loss(loss)) is not None:
-            adapter.optimizer.backward(loss, weight, summed, **options)
+            adapter.backward(loss, weight, summed, is_last=self.sync_gradients, **options)
         else:
-            optimizers.check_plain(not is_one(checked_weight(weight)))
+            weight = checked_weight(weight)
+            optimizers.check_plain(isinstance(weight, Tensor) or weight != 1)
             super().backward(loss, **options)
 
     def clip_grad_norm_(
@@ -116,7 +116,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             optimizers.clip_value(parameters, clip_value)
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
-        """Makes `.grad` the true gradient. It does nothing until the window is complete."""
+        """Takes the loss scale off `.grad`. It does nothing until the window is complete."""
         if not self.sync_gradients:
             return
         chosen = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
@@ -181,19 +181,9 @@ class _Prepared(AcceleratedOptimizer):  # type: ignore[misc]
 
 
 class _Other(AcceleratedOptimizer):  # type: ignore[misc]
-    """An optimizer that is not gradweld's, and so cannot ask the other ranks for the weight."""
+    """An optimizer that is not gradweld's. It gets no scaler, as its gradients have no scale."""
 
     _is_accelerate_prepared = True
-
-    def __init__(self, optimizer: Any, device_placement: bool, accelerator: Accelerator) -> None:
-        super().__init__(optimizer, device_placement)
-        self._accelerator = weakref.ref(accelerator)
-
-    def step(self, closure: Any = None) -> None:
-        accelerator = self._accelerator()
-        if accelerator and accelerator.num_processes > 1 and closure is None:
-            accelerator.unscale_gradients(self)
-        super().step(closure)
 
 
 def _check_supported(accelerator: accelerate.Accelerator) -> None:

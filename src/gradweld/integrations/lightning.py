@@ -68,8 +68,7 @@ class LightningModule(pl.LightningModule):
             )
         # Lightning has divided by the size of a full window, whatever arrives in this one.
         loss = loss * self.trainer.accumulate_grad_batches
-        adapter.optimizer.backward(loss, *declared or (1, False), **kwargs)
-        fit.after_backward(adapter)
+        fit.backward(adapter, loss, *declared or (1, False), **kwargs)
 
     def clip_gradients(
         self,

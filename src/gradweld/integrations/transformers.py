@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -259,6 +259,9 @@ class Trainer(transformers.Trainer):
         if batches:
             total = torch.stack([self._weight_of(batch) for batch in batches]).sum()
             self._window = _Window(_or_one(self.accelerator.reduce(total, "mean")), len(batches))
+            # A subclass that comes first may change a batch, or run it twice.
+            if getattr(self.training_step, "__func__", None) is Trainer.training_step:
+                self._window.coming, self._window.own_total = list(map(id, batches)), total
         return batches, count
 
     def training_step(
@@ -267,6 +270,8 @@ class Trainer(transformers.Trainer):
         """Runs one micro-batch, and gives its share of the window's mean loss."""
         window, weight = self._window, self._weight_of(inputs)
         window.is_declared = False
+        if not window.coming or window.coming.pop(0) != id(inputs):
+            window.own_total = None
         with ExitStack() as stack:
             stack.enter_context(_changed(window, "weight", weight))
             if self._loss_is_a_share:
@@ -291,18 +296,15 @@ class Trainer(transformers.Trainer):
             share = 1.0 if weight is None else weight / window.total
             type(self.accelerator).backward(self.accelerator, loss * share, **options)
             return
-        adapter.accept_drops()
         if weight is None:
             # A subclass has replaced `training_step`, and has divided the loss itself.
             scaled = adapter.optimizer.scale(loss) if adapter.scales_loss else loss
             scaled.backward(**options)  # type: ignore[no-untyped-call]
-        elif window.is_declared:
-            # A further loss of the same micro-batch adds to the gradient, and not to the weight.
-            adapter.optimizer.scale(loss * weight).backward(**options)  # type: ignore[no-untyped-call]
-            adapter.optimizer.add_weight(0)
-        else:
-            window.is_declared = True
-            adapter.optimizer.backward(loss, weight, **options)
+            return
+        # A further loss of the same micro-batch adds to the gradient, and not to the weight.
+        adds_weight, window.is_declared = not window.is_declared, True
+        known = {"total": window.own_total, "is_last": self.accelerator.sync_gradients}
+        adapter.backward(loss, weight, adds_weight=adds_weight, **known, **options)
 
     # The step.
 
@@ -377,6 +379,10 @@ class _Window:
     # The weight of its micro-batches, as a mean over the ranks, and their number.
     total: Any = 1.0
     count: int = 0
+    # This rank's weight, and the ids of the batches that are still to run. If others come in
+    # their place, that weight is None.
+    own_total: Tensor | None = None
+    coming: list[int] = field(default_factory=list)
     # That of the micro-batch that is running, and whether the optimizer has been given it.
     weight: Tensor | None = None
     is_declared: bool = False

@@ -52,15 +52,8 @@ def _remove(handles: dict[torch.Tensor, Any]) -> None:
         handle.remove()
 
 
-def around_backward(loss: torch.Tensor, begin: Callable[[], Callable[[bool], None]]) -> None:
-    """Calls `begin` when a backward pass reaches the loss, and its result when that pass is over.
-
-    The result is called with whether the pass has failed.
-    """
-
-    def hook(_: torch.Tensor) -> None:
-        after_backward(begin())
-
+def before_backward(loss: torch.Tensor, hook: Callable[[torch.Tensor], Any]) -> None:
+    """`Tensor.register_hook`, for a hook that `torch.save` need not warn of."""
     hook.__torch_unserializable__ = True  # type: ignore[attr-defined]
     if loss.requires_grad:
         loss.register_hook(hook)  # type: ignore[no-untyped-call]

@@ -160,6 +160,24 @@ def backward_pass_number() -> int:
 
 
 @_clear_error
+def will_accumulate(leaf: torch.Tensor) -> bool:
+    """From inside a backward pass: whether the pass will add to this leaf's `.grad`."""
+    node = torch.autograd.graph.get_gradient_edge(leaf).node
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:
+        # This is how torch answers for an input of `torch.autograd.grad`.
+        return False
+
+
+@_clear_error
+def reentrant_checkpoint_node() -> type:
+    from torch.utils.checkpoint import CheckpointFunction
+
+    return CheckpointFunction._backward_cls
+
+
+@_clear_error
 def queue_after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
@@ -175,20 +193,14 @@ def run_first(optimizer: torch.optim.Optimizer, event: str, hook_id: int) -> Non
     getattr(optimizer, f"_optimizer_{event}_hooks").move_to_end(hook_id, last=False)
 
 
-def lacks_step_hook(optimizer: Any, hook: Callable[..., Any]) -> bool:
-    """False for a wrapper that takes no hooks."""
-    registered = getattr(optimizer, "_optimizer_step_pre_hooks", None)
-    return registered is not None and hook not in registered.values()
-
-
-def is_step_watched(optimizer: torch.optim.Optimizer, own_global_hooks: int) -> bool:
+def is_step_watched(optimizer: torch.optim.Optimizer) -> bool:
     """Whether a hook or the profiler may need torch's wrapper around `step`."""
     try:
         module = sys.modules["torch.optim.optimizer"]
         return bool(
             optimizer._optimizer_step_pre_hooks
             or optimizer._optimizer_step_post_hooks
-            or len(module._global_optimizer_pre_hooks) > own_global_hooks
+            or module._global_optimizer_pre_hooks
             or module._global_optimizer_post_hooks
             or torch._C._autograd._profiler_enabled()
         )
@@ -319,6 +331,33 @@ def fsdp_units(module: Any) -> list[Any]:
 @_clear_error
 def unit_parameters(unit: Any) -> list[torch.Tensor]:
     return [parameter.sharded_param for parameter in unit.fsdp_params]
+
+
+@_clear_error
+def gathered_parameters(unit: Any) -> list[tuple[torch.Tensor, Any]]:
+    """The leaves of autograd's graph, each with FSDP2's record of its parameter."""
+    pairs = ((getattr(record, "_unsharded_param", None), record) for record in unit.fsdp_params)
+    return [(leaf, record) for leaf, record in pairs if leaf is not None]
+
+
+@_clear_error
+def sharded_parameter(record: Any) -> torch.Tensor:
+    return record.sharded_param  # type: ignore[no-any-return]
+
+
+@_clear_error
+def unreduced_gradients(parameters: Iterable[tuple[Any, Any]]) -> list[torch.Tensor]:
+    """What FSDP2 holds back from `.grad` for these parameters, each a unit and a record."""
+    found: list[Any] = []
+    for unit, record in parameters:
+        found += unit._partial_reduce_output, record.unsharded_accumulated_grad
+        found.append(record._unsharded_param.grad)
+    return list({id(gradient): gradient for gradient in found if gradient is not None}.values())
+
+
+@_clear_error
+def unit_reduces(unit: Any) -> bool:
+    return unit.reduce_grads  # type: ignore[no-any-return]
 
 
 @_clear_error

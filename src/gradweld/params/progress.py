@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import torch
 
-from gradweld.params.settings import DynamicScale
+from gradweld.params.settings import DynamicScale, Settings
 
-# The version of the checkpoint's layout. docs/checkpoints.md describes it.
-FORMAT = 1
+# The newest version of the checkpoint's layout. docs/checkpoints.md describes it.
+FORMAT = 2
 
 _FP32 = torch.finfo(torch.float32)
 
@@ -29,26 +29,26 @@ class Progress:
     held_calls: int = 0
     held_weight: float = 0.0
 
-    def count(self, updated: bool, weight: float, held: bool) -> None:
-        self.updates += updated
-        self.held_calls = self.held_calls + 1 if held else 0
-        self.held_weight = self.held_weight + weight if held else 0.0
+    @classmethod
+    def first(cls, settings: Settings) -> Progress:
+        # Only a dynamic loss scale differs in format 2. Without one, older releases can load it.
+        return cls(1 if settings.dynamic is None else FORMAT, settings.first_scale)
 
-    def skip(self) -> None:
-        self.skips += 1
-        self.skips_in_a_row += 1
+    def upgrade(self, settings: Settings) -> None:
+        """Call it on the counters of a checkpoint or a pickle."""
+        if self.format == 1 and settings.dynamic is not None:
+            # That scale was multiplied by the window's weight, so it has settled too low.
+            self.loss_scale = max(self.loss_scale, settings.first_scale)
+        self.format = Progress.first(settings).format
 
-    def back_off(self, dynamic: DynamicScale | None, used: float) -> None:
-        """The scale `used` overflowed. Several optimizers may say so of one backward pass."""
-        if dynamic is not None:
-            self.loss_scale = max(min(self.loss_scale, used * dynamic.backoff_factor), _FP32.tiny)
+    def shrink_scale(self, dynamic: DynamicScale) -> None:
+        self.loss_scale = max(self.loss_scale * dynamic.backoff_factor, _FP32.tiny)
+        self.clean_steps = 0
+
+    def grow_scale(self, dynamic: DynamicScale) -> None:
+        """Call it after each clean step."""
+        self.clean_steps += 1
+        if self.clean_steps >= dynamic.growth_interval:
+            grown = self.loss_scale * dynamic.growth_factor
+            self.loss_scale = grown if grown <= _FP32.max else self.loss_scale
             self.clean_steps = 0
-
-    def pass_guard(self, dynamic: DynamicScale | None) -> None:
-        self.skips_in_a_row = 0
-        if dynamic is not None:
-            self.clean_steps += 1
-            if self.clean_steps >= dynamic.growth_interval:
-                grown = self.loss_scale * dynamic.growth_factor
-                self.loss_scale = grown if grown <= _FP32.max else self.loss_scale
-                self.clean_steps = 0

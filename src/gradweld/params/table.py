@@ -28,7 +28,7 @@ from gradweld.params.groups import Group, TransformValues
 from gradweld.params.lent import Lent
 from gradweld.params.memory import Gradients, TensorTable
 from gradweld.params.param import TrainedParam
-from gradweld.params.progress import FORMAT, Progress
+from gradweld.params.progress import Progress
 from gradweld.params.rows import ListedRows
 from gradweld.params.settings import Settings
 from gradweld.params.sparse import RowProofs, lists_rows
@@ -71,7 +71,7 @@ class ParamTable:
         self.topology = topology
         self._blocks = Blocks(topology.group)
         self.pipeline = agreement.Pipeline()
-        self.progress = Progress(FORMAT, settings.first_scale)
+        self.progress = Progress.first(settings)
         self.param_groups: list[dict[str, Any]] = []
         self.state: Any = States(Entries)
         # Other code has been given state tensors, so a load must not overwrite them.

@@ -83,7 +83,9 @@ class Recipe:
         self.transforms = {i: e for i, e in enumerate(self.entries) if isinstance(e, Transform)}
         self.rules = {i: t for i, t in self.transforms.items() if t.definition.stage is Stage.RULE}
         holders = [i for i, t in self.transforms.items() if t.definition.holds]
+        # The position of `accumulate`, and its number of calls of `step()` for each update.
         self.holder = holders[0] if holders else None
+        self.calls_per_update: int = self.transforms[holders[0]].arguments["k"] if holders else 1
         self.needs_sparse = {i for i, t in self.transforms.items() if t.definition.needs_sparse}
         self.periodic = self._overriding("due")
         pairs = self.transforms.items()
@@ -106,6 +108,11 @@ class Recipe:
         if not self.rules:
             raise RecipeError("the recipe has no rule. Add one, such as gw.adamw(lr=1e-3)")
         self._check_order()
+
+    def due(self, updates: int) -> frozenset[int]:
+        """The positions of the periodic transforms that act in the update after `updates`."""
+        periodic = self.periodic.items()
+        return frozenset(i for i, t in periodic if t.definition.due(t.arguments, updates))
 
     def assign(self, sources: Sequence[Source]) -> Assignment:
         result = Assignment([], [], [], [], Coverage())

@@ -12,38 +12,34 @@ import math
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from enum import IntEnum
 from typing import Any
 
 import numpy as np
 import torch
 
 from gradweld.errors import RecipeError
+from gradweld.interop import cuda
 from gradweld.interop.distributed import joins
 from gradweld.interop.distributed.collectives import Ranks, Vector
 from gradweld.interop.distributed.topology import Topology
-from gradweld.runtime.program.commands import SAME_GRADIENTS, STAGE_SUMS, StatusRow
+from gradweld.runtime.program.commands import STAGE_SUMS, StatusRow
+from gradweld.runtime.program.status import Fault, faults
 from gradweld.runtime.scaling import GradientScale
-
-
-class Fault(IntEnum):
-    NONE = 0
-    OUT_OF_STEP = 1
-    PARTLY_WEIGHTED = 2
-    UNSYNCHRONISED = 3
-    ELSEWHERE = 4
-
 
 _MESSAGES = {
     Fault.OUT_OF_STEP: "the ranks are out of step: they differ in their parameters, in which "
-    "have a gradient, in a hyperparameter, or in their count of updates. Every rank must load the "
-    "same checkpoint, and run a synchronised backward pass, if need be on a filler of weight 0",
+    "have a gradient, in a hyperparameter, in their count of updates, or in the call that they are "
+    "making. Every rank must load the same checkpoint, and run equally many backward passes "
+    "outside no_sync(), if need be on fillers of weight 0",
     Fault.PARTLY_WEIGHTED: "some ranks declared a weight for this window and others did not. "
     "A rank with nothing to count declares 0",
     Fault.UNSYNCHRONISED: "the gradients are not synchronised across the ranks. The last "
     "micro-batch before each step() must run outside no_sync(), forward pass included, and a "
     "parameter that no wrapper covers must have its gradient averaged by you, after "
     "opt.unscale() if the window is weighted",
+    Fault.MEAN_OF_MEANS: "the ranks' weights differ, and no wrapper averages their gradients, so "
+    ".grad was the mean over each rank's own items. Call opt.unscale() before your code "
+    "all-reduces it",
     Fault.ELSEWHERE: "another rank refused this step, or failed in it. Its own error says why",
 }
 
@@ -63,7 +59,7 @@ class RankStatus:
     ) -> None:
         """`names` has, for each stage, the names of its parameters by number."""
         self.topology = topology
-        self.scale = GradientScale(None, 1.0, scaled=True, needs_weight=False)
+        self.scale = GradientScale(None, 1.0, 1.0, scaled=True, needs_weight=False)
         self.fault = Fault.NONE
         # In a pipeline, the first parameter of any stage whose gradient is not finite.
         self.culprit: str | None = None
@@ -98,7 +94,7 @@ class RankStatus:
             row = self.own_row(self._weight())._replace(checksum=self.checksum(squares))
             self._announce(len(squares))
             self._squares, columns = _exchange(self.topology.group, squares, row)
-            self._hear_group(*columns)
+            self._hear_group(columns)
         self._told_group, self._heard_all = True, self.topology.stages.size == 1
         self._raise_fault()
         return self._squares
@@ -114,9 +110,21 @@ class RankStatus:
         self.topology.group.reduce_in_place(message)
         self._told_stages = self._heard_all = True
 
+    def tell_group_from(self, device: torch.device, parameters: int) -> torch.Tensor:
+        """A message without squares, which does not wait for the device. It gives all the rows."""
+        group, weight = self.topology.group, self.scale.weight
+        rows = np.zeros((group.size, len(StatusRow._fields)))
+        rows[group.rank] = self.own_row(0.0 if isinstance(weight, torch.Tensor) else self._weight())
+        message = cuda.upload(np.concatenate([np.zeros(parameters), rows.ravel()]), device)
+        there = message[parameters:].view(rows.shape)
+        if isinstance(weight, torch.Tensor):
+            there[group.rank, 0].copy_(weight)
+        self.send_to_group(message, parameters)
+        return there
+
     def hear_group(self, rows: Sequence[Sequence[float]]) -> None:
         """Raises if the ranks disagreed. The rows of the least and greatest entries are enough."""
-        self._hear_group(*np.transpose(rows))
+        self._hear_group(np.transpose(rows))
         self._raise_fault()
 
     def tell_stages(self, sums: Vector) -> Vector:
@@ -124,8 +132,7 @@ class RankStatus:
         self._told_stages = True
         if self.topology.stages.size > 1:
             culprit = -1 if math.isfinite(self._squares.sum()) else worst(self._squares)
-            units = self.scale.loss_scale, self.scale.is_true
-            row = [self._weight(), *self._flags(), self._in_stages, culprit, *units]
+            row = [self._weight(), *self._flags(), self._in_stages, culprit]
             sums, columns = _exchange(self.topology.stages, sums, row)
             self._heard_all = True
             self._hear_stages(*columns)
@@ -158,53 +165,37 @@ class RankStatus:
         """The parameters may have changed on this rank only, so it asks at the old size."""
         row = [self._weight(), *self._flags(), -size, 0.0, False]
         _, columns = _exchange(self.topology.group, np.zeros(self._size.agreed or 0), row)
-        self._hear_group(*columns)
+        self._hear_group(columns)
         self._raise_fault()
         self._size.agreed = size
 
     def _weight(self) -> float:
         return 0.0 if self.scale.weight is None else float(self.scale.weight)
 
-    def _flags(self) -> tuple[float, float, float, float, float]:
+    def _flags(self) -> tuple[float, float, float, float, float, float, float]:
         scale = self.scale
-        return scale.weight is not None, scale.arrived, scale.scaled, scale.needs_weight, self.fault
+        units = scale.scaled, scale.needs_weight, scale.is_local, scale.overflowed
+        return scale.weight is not None, scale.arrived, *units, self.fault
 
-    def _hear_group(self, *columns: Vector) -> None:
-        weights, declared, arrived, scaled, needy, faults, matches, checksums, was_local = columns
-        scale = self.scale
-        scale.weight = float(weights.mean()) if declared.any() else None
-        scale.scaled, scale.needs_weight = bool(scaled.all()), bool(needy.any())
-        # A local forward pass may only have been an evaluation. If so, DDP left equal bits.
-        slack = 0.0 if was_local.any() else SAME_GRADIENTS
-        if faults.any():
-            self.fault = Fault(int(faults.max()))
-        elif np.ptp(matches):
-            self.fault = Fault.OUT_OF_STEP
-        elif arrived.any() and declared.any() and not declared.all():
-            self.fault = Fault.PARTLY_WEIGHTED
-        elif np.isfinite(checksums).all() and np.ptp(checksums) > slack * checksums.max():
-            self.fault = Fault.UNSYNCHRONISED
+    def _hear_group(self, columns: Vector) -> None:
+        """`columns` has a line for each field of `StatusRow`, with an entry for each rank."""
+        scale, weights = self.scale, columns[0]
+        low, high = StatusRow(*columns.min(1).tolist()), StatusRow(*columns.max(1).tolist())
+        scale.weight = float(weights.mean()) if high.declared else None
+        scale.scaled, scale.needs_weight = bool(low.scaled), bool(high.needs_weight)
+        scale.overflowed = bool(high.overflowed)
+        found = (fault for fault, holds in faults(low, high).items() if holds)
+        self.fault = Fault(int(high.fault)) or next(found, Fault.NONE)
 
     def _hear_stages(self, *columns: Vector) -> None:
-        weights, declared, arrived, scaled, _, faults, matches, culprits, *units = columns
+        weights, declared, arrived, scaled, _, _, overflowed, failed, matches, culprits = columns
         scale = self.scale
-        scale.weight = float(weights.max()) if declared.any() else None
-        scale.arrived = bool(arrived.any())
-        # Only the stage with the loss applies the scale.
-        scale.scaled = bool(scaled[declared > 0].any() if declared.any() else scaled.any())
-        self.fault = Fault(int(faults.max()))
-        # A stage without gradients cannot tell if the others' are in another optimizer's units.
-        known = {(float(s), bool(t)) for s, t, has in zip(*units, arrived, strict=True) if has}
-        if (np.ptp(matches) or len(known) > 1) and not self.fault:
-            self.fault = Fault.OUT_OF_STEP
-        scale.loss_scale, scale.is_true = next(iter(known), (scale.loss_scale, scale.is_true))
+        scale.weight = float(weights[declared > 0].max()) if declared.any() else None
+        scale.arrived, scale.overflowed = bool(arrived.any()), bool(overflowed.any())
+        scale.scaled = bool(scaled[arrived > 0].all())
+        self.fault = Fault(int(failed.max())) or Fault(Fault.OUT_OF_STEP * bool(np.ptp(matches)))
         found = (self._names[stage][int(n)] for stage, n in enumerate(culprits) if n >= 0)
         self.culprit = next(found, None)
-        if not all(math.isclose(weight, weights.max()) for weight in weights[weights > 0]):
-            raise RecipeError(
-                f"the stages declared different weights, {weights.tolist()}. Call add_weight only "
-                "on the stage that computes the loss"
-            )
 
     def _raise_fault(self) -> None:
         if self.fault:

@@ -15,6 +15,7 @@ import numpy as np
 import numpy.typing as npt
 
 from gradweld.engine.monitor.history import Extent, History, Span
+from gradweld.engine.monitor.monitor import monitor_of
 from gradweld.engine.monitor.stats import Stats
 from gradweld.engine.text import tables
 from gradweld.engine.text.names import spans
@@ -53,7 +54,7 @@ def plot(opt: Optimizer, path: str | os.PathLike[str] | None = None) -> Figure:
             "Run: pip install matplotlib"
         ) from error
     engine = engine_of(opt)
-    history, table = engine.monitor().history, engine.table
+    history, table = monitor_of(engine).history, engine.table
     if not (history.spans or history.skips):
         raise RecipeError("there is nothing to plot before the first update")
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from gradweld.engine.averages.buffers import without_teachers
-from gradweld.engine.averages.followers import statistics
+from gradweld.engine.averages.followers import Followers, statistics
 from gradweld.engine.step import Engine
 from gradweld.errors import RecipeError
 from gradweld.interop.signals import uninterrupted
@@ -108,7 +108,7 @@ def _of_parameters(engine: Engine, name: str | None, wide: bool) -> Values:
     executor = prepare.executor(table, table.params, program)
     executor.start([None] * len(table.params), table.progress.updates, table.progress.held_weight)
     # The program only exports, so there is nothing to write.
-    executor.measure(GradientScale(None, 1.0, scaled=True, needs_weight=False), 1, None)
+    executor.measure(GradientScale(None, 1.0, 1.0, scaled=True, needs_weight=False), 1, None)
     found = {}
     for number, _, part in executor.buffers.exports:
         param = table.params[number]
@@ -122,7 +122,9 @@ def _of_parameters(engine: Engine, name: str | None, wide: bool) -> Values:
 
 def _of_buffers(engine: Engine, name: str | None) -> Values:
     found, transforms = Values(), engine.table.recipe.transforms
-    for each in engine.followers.buffers if engine.followers else ():
+    if (followers := engine.observer(Followers)) is None:
+        return found
+    for each in followers.buffers:
         if transforms[each.position].arguments["name"] == name:
             values = each.averages if each.mass and not engine.swapped else each.live
             found |= {

@@ -12,6 +12,7 @@ from torch import nn
 from gradweld.compiler.ir.program import UPDATES
 from gradweld.engine.averages.buffers import BufferAverage
 from gradweld.engine.averages.teacher import Teacher
+from gradweld.engine.observer import Observer, StepCall
 from gradweld.params.table import ParamTable
 from gradweld.recipe import parameters
 from gradweld.recipe.parameters import Parameter
@@ -20,7 +21,7 @@ from gradweld.runtime.execute.executor import Executor
 from gradweld.runtime.program.inputs import STEP
 
 
-class Followers:
+class Followers(Observer):
     def __init__(self, table: ParamTable) -> None:
         self._table = table
         averages = table.recipe.averages
@@ -44,36 +45,36 @@ class Followers:
         made = cls(table)
         return made if made.buffers or made._teachers else None
 
-    def check(self, given: Sequence[Parameter]) -> None:
-        """Refuses a teacher that would not fit an optimizer with these parameters."""
+    def check_parameters(self, parameters: Sequence[Parameter]) -> None:
         for teacher in self._teachers:
-            teacher.check(given)
+            teacher.check(parameters)
 
-    def refresh(self) -> None:
+    def refreshed(self, advance: bool) -> None:
         for each in self.buffers:
             each.refresh(search=not self._has_stepped)
         for teacher in self._teachers:
             teacher.refresh(search=not self._has_stepped)
 
-    def start(self) -> None:
-        """Call it when the state is new, as after a load."""
-        self.refresh()
+    def restarted(self) -> None:
+        self.refreshed(advance=False)
         with torch.inference_mode(False), torch.no_grad():
             for teacher in self._teachers:
                 teacher.start()
 
-    def follow(self, executor: Executor, applied: bool | torch.Tensor) -> None:
-        """Call it after the write. `applied` is a tensor if only the device knows of a skip."""
+    def written(self, call: StepCall, applied: bool | torch.Tensor) -> None:
         with torch.inference_mode(False), torch.no_grad():
-            for each in self.buffers if applied is not False else ():
-                each.move(self._rate(each.position, executor), applied)
+            if applied is not False:
+                for each in self.buffers:
+                    each.move(self._rate(each.position, call.executors[0]), applied)
             for teacher in self._teachers:
                 teacher.write()
         self._has_stepped = True
 
-    def warn_of_statistics(self) -> None:
-        """Before the first step. A teacher in training mode keeps statistics of its own."""
-        for teacher in () if self._has_stepped else self._teachers:
+    def checked(self, call: StepCall) -> None:
+        """Warns before the first step. A teacher in training mode keeps statistics of its own."""
+        if self._has_stepped:
+            return
+        for teacher in self._teachers:
             averaged = {buffer.name for each in teacher.buffers for buffer in each.buffers}
             for buffer in statistics(teacher.module):
                 if not (buffer.owner.training or buffer.name in averaged):
@@ -85,7 +86,7 @@ class Followers:
                     break
 
     def tensors(self) -> list[torch.Tensor]:
-        """All that `follow` reads or writes. A CUDA graph must keep them alive."""
+        """All that `written` reads or writes. A CUDA graph must keep them alive."""
         modules = (teacher.module for teacher in self._teachers)
         found = [t for module in modules for t in (*module.parameters(), *module.buffers())]
         found += [t for each in self.buffers for t in (*each.live, *each.averages, each.mass)]

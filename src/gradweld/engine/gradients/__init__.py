@@ -1,1 +1,1 @@
-"""From the backward pass to the gradients that a step reads."""
+"""The backward passes between two steps, which leave the whole batch's gradient in `.grad`."""

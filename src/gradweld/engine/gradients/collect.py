@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from gradweld.engine.gradients import sweeps
 from gradweld.errors import RecipeError
 from gradweld.interop import torch_private
 from gradweld.interop.tensors import checks, dtensor
@@ -39,6 +40,34 @@ def share_ties(table: ParamTable) -> None:
             param = table.params[number]
             total = dtensor.like(param.distributed, sums[number].to(param.tensor.dtype, copy=True))
             param.tensor.grad = dtensor.whole(total) if param.is_split else total
+
+
+class Overflows(NamedTuple):
+    # The parameters that had a gradient, and for each 1, or NaN if it was not finite.
+    numbers: list[int]
+    marks: torch.Tensor
+
+
+def overflows(gradients: Gradients) -> Overflows | None:
+    """None if the host can tell without waiting that all are finite."""
+    present = {number: g for number, g in enumerate(gradients) if g is not None}
+    if not present:
+        return None
+    marks = sweeps.sizes(list(present.values())) * 0 + 1
+    return None if marks.is_cpu and marks.isfinite().all() else Overflows(list(present), marks)
+
+
+def with_overflow(gradients: Gradients, seen: Overflows) -> Gradients:
+    """Shows the guard an overflow that an edit may have hidden, in a copy of one gradient."""
+    present = {n: g for n, g in enumerate(gradients) if g is not None and g.numel()}
+    if not present:
+        return gradients
+    # The guard then names that parameter, so it is the one that overflowed if the host knows which.
+    culprit = seen.numbers[int(seen.marks.argmax())] if seen.marks.is_cpu else -1
+    if culprit not in present:
+        culprit = min(reversed(present), key=lambda number: present[number].numel())
+    marked = present[culprit].detach() * seen.marks.prod().to(present[culprit].device)
+    return [marked if number == culprit else g for number, g in enumerate(gradients)]
 
 
 def _own_rows(param: TrainedParam, gradient: Any) -> Any:

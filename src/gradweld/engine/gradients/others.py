@@ -1,274 +1,182 @@
-"""All the optimizers in this process, gradweld's and torch's, and the rules between them.
+"""The leaves that a window reaches and its optimizer does not train.
 
-`reach` finds the gradients that a weighted pass gives to others, and `Borrowed` keeps their units.
-Here a step gets the true gradient from them, or is refused.
+Their `.grad` is what they held before the window, plus the window's gradient without a loss scale.
+Any code can use that as it is. Only a `gw.Optimizer` asks here, for the weight that goes with it.
 """
 
 from __future__ import annotations
 
-import functools
-import threading
 import weakref
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
+from torch import Tensor, nn
 
-from gradweld.engine.gradients import reach, torch_optimizers
-from gradweld.engine.gradients.borrowed import MIXED, RUNNING, Borrowed
-from gradweld.engine.gradients.passes import Passes, clock, multiply
-from gradweld.engine.gradients.tamper import GradSnapshot, is_clear
-from gradweld.engine.gradients.window import Window
-from gradweld.errors import RecipeError
+from gradweld.engine.gradients import sweeps
+from gradweld.engine.gradients.snapshot import versions
+from gradweld.engine.gradients.sweeps import Number
 from gradweld.interop import torch_private
-from gradweld.interop.distributed.topology import Topology
 from gradweld.interop.tensors import dtensor
-from gradweld.recipe.parameters import Parameter
-from gradweld.runtime.scaling import GradientScale
-
-# Plain dicts by id, since another thread may add to one while it is read.
-_everyone: dict[int, weakref.ref[Borrowed]] = {}
-_of_torch: dict[int, Borrowed] = {}
-# Those that stand for parameters that had no optimizer yet when a pass reached them.
-_unclaimed: dict[int, weakref.ref[Unclaimed]] = {}
-# For each parameter that is updated in the backward pass, a weak method that ends those updates.
-updating: Any = WeakIdKeyDictionary()
-# The handle of our hook on the step of every torch optimizer, once there is one.
-step_hooks: list[Any] = []
 
 
-def add(borrowed: Borrowed) -> Borrowed:
-    _note(_everyone, borrowed)
-    return borrowed
+@dataclass(eq=False, slots=True)
+class Origin:
+    """What the owner of such a leaf may learn of the window, also after it has ended."""
+
+    # This rank's weight, with that of a running pass. None while a pass lacks one.
+    weight: Number = None
+    # The gradients are means over this rank's items only.
+    is_local: bool = False
+    is_running: bool = False
+    has_failed: bool = False
 
 
-def besides(own: Borrowed | None) -> list[Borrowed]:
-    _find_torch_optimizers()
-    return [other for other in _alive(_everyone) if other is not own]
+class Share:
+    """One leaf's part in a window. It keeps neither the leaf nor its gradient alive."""
+
+    __slots__ = ("_address", "_gradient", "_version", "before", "origin")
+
+    def __init__(self, leaf: Tensor, origin: Origin, keeps_before: bool) -> None:
+        self.origin = origin
+        self.before: Tensor | None = None
+        if keeps_before and leaf.grad is not None:
+            with torch.enable_grad():
+                self.before = leaf.grad.clone()
+        self.note(leaf)
+
+    def note(self, leaf: Tensor) -> None:
+        gradient, key = leaf.grad, id(leaf)
+        shares[key] = self
+        self._gradient = None if gradient is None else weakref.ref(gradient, partial(_drop, key))
+        self._version, self._address = _version(gradient), _bucket_address(gradient)
+
+    def is_of(self, gradient: Tensor | None) -> bool:
+        """Whether this is still the gradient that the window left, edited or not."""
+        if self._gradient is None or gradient is None:
+            return self._gradient is None and gradient is None
+        if gradient is self._gradient():
+            return True
+        # When DDP rebuilds its buckets, in a forward pass, it moves the gradients into them.
+        return bool(self._address) and _bucket_address(gradient) not in (0, self._address)
+
+    def is_edited(self, gradient: Tensor | None) -> bool:
+        is_same = self._gradient is not None and gradient is self._gradient()
+        return is_same and gradient is not None and _version(gradient) != self._version
 
 
-def take_over(tensors: Iterable[torch.Tensor]) -> None:
-    """Stops any earlier optimizer of these parameters from updating in the backward pass.
-
-    It may live on in a scheduler. If it is still in use, its next `step()` resumes that.
-    """
-    for tensor in tensors if updating else ():
-        if (reference := updating.get(tensor)) is not None and (pause := reference()) is not None:
-            pause()
+# The latest share of each leaf, by the leaf's id, for as long as its gradient lives.
+shares: dict[int, Share] = {}
 
 
-class Unclaimed(Borrowed):
-    """The parameters that a pass reaches and no optimizer holds, as one may be built after it."""
-
-    def __init__(self, tensors: list[torch.Tensor]) -> None:
-        super().__init__(lambda: tensors, average=None)
-        self.was_claimed = False
-        _note(_unclaimed, add(self))
-
-
-def unclaimed(own: Borrowed, first: reach.Pass) -> Unclaimed | None:
-    """Finds such parameters, before the first pass of a window.
-
-    That takes a walk of the graph, so later windows look only if an optimizer did come for them.
-    """
-    before, looked, own.has_looked = own.unclaimed, own.has_looked, True
-    if looked and not (before and before.was_claimed):
-        return None
-    leaves = first.graph[0].difference(*(other.tensors() for other in besides(before)))
-    return Unclaimed(list(leaves)) if leaves else None
+def origins(leaves: Iterable[Tensor]) -> set[Origin | None]:
+    """The windows that these leaves' gradients came from. None stands for any other source."""
+    found = ((shares.get(id(leaf)), leaf.grad) for leaf in leaves if leaf.grad is not None)
+    return {
+        share.origin if share and (share.origin.is_running or share.is_of(gradient)) else None
+        for share, gradient in found
+    }
 
 
-def borrow(own: Borrowed, window: Window, scale: GradientScale, topology: Topology) -> None:
-    """Checks a gw.Optimizer's step, and puts `scale` in the lender's units if it has no weight."""
-    _check_step(own)
-    scale.is_true, scale.lender = window.is_true, window.lender
-    if own.source is None or scale.weight is not None or scale.is_true or not own.check():
-        return
-    if window.passes is not None:
-        if own.is_plain:
+def forget(leaves: Iterable[Tensor]) -> None:
+    """Their owner has cleared these gradients, so a window that is still open starts them anew."""
+    for leaf in leaves:
+        shares.pop(id(leaf), None)
+
+
+class OtherLeaves:
+    """Those of one window."""
+
+    def __init__(self) -> None:
+        self.origin = Origin()
+        self.has_overflowed = False
+        self._overflowed: set[int] = set()
+        self._known: dict[int, tuple[weakref.ref[Tensor], Share]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._known)
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Share]]:
+        for key, (reference, share) in list(self._known.items()):
+            if (leaf := reference()) is not None:
+                yield leaf, share
+                continue
+            del self._known[key]
+            self._overflowed.discard(key)
+            if shares.get(key) is share:
+                del shares[key]
+
+    def leaves(self) -> list[Tensor]:
+        return [leaf for leaf, _ in self]
+
+    def join(self, leaf: Tensor, keeps_before: bool) -> None:
+        """Call it before a pass adds to the leaf. `keeps_before` says that a rescaling may come."""
+        known = self._known.get(id(leaf))
+        if known is None or known[0]() is not leaf:
+            self._known[id(leaf)] = weakref.ref(leaf), Share(leaf, self.origin, keeps_before)
+
+    def leave(self, leaves: Iterable[Tensor]) -> None:
+        for leaf in leaves:
+            if (known := self._known.pop(id(leaf), None)) and shares.get(id(leaf)) is known[1]:
+                del shares[id(leaf)]
+
+    def catch_up(self) -> list[Tensor]:
+        """Lets go of the leaves whose gradient was dropped, and lists those with an edited one."""
+        for leaf, share in self:
+            is_taken = shares.get(id(leaf), share) is not share
+            if is_taken or not share.is_of(leaf.grad):
+                self.leave([leaf])
+            elif id(leaf) not in shares and share.is_edited(leaf.grad):
+                # Its own optimizer has cleared it, and may have filled it again.
+                self.leave([leaf])
+        return [leaf for leaf, share in self if share.is_edited(leaf.grad)]
+
+    def note(self) -> None:
+        for leaf, share in self:
+            share.note(leaf)
+
+    def close(self) -> None:
+        """The window has ended, so nothing will be rescaled any more."""
+        for leaf, share in self:
+            share.before = None
+            if leaf.grad is None:
+                self.leave([leaf])
+        self._known = {}
+
+    def drop_if_overflowed(self) -> None:
+        """A torch optimizer skips what has no gradient, as it would skip under `GradScaler`."""
+        leaves = [leaf for leaf in self.leaves() if leaf.grad is not None]
+        if not leaves:
             return
-        raise RecipeError(MIXED)
-    if not own.is_plain:
-        topology.check_known("another optimizer's weight")
-    if weighted := set(own.weighted):
-        if not all(is_clear(tensor.grad) for tensor in own.tensors() if tensor not in weighted):
-            if own.is_plain:
-                return
-            # A step has one factor for all gradients, and these others are final already.
-            make_true(own.weighted, own.known_factor())
-    scale.weight, scale.loss_scale, scale.scaled = own.weight, own.loss_scale, True
-    scale.is_true, scale.lender = not own.weighted, own.source
+        gradients: list[Any] = [leaf.grad for leaf in leaves]
+        finite = sweeps.sizes(gradients).isfinite().tolist()
+        failed = {leaf for leaf, is_finite in zip(leaves, finite, strict=True) if not is_finite}
+        # An input's gradient differs from rank to rank, so it must not decide for the parameters.
+        parameters = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter)]
+        if dtensor.anywhere(not failed.isdisjoint(parameters), parameters):
+            failed.update(parameters)
+        self.has_overflowed |= bool(failed)
+        # A leaf that has lost one pass's gradient cannot have the whole batch's after a later one.
+        self._overflowed.update(map(id, failed))
+        for leaf in leaves:
+            if id(leaf) in self._overflowed:
+                leaf.grad = None
 
 
-def borrow_in_backward(own: Borrowed, scale: GradientScale) -> None:
-    """Puts `scale` in the units of the running pass, if that is another optimizer's."""
-    for each in reach.running[:]:
-        if each.leads_to(own):
-            each.passes.was_used_unweighted |= each.weight is None
-            scale.weight, scale.loss_scale = each.weight, each.passes.loss_scale
-            scale.scaled, scale.lender = True, each.passes
+def _drop(key: int, gradient: weakref.ref[Tensor]) -> None:
+    if (share := shares.get(key)) is not None and share._gradient is gradient:
+        if not share.origin.is_running:
+            del shares[key]
 
 
-def make_true(tensors: Collection[torch.Tensor], factor: Any) -> None:
-    """Multiplies their gradients by `factor`, and tells all optimizers that hold them."""
-    everyone, done = _alive(_everyone), set(tensors)
-    for other in everyone:
-        if not done.isdisjoint(other.weighted):
-            other.catch_up()
-    multiply(tensors, factor)
-    for other in everyone:
-        other.leave_out(done)
+def _version(gradient: Tensor | None) -> int | None:
+    return None if gradient is None or gradient.is_inference() else versions([gradient], True)[0]
 
 
-def claim(tensors: Collection[torch.Tensor]) -> None:
-    """A gw.Optimizer has declared a weight of its own for these gradients."""
-    for other in _alive(_everyone):
-        if other.weighted:
-            other.leave_out(set(tensors))
-
-
-def still_weighted(tensors: list[torch.Tensor], own: Borrowed) -> list[torch.Tensor]:
-    """Those of an optimizer's frozen parameters whose gradients nobody else has made true."""
-    true: set[torch.Tensor] = set()
-    for other in besides(own) if tensors else ():
-        if other.lender is not None:
-            true.update(set(other.tensors()).difference(other.weighted))
-    return [tensor for tensor in tensors if tensor not in true]
-
-
-def unscale(passes: Passes) -> None:
-    """Makes the gradients true that this window's passes have left with other optimizers."""
-    reached = [o for o in _alive(_everyone) if o.source is passes and not isinstance(o, Unclaimed)]
-    # Where two hold the same parameter, the one that is in use comes first.
-    for other in sorted(reached, key=lambda other: -other.stepped):
-        other.catch_up()
-        if not other.weighted or other.fault() or (factor := other.factor()) is None:
-            continue
-        # A gw.Optimizer can use fp16 gradients without losing their small values.
-        narrow = any(getattr(t.grad, "dtype", None) is torch.float16 for t in other.weighted)
-        if not (narrow and other.average is not None):
-            make_true(other.weighted, factor)
-
-
-class Freezer:
-    """An optimizer whose `zero_grad()` also discards the gradients of parameters that it froze."""
-
-    def __init__(self, own: Borrowed) -> None:
-        self._own = own
-        self._last_discard = 0
-        listen_to_torch()
-
-    def discarded(self, frozen: list[Parameter]) -> None:
-        """These frozen parameters have just lost their gradients."""
-        since, self._last_discard = self._last_discard, next(clock)
-        # Without a step, the loop means to discard the batch.
-        if not frozen or self._own.stepped <= since:
-            return
-        for other in besides(self._own):
-            if other.stepped <= since:
-                tensors = other.tensors()
-                held = set(tensors)
-                if name := next((p.name for p in frozen if p.tensor in held), None):
-                    other.discarded = name, GradSnapshot([tensor.grad for tensor in tensors])
-                    other.on_involved()
-
-
-def _check_step(own: Borrowed) -> None:
-    """What comes before the step of any optimizer."""
-    own.thread = threading.get_ident()
-    if own.discarded is not None:
-        (name, snapshot), own.discarded = own.discarded, None
-        # If a backward pass has reached it since, it steps on that one, as in a GAN.
-        if snapshot.all_same([tensor.grad for tensor in own.tensors()]):
-            raise RecipeError(
-                f"{name} is frozen in a gw.Optimizer, whose zero_grad() has discarded its gradient "
-                "before this optimizer could use it. Call step() on both before zero_grad() on "
-                "either, or give the first only what it trains"
-            )
-    for each in reach.running[:]:
-        if each.changed(own):
-            if not each.is_plain:
-                raise RecipeError(RUNNING)
-            each.passes.was_used_unweighted |= each.weight is None
-    for unclaimed in _alive(_unclaimed) if _unclaimed else ():
-        held = set(own.tensors() if unclaimed.weighted else ()).difference(own.weighted)
-        if not held.isdisjoint(unclaimed.weighted) and unclaimed.check():
-            unclaimed.was_claimed = True
-            _hand_over(unclaimed, [tensor for tensor in unclaimed.weighted if tensor in held])
-
-
-def _hand_over(borrowed: Borrowed, tensors: list[torch.Tensor]) -> None:
-    """Leaves these parameters the gradients that an optimizer must get that takes them as final."""
-    source = borrowed.source
-    assert source is not None
-    factor = borrowed.known_factor()
-    make_true(set(tensors).intersection(borrowed.weighted), factor)
-    skipped = isinstance(factor, float) and factor == 0
-    if source.settings.loss_scale is not None and source.settings.guarded:
-        if not all(_is_finite(tensor.grad) for tensor in tensors if tensor.grad is not None):
-            source.overflowed()
-            skipped = True
-    # As under GradScaler the step is skipped, for torch leaves out what has no gradient.
-    for tensor in tensors if skipped else ():
-        tensor.grad = None
-
-
-def _before_torch_step(optimizer: Any) -> None:
-    if (own := _for_torch(optimizer)) is None:
-        return
-    _check_step(own)
-    if own.source is not None:
-        inside = torch_optimizers.left_to_inner(optimizer)
-        tensors = [tensor for tensor in own.tensors() if tensor not in inside]
-        if tensors and own.check():
-            shared = set(own.source.waiting).intersection(tensors, own.weighted)
-            if shared and not own.is_plain:
-                raise RecipeError(
-                    "this torch optimizer shares parameters with a gw.Optimizer whose weighted "
-                    "window is open. Call unscale() on the gw.Optimizer before either steps"
-                )
-            _hand_over(own, tensors)
-    # Its gradients are final now, and those of a gw.Optimizer inside are that one's to follow.
-    own.restart()
-    own.end_step()
-
-
-@functools.cache
-def listen_to_torch() -> None:
-    def on_parameters(optimizer: Any, tensors: Iterable[torch.Tensor]) -> None:
-        if _for_torch(optimizer) is not None:
-            take_over(tensors)
-
-    step_hooks.append(torch_optimizers.listen(on_parameters, _before_torch_step))
-
-
-@functools.cache
-def _find_torch_optimizers() -> None:
-    listen_to_torch()
-    for optimizer in torch_optimizers.existing():
-        _for_torch(optimizer)
-
-
-def _for_torch(optimizer: Any) -> Borrowed | None:
-    if (key := id(optimizer)) not in _of_torch and torch_optimizers.has_own_groups(optimizer):
-        reference = weakref.ref(optimizer, lambda _: _of_torch.pop(key, None))
-        borrowed = Borrowed(lambda: torch_optimizers.tensors(reference()), average=None)
-        borrowed.on_involved = lambda: torch_optimizers.involve(reference())
-        _of_torch[key] = add(borrowed)
-    return _of_torch.get(key)
-
-
-def _is_finite(gradient: torch.Tensor) -> bool:
-    values = torch_private.uncoalesced_values(gradient) if gradient.is_sparse else gradient.detach()
-    total = values.sum(dtype=torch.promote_types(values.dtype, torch.float32))
-    return bool(dtensor.whole(total).isfinite())
-
-
-def _note(known: dict[int, Any], thing: Any) -> None:
-    key = id(thing)
-    known[key] = weakref.ref(thing, lambda _: known.pop(key, None))
-
-
-def _alive(known: dict[int, Any]) -> list[Any]:
-    return [thing for reference in list(known.values()) if (thing := reference()) is not None]
+def _bucket_address(gradient: Tensor | None) -> int:
+    """0 unless the gradient may be a view of one of DDP's buckets."""
+    if type(gradient) is Tensor and torch_private.is_view(gradient):
+        return gradient.data_ptr()
+    return 0

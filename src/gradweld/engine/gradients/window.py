@@ -1,385 +1,394 @@
-"""The window: the backward passes between two steps, and the weight that they add up to.
+"""The window: the backward passes between two steps, their weight and their loss scale.
 
-In a weighted window `.grad` is the weighted sum, times the loss scale. The weight belongs to
-those very gradients, so the window notices when they are cleared, edited or used twice.
+The weight belongs to the very gradients that the passes have left. Before each event the window
+therefore looks whether they were cleared or edited, and `_NEXT` then says what may happen.
 """
 
 from __future__ import annotations
 
 import math
-import numbers
-import operator
-from collections.abc import Sequence
-from enum import Enum, auto
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from enum import IntEnum
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from gradweld.engine.gradients.passes import Passes, is_one
-from gradweld.engine.gradients.tamper import Gradients, GradSnapshot, all_clear, is_clear
+from gradweld.engine.gradients import others, sweeps
+from gradweld.engine.gradients.collect import Overflows
+from gradweld.engine.gradients.snapshot import Snapshot, first_edited
+from gradweld.engine.gradients.strays import Strays
+from gradweld.engine.gradients.sums import Sums
+from gradweld.engine.gradients.sweeps import Number, gradient_of, is_clear
 from gradweld.errors import RecipeError
 from gradweld.interop import torch_private
-from gradweld.interop.autograd import TensorHooks
 from gradweld.params.table import ParamTable
+from gradweld.runtime.scaling import NO_WEIGHT, WRONG_TOTAL, GradientScale
 
-_grad = operator.attrgetter("grad")
 
-_CHANGED = (
-    "the gradient of {} changed after its weight was declared. In a weighted window .grad is in "
-    "the optimizer's own units, which tensor hooks and .grad.data see too. Call opt.unscale() "
-    "before other code reads, clips, edits or all-reduces it, or clip with gw.clip_norm in the "
-    "recipe; and pass all the losses of a micro-batch to one opt.backward call"
+class Phase(IntEnum):
+    # No pass of this optimizer's has run. Any gradients are final.
+    EMPTY = 0
+    # Passes through `scale()` have run, and no weight has been declared.
+    UNWEIGHTED = 1
+    # Every pass has its weight.
+    WEIGHTED = 2
+    # A pass through `scale()` has followed, and `add_weight` is due.
+    WEIGHT_DUE = 3
+    UNSCALED = 4
+    # A step has used the gradients, or a slip has spoilt them. They must be cleared.
+    SPENT = 5
+
+
+class Event(IntEnum):
+    BACKWARD = 0
+    SCALED_PASS = 1
+    ADD_WEIGHT = 2
+    UNSCALE = 3
+    STEP = 4
+
+
+EMPTY, UNWEIGHTED, WEIGHTED, WEIGHT_DUE, UNSCALED, SPENT = Phase
+BACKWARD, SCALED_PASS, ADD_WEIGHT, UNSCALE, STEP = Event
+
+_TOO_LATE = "a backward pass or a weight came after unscale(). Call opt.zero_grad() first"
+# For each phase and event, the next phase or the error. A spent window has an error of its own.
+_NEXT: dict[Phase, tuple[Phase | str, ...]] = {
+    #            BACKWARD   SCALED_PASS ADD_WEIGHT UNSCALE    STEP
+    EMPTY:      (WEIGHTED,  UNWEIGHTED, WEIGHTED,  UNSCALED,  EMPTY),
+    UNWEIGHTED: (NO_WEIGHT, UNWEIGHTED, WEIGHTED,  UNSCALED,  SPENT),
+    WEIGHTED:   (WEIGHTED,  WEIGHT_DUE, WEIGHTED,  UNSCALED,  SPENT),
+    WEIGHT_DUE: (NO_WEIGHT, WEIGHT_DUE, WEIGHTED,  NO_WEIGHT, NO_WEIGHT),
+    UNSCALED:   (_TOO_LATE, _TOO_LATE,  _TOO_LATE, UNSCALED,  SPENT),
+}  # fmt: skip
+
+_EDITED = (
+    "the gradient of {} changed inside a window, before its weight was complete. Clip or edit "
+    "gradients after the last micro-batch, and pass all the losses of a micro-batch to one "
+    "opt.backward call. Call opt.zero_grad() to start again"
 )
-_REUSED = (
-    "the gradient of {} is a weighted one that step() has already used. "
-    "Call opt.zero_grad() after each step"
+_UNSCALED_PASS = (
+    "the gradient of {} changed in a backward pass that did not go through the loss scale. Pass "
+    "all the losses of a micro-batch to one opt.backward call. Call opt.zero_grad() to start again"
 )
-_STRAY = (
-    "{} already has a gradient that came with no weight. Call opt.zero_grad() before the "
-    "window, and pass all the losses of a micro-batch to one opt.backward call"
+_USED = "step() has already used the gradient of {}. Call opt.zero_grad() after each step"
+_LEFT_OVER = (
+    "{} already has a gradient, from an earlier step or from a pass without a weight. Call "
+    "opt.zero_grad() before each window, and pass all the losses of a micro-batch to one "
+    "opt.backward call"
 )
-_PARTIAL = (
+_PLAIN_PASS = (
+    "{} has a gradient that add_weight cannot weigh, as its pass did not go through scale(). "
+    "Write opt.scale(total).backward() in place of total.backward(), after opt.zero_grad()"
+)
+_FAILED = (
     "a backward pass failed, and left a part of its gradients, such as that of {}. "
     "Call opt.zero_grad(), and start the window again"
 )
-_TOO_LATE = (
-    "another optimizer has already used the gradients of this backward pass, without its weight. "
-    "Call add_weight before any optimizer steps, or write opt.backward(loss, weight)"
-)
-_AFTER_UNSCALE = (
-    "a backward pass came after unscale(), which has made .grad the whole batch's gradient. "
-    "Call opt.zero_grad() first"
-)
-
-
-class Contents(Enum):
-    """What the gradients were when the snapshot was taken."""
-
-    ZEROS = auto()
-    WEIGHTED = auto()
-    # Of no more use: a step has applied them, or a backward pass failed halfway.
-    USED = auto()
-    # The true gradient, after `unscale()`.
-    TRUE = auto()
 
 
 class Window:
-    weight: Any
-    # The backward passes so far.
+    phase: Phase
+    # This rank's weight so far, and the total that was announced for it.
+    weight: Number
+    total: Number
+    # The calls of `backward` and `add_weight` so far.
     calls: int
-    passes: Passes | None = None
-    # The window of another optimizer, if the gradients came from its passes.
-    lender: Passes | None
-    _scale: float | None
-    _contents: Contents | None
-    _snapshot: GradSnapshot | None
-    _fault: str | None
-    # Since the last snapshot: a backward pass was announced; the hook saw one begin.
-    _announced: bool
-    _seen: bool
+    sums: Sums | None = None
+    # The last pass was announced as not the last, so the divisor is not the window's weight.
+    is_partial: bool
+    # A wrapper has kept the last pass's gradients on this rank.
+    is_unreduced: bool
+    # What `unscale()` has seen of an overflow.
+    overflows: Overflows | None
+    # The gradients as the last event left them.
+    _snapshot: Snapshot | None
+    # What is wrong with a spent window's gradients, and a leaf to name in an error.
+    _slip: str
+    _culprit: Tensor | None
 
     def __init__(self, table: ParamTable) -> None:
         self._table, self._tensors = table, table.tensors
+        self._ids = set(map(id, table.tensors))
         # `add_weight` has been used, so a window without a weight is a slip.
         self.expects_weight = False
-        self._hook = TensorHooks(self._on_backward)
-        # On all parameters, and only in a loop that calls `unscale()`.
-        self._unscale_hooks = (
-            TensorHooks(self._before_late_pass),
-            TensorHooks(self._after_late_pass, accumulated=True),
-        )
-        # FSDP2 holds the gradients of a failed pass, where only `zero_grad()` clears them.
-        self._failed_unseen = False
+        # Inside `opt.no_sync()`, which says that the pass is not the window's last.
+        self.is_in_no_sync = False
+        self._strays = Strays()
         self._reset()
 
     def gradients(self) -> list[Any]:
-        return list(map(_grad, self._tensors))
-
-    @property
-    def is_true(self) -> bool:
-        return self._contents is Contents.TRUE
+        return list(map(gradient_of, self._tensors))
 
     @property
     def is_open(self) -> bool:
         """Whether weighted gradients are waiting for a step."""
-        gradients, snapshot = self.gradients(), self._snapshot
-        if self.is_true:
-            return self.weight is not None and not all_clear(gradients)
-        if (
-            self._contents is not Contents.WEIGHTED
-            or snapshot is None
-            or all(g is None for g in gradients)
-        ):
+        return self.weight is not None and not all(map(is_clear, self.gradients()))
+
+    def is_unscaled(self) -> bool:
+        if self.phase is UNSCALED:
+            self._catch_up(UNSCALE)
+        return self.phase is UNSCALED
+
+    @property
+    def carried_scale(self) -> float:
+        """The loss scale that is on the optimizer's own gradients."""
+        return 1.0 if self.sums is None or self.phase is UNSCALED else self.sums.loss_scale
+
+    def unit(self) -> Number:
+        """The ratio of `.grad` to the true gradient so far. On ranks it may be this rank's only."""
+        is_final = not (self.is_partial or self.is_unreduced)
+        if self.sums is None or self.weight is None or not self._table.settings.average or is_final:
+            return self.carried_scale
+        return self.carried_scale * nonzero(self.weight) / self.sums.divisor
+
+    # The events.
+
+    def admit(self, event: Event) -> None:
+        """Raises unless the event may come now."""
+        if self.phase is not EMPTY:
+            self._catch_up(event)
+        if self.phase is SPENT:
+            raise RecipeError(self._slip.format(self._name(self._culprit)))
+        if isinstance(refusal := _NEXT[self.phase][event], str):
+            raise RecipeError(refusal)
+        if event < UNSCALE and self.phase is EMPTY:
+            self._culprit = self._left_over()
+        if self._culprit is None or event is SCALED_PASS:
+            return
+        if event < UNSCALE:
+            raise RecipeError(
+                (_PLAIN_PASS if event else _LEFT_OVER).format(self._name(self._culprit))
+            )
+        if self._table.settings.loss_scale is not None and self.phase is UNWEIGHTED:
+            raise RecipeError(_LEFT_OVER.format(self._name(self._culprit)))
+
+    def begin(self, loss_scale: float) -> Sums:
+        """The window's first pass, or its first weight, is about to come."""
+        if others.shares:
+            others.forget(self._tensors)
+        self.sums = Sums(self._tensors, self._ids, loss_scale)
+        return self.sums
+
+    def begin_pass(self) -> Snapshot:
+        """Gives what `fail_pass` needs."""
+        self._strays.is_watching = False
+        return Snapshot(self._tensors, self._table.sharded)
+
+    def advance(self, event: Event) -> None:
+        """The event has happened, and has left the gradients as they are now."""
+        self.phase = _NEXT[self.phase][event]  # type: ignore[assignment]
+        self.accept_edits()
+
+    def accept_edits(self) -> None:
+        if self.phase is not EMPTY and self.phase is not SPENT:
+            self._note(everywhere=self.carried_scale != 1)
+            if self.sums is not None and self.sums.others:
+                self.sums.others.note()
+
+    def fail_pass(self, before: Snapshot) -> bool:
+        """False if the pass has changed no gradient, so that the window can go on without it."""
+        assert self.sums is not None
+        reached, unseen = self.sums.others, self._table.topology.wrappers.holds_unreduced()
+        changed = any(not share.is_of(t.grad) or share.is_edited(t.grad) for t, share in reached)
+        if before.matches() and not (changed or unseen):
             return False
-        return snapshot.all_same(gradients) or not all_clear(gradients)
+        reached.note()
+        reached.origin.has_failed = True
+        self._spoil(_FAILED, None)
+        self._needs_zero_grad = unseen
+        return True
 
-    def expect_backward(self, scale: float, weighted: bool) -> None:
-        """Called before a backward pass that carries `scale`."""
-        self._refuse_unseen_failure()
-        if self.is_true:
-            if not all_clear(self.gradients()):
-                raise RecipeError(_AFTER_UNSCALE)
-            self._reset()
-        gradients, snapshot = self.gradients(), self._snapshot
-        # Several passes through `scale` may share one `add_weight`, so they are not checked in
-        # between, unless there is a sign that the gradients have been cleared since.
-        lost = (
-            self._announced and snapshot is not None and snapshot.first_lost(gradients) is not None
+    def for_step(self, event: Event, loss_scale: float) -> GradientScale:
+        """Checks the gradients for `step()` or `unscale()`, and says what units they are in."""
+        table, needs_weight = self._table, self.expects_weight or self._table.topology.pipelined
+        if self.phase is not EMPTY:
+            self.admit(event)
+        if (sums := self.sums) is None or self.phase is EMPTY:
+            scaled = table.settings.loss_scale is None or self.phase is UNSCALED
+            scale = GradientScale(None, loss_scale, 1.0, scaled, needs_weight)
+            return self._from_another_window(scale) if others.shares else scale
+        if self.is_partial:
+            sums.divide_by(nonzero(self.weight))
+            self.is_partial = False
+            self.accept_edits()
+        scale = GradientScale(
+            self._checked_weight(), sums.loss_scale, 1 / self.carried_scale, True, needs_weight
         )
-        if weighted or not self._announced or lost or self._fault or self._scale != scale:
-            self._check_before_backward(gradients)
-        if weighted or self._contents in (Contents.WEIGHTED, Contents.USED):
-            self._raise_fault()
-        self._announce(scale)
+        scale.is_local, scale.overflowed = sums.others.origin.is_local, sums.others.has_overflowed
+        return scale
 
-    def begin_pass(self, scale: float, weight: Any) -> Passes:
-        """A backward pass begins. Its `weight` is None if that is declared only afterwards."""
-        self.passes = self.passes or Passes(self._table, scale, self.weight)
-        self.passes.is_unweighted = weight is None
-        return self.passes
-
-    def fail_pass(self) -> None:
-        """A backward pass has failed, and may have left a part of its gradients."""
-        self._announced = False
-        self._failed_unseen |= self._table.topology.wrappers.holds_unreduced()
-        gradients, snapshot = self.gradients(), self._snapshot
-        if not (self._contents is Contents.WEIGHTED and snapshot and snapshot.all_same(gradients)):
-            self._reset()
-            self._remember(Contents.USED, GradSnapshot(gradients))
-            self._if_reused = _PARTIAL
-
-    def went_through(self, lender: Passes) -> None:
-        """The backward pass just made was another optimizer's."""
-        if not self._announced:
-            self._check_after_backward(self.gradients())
-            self._announce(lender.loss_scale)
-            self.lender = lender
-
-    def declare(self, weight: Any) -> None:
-        """Called after a backward pass, with its weight."""
-        self._refuse_unseen_failure()
-        gradients = self.gradients()
-        if self.is_true:
-            raise RecipeError(_AFTER_UNSCALE)
-        if not self._announced:
-            self._check_after_backward(gradients)
-            self._missed_scale = True
-        self._raise_fault()
-        if self.passes is not None and self.passes.was_used_unweighted and not is_one(weight):
-            raise RecipeError(_TOO_LATE)
-        self.weight = weight if self.weight is None else self.weight + weight
-        self.calls += 1
-        if self.passes is not None:
-            self.passes.weight = self.weight
-            self.passes.is_unweighted = self.passes.was_used_unweighted = False
-        bucketed = self._table.topology.wrappers.uses_buckets
-        self._remember(Contents.WEIGHTED, GradSnapshot(gradients, bucketed))
-
-    def make_true(self, weight: Any, scale: float, lender: Passes | None) -> None:
-        """`unscale()` has made the gradients, which had this weight and scale, the true ones."""
-        passes = self.passes
-        self._reset()
-        self.weight, self._scale, self.passes, self.lender = weight, scale, passes, lender
-        self._contents, self._snapshot = Contents.TRUE, GradSnapshot(self.gradients())
-        for hooks in self._unscale_hooks:
-            hooks.move_to(self._tensors)
-
-    def accept_drops(self) -> None:
-        """Lets the window go on if a trainer's hook has cleared some gradients, and edited none."""
-        gradients, snapshot = self.gradients(), self._snapshot
-        if self._contents is not Contents.WEIGHTED or snapshot is None or self._announced:
-            return
-        if snapshot.all_same(gradients) or all_clear(gradients):
-            return
-        if all(snapshot.same(gradients, i) or is_clear(g) for i, g in enumerate(gradients)):
-            bucketed = self._table.topology.wrappers.uses_buckets
-            self._remember(Contents.WEIGHTED, GradSnapshot(gradients, bucketed))
-
-    def reorder(self, before: Sequence[torch.Tensor]) -> None:
-        """The table now lists other tensors than `before`, or lists them in another order."""
-        if self._snapshot is not None:
-            places = {tensor: place for place, tensor in enumerate(before)}
-            self._snapshot.reordered([places.get(tensor) for tensor in self._tensors])
-
-    def check(self, gradients: Gradients) -> tuple[Any, float | None]:
-        """Checks the gradients that a step is about to use.
-
-        It gives their weight, and the loss scale if every backward pass went through it.
-        """
-        if self._failed_unseen:
-            self._refuse_unseen_failure()
-        if self._contents is None:
-            return self.weight, None if self._missed_scale else self._scale
-        if self._contents is Contents.WEIGHTED and self._snapshot is not None:
-            self._fault = None
-            self._check_before_backward(gradients)
-        elif self._contents is Contents.USED:
-            self._check_after_backward(gradients)
-        if self._contents not in (None, Contents.ZEROS):
-            self._raise_fault()
-        return self.weight, None if self._missed_scale else self._scale
+    def for_running_pass(self) -> GradientScale:
+        """The units of the gradients that a backward pass is giving just now."""
+        table, sums = self._table, self.sums
+        if sums is not None and sums.others.origin.is_running:
+            weight, loss_scale = sums.others.origin.weight, sums.loss_scale
+            return GradientScale(weight, loss_scale, 1 / loss_scale, True, False)
+        scaled = table.settings.loss_scale is None
+        scale = GradientScale(None, table.progress.loss_scale, 1.0, scaled, self.expects_weight)
+        return self._from_another_window(scale) if others.shares else scale
 
     def end(self) -> None:
-        """The step has used the gradients, and left them as they were."""
-        contents, snapshot, scale = self._contents, self._snapshot, self._scale
-        if self.passes is not None and self.passes.has_overflowed:
-            # Again, since this step has counted toward the scale's growth.
-            self.passes.overflowed()
-        self._reset()
-        if contents is Contents.WEIGHTED:
-            self._contents, self._snapshot = Contents.USED, snapshot
-        elif contents is Contents.TRUE:
-            self._contents, self._snapshot, self._scale = contents, snapshot, scale
-            self._stepped = True
+        """A step has used the gradients, and left them as they were."""
+        if self.phase is EMPTY:
+            if others.shares and others.origins(self._tensors) - {None}:
+                self._note(everywhere=False)
+                self._spend()
+        elif self.weight is None and self._table.settings.loss_scale is None:
+            # These are plain gradients, which a loop may go on adding to, as in torch.
+            self._reset()
+        else:
+            self._spend()
 
     def discard(self, zeroed: bool) -> None:
-        self._reset()
-        self._failed_unseen = False
+        """`zero_grad()` has cleared the gradients."""
+        if self.phase is not EMPTY or self._snapshot is not None or self.sums is not None:
+            self._reset()
+        if others.shares:
+            others.forget(self._tensors)
         if zeroed:
-            # Spares the next backward pass a scan for stray gradients.
-            snapshot = GradSnapshot(self.gradients(), self._table.topology.wrappers.uses_buckets)
-            self._contents, self._snapshot = Contents.ZEROS, snapshot
+            # This spares the next pass a look at the values, which on a device would wait.
+            self._snapshot = Snapshot(self._tensors, self._table.sharded)
+
+    def follow_table(self, before: Sequence[Tensor]) -> None:
+        """The optimizer has trained `before` until now. Only its own gradients are scaled."""
+        old, new = set(before), set(self._tensors)
+        self._ids.clear()
+        self._ids.update(map(id, new))
+        if self.sums is not None:
+            self.sums.others.leave(new - old)
+            sweeps.separate(old | new)
+            sweeps.multiply(new - old, self.carried_scale)
+            sweeps.multiply(old - new, 1 / self.carried_scale)
+
+    @contextmanager
+    def looking_away(self) -> Iterator[None]:
+        """For passes whose gradients will be replaced by today's again."""
+        was_watching, self._strays.is_watching = self._strays.is_watching, False
+        try:
+            yield
+        finally:
+            self._strays.is_watching = was_watching
+
+    # Looking at the gradients.
+
+    def _catch_up(self, event: Event) -> None:
+        """Takes in what other code has done to the gradients since the last event."""
+        strays, snapshot = self._strays, self._snapshot
+        assert snapshot is not None
+        if self._needs_zero_grad:
+            return
+        if strays.seen and strays.found_them_cleared():
+            self._reset()
+        elif self.phase is SPENT:
+            self._catch_up_when_spent(snapshot, event)
+        elif event >= UNSCALE and not (strays.seen and self.carried_scale != 1):
+            # After the last pass any edit is fine, so the values need no look.
+            if snapshot.had_gradients() and all(leaf.grad is None for leaf in snapshot.leaves):
+                self._reset()
+        else:
+            self._catch_up_inside(snapshot)
+
+    def _catch_up_when_spent(self, snapshot: Snapshot, event: Event) -> None:
+        untouched, edited, _ = snapshot.compared()
+        # After a step, a changed gradient may have been zeroed and filled again.
+        is_suspect = self._strays.seen or self._slip is not _USED or event < UNSCALE
+        left = untouched + edited * is_suspect
+        self._culprit = next((leaf for leaf in left if not is_clear(leaf.grad)), None)
+        if self._culprit is None:
+            self._reset()
+            if event < UNSCALE and len(left) == sum(g is not None for g in self.gradients()):
+                self._snapshot = Snapshot(self._tensors, self._table.sharded)
+
+    def _catch_up_inside(self, snapshot: Snapshot) -> None:
+        changed = self.sums.others.catch_up() if self.sums and self.sums.others else []
+        if not snapshot.matches() or self._strays.may_be_zeroed():
+            if all(map(is_clear, self.gradients())):
+                self._reset()
+                return
+            _, edited, new = snapshot.compared()
+            if self._table.topology.wrappers.uses_buckets:
+                # DDP moves the gradients into its buckets in a forward pass.
+                new = [leaf for leaf in new if not torch_private.is_view(leaf.grad)]  # type: ignore[arg-type]
+            changed = edited + new + changed
+        if self.phase is UNSCALED or not (changed or self._strays.seen):
+            return
+        culprit = first_edited(changed)
+        if self._strays.seen and self.carried_scale != 1:
+            self._spoil(_UNSCALED_PASS, culprit)
+        elif culprit is not None and self.phase is UNWEIGHTED:
+            # Without a weight, an edit is as good as in torch. Only `add_weight` will mind.
+            self._culprit = culprit if self.carried_scale == 1 else self._culprit
+        elif culprit is not None:
+            self._spoil(_EDITED, culprit)
+        if self.sums is not None:
+            self.sums.others.leave([leaf for leaf in changed if is_clear(leaf.grad)])
+
+    def _left_over(self) -> Tensor | None:
+        """A parameter with a gradient from before the window."""
+        if self._snapshot is not None and self._snapshot.matches():
+            if len(self._snapshot.leaves) == len(self._tensors):
+                return None
+        return next((t for t in self._tensors if t.grad is not None and not is_clear(t.grad)), None)
+
+    def _from_another_window(self, scale: GradientScale) -> GradientScale:
+        origins = others.origins(self._tensors)
+        if any(origin and origin.has_failed for origin in origins):
+            raise RecipeError(_FAILED.format(self._name(None)))
+        if origins and None not in origins:
+            scale.scaled, scale.needs_weight = True, False
+        if len(origins) == 1 and (origin := origins.pop()) is not None:
+            scale.weight, scale.is_local = origin.weight, origin.is_local
+        return scale
+
+    def _checked_weight(self) -> Number:
+        weight, total = self.weight, self.total
+        if total is None:
+            return weight
+        if isinstance(weight, Tensor) or isinstance(total, Tensor):
+            fits = abs(weight - total) <= 1e-6 * total
+            return torch.where(fits, weight + 0 * total, WRONG_TOTAL)
+        if not math.isclose(weight, total, rel_tol=1e-6):
+            raise RecipeError(
+                f"total={total:g} was announced, but this rank's weights add up to {weight:g}. "
+                "Give their sum as total=, or leave it out. Call opt.zero_grad() to start again"
+            )
+        return weight
+
+    def _note(self, everywhere: bool) -> None:
+        self._snapshot = Snapshot(self._tensors, self._table.sharded)
+        self._strays.stop()
+        self._strays.watch(self._tensors, everywhere)
+
+    def _spoil(self, slip: str, culprit: Tensor | None) -> None:
+        self._note(everywhere=False)
+        self._spend()
+        self._slip, self._culprit = slip, culprit
+
+    def _spend(self) -> None:
+        snapshot = self._snapshot
+        self._reset()
+        self.phase, self._snapshot, self._strays.is_watching = SPENT, snapshot, True
 
     def _reset(self) -> None:
-        self.weight = self._scale = self._contents = self._snapshot = self._fault = None
-        if self.passes is not None:
-            self.passes.waiting = []
-        self.calls, self.passes, self.lender, self._if_reused = 0, None, None, _REUSED
-        self._announced = self._seen = self._missed_scale = self._stepped = False
-        # The last backward pass that found the true gradient still there.
-        self._late_pass: int | None = None
+        if self.sums is not None and self.sums.others:
+            self.sums.others.close()
+        self.phase, self.calls = EMPTY, 0
+        self.weight = self.total = self.sums = self.overflows = None
+        self.is_partial = self.is_unreduced = False
+        self._snapshot, self._slip, self._culprit = None, _USED, None
+        # FSDP2 holds the gradients of a failed pass, where only `opt.zero_grad()` clears them.
+        self._needs_zero_grad = False
+        self._strays.stop()
 
-    def _refuse_unseen_failure(self) -> None:
-        if self._failed_unseen:
-            raise RecipeError(_PARTIAL.format("a sharded parameter"))
-
-    def _announce(self, scale: float) -> None:
-        if self._scale not in (None, scale):
-            raise RecipeError("the loss scale changed inside a window. Call opt.zero_grad() first")
-        self._announced, self._scale = True, scale
-
-    def _remember(self, contents: Contents, snapshot: GradSnapshot) -> None:
-        self._contents, self._snapshot = contents, snapshot
-        self._announced = self._seen = False
-        if snapshot.sampled is not None:
-            self._hook.move_to([self._tensors[snapshot.sampled]])
-
-    def _check_before_backward(self, gradients: Gradients) -> None:
-        """Checks the gradients against the snapshot, when no backward pass has run since."""
-        snapshot = self._snapshot
-        if (
-            snapshot is not None
-            and self._contents is not Contents.USED
-            and snapshot.all_same(gradients)
-        ):
-            return
-        if all_clear(gradients):
-            self._reset()
-        elif snapshot is not None and self._contents is Contents.WEIGHTED:
-            self._set_fault(_CHANGED, snapshot.first_changed(gradients))
-        else:
-            first = next(i for i, gradient in enumerate(gradients) if not is_clear(gradient))
-            reused = (
-                snapshot is not None
-                and self._contents is Contents.USED
-                and snapshot.still_there(gradients)
-            )
-            self._set_fault(self._if_reused if reused else _STRAY, first)
-            if not reused:
-                self._contents = None
-
-    def _check_after_backward(self, gradients: Gradients) -> None:
-        """Checks the gradients after a backward pass that nobody announced."""
-        snapshot = self._snapshot
-        if snapshot is None or self._seen or self._contents is Contents.ZEROS or self._announced:
-            return
-        still_there = snapshot.still_there(gradients)
-        if self._contents is Contents.WEIGHTED:
-            if snapshot.sampled is not None and not still_there:
-                self._reset()
-        elif used := [i for i in still_there if not is_clear(gradients[i])]:
-            self._set_fault(self._if_reused, used[0])
-        else:
-            self._reset()
-
-    def _on_backward(self, _: torch.Tensor) -> None:
-        """The sampled gradient is about to be added to, so this is the last chance to check it."""
-        snapshot = self._snapshot
-        if self._announced or snapshot is None or self._contents is Contents.ZEROS:
-            return
-        if snapshot.sampled is None or self.is_true:
-            return
-        gradients = self.gradients()
-        if self._seen:
-            # An earlier pass has changed them, and they may have been cleared since.
-            if all(
-                is_clear(gradients[i]) for i in (snapshot.sampled, *snapshot.still_there(gradients))
-            ):
-                self._reset()
-            return
-        same = snapshot.same(gradients, snapshot.sampled)
-        if not same and is_clear(gradients[snapshot.sampled]):
-            # This backward pass may have reached others already, but what it has not must be clear.
-            left = (i for i in snapshot.still_there(gradients) if snapshot.same(gradients, i))
-            if (kept := next((i for i in left if not is_clear(gradients[i])), None)) is None:
-                self._reset()
-            else:
-                self._seen = True
-                weighted = self._contents is Contents.WEIGHTED
-                self._set_fault(_CHANGED if weighted else self._if_reused, kept)
-        elif self._contents is Contents.WEIGHTED:
-            self._seen = True
-            lost = snapshot.first_lost(gradients) if same else snapshot.sampled
-            if lost is not None:
-                self._set_fault(_CHANGED, lost)
-        elif not is_clear(gradients[snapshot.sampled]):
-            self._seen = True
-            self._set_fault(self._if_reused, snapshot.sampled)
-
-    def _before_late_pass(self, _: torch.Tensor) -> None:
-        """A gradient is being computed, which may or may not go into `.grad`."""
-        if self.is_true and self._late_pass != (number := torch_private.backward_pass_number()):
-            self._late_pass = number
-            if all_clear(self.gradients()):
-                self._reset()
-
-    def _after_late_pass(self, _: torch.Tensor) -> None:
-        if not self.is_true or self._snapshot is None:
-            return
-        if self._late_pass is None and not self._snapshot.still_there(self.gradients()):
-            # FSDP2 calls only this hook, and the gradients had been dropped.
-            self._reset()
-            return
-        self._fault = _AFTER_UNSCALE
-        # After the step the pass may be another model's, as in a GAN, and be cleared before use.
-        if not self._stepped:
-            raise RecipeError(_AFTER_UNSCALE)
-
-    def _set_fault(self, message: str, number: int) -> None:
-        self._fault = message.format(self._table.params[number].name)
-
-    def _raise_fault(self) -> None:
-        if self._fault is not None and all_clear(self.gradients()):
-            self._reset()
-        if self._fault is not None:
-            raise RecipeError(self._fault)
+    def _name(self, leaf: Tensor | None) -> str:
+        for parameter in self._table.parameters:
+            if parameter.tensor is leaf or (leaf is None and parameter.tensor.grad is not None):
+                return parameter.name
+        return "a parameter" if leaf is None else f"a tensor of shape {tuple(leaf.shape)}"
 
 
-def checked_weight(weight: Any) -> Any:
-    if isinstance(weight, torch.Tensor) and weight.is_cuda and weight.numel() == 1:
-        # Looking at it would wait for the device. A total that is not above 0 makes no update.
-        return weight.detach().to(torch.float64, copy=True).reshape(())
-    value = weight.item() if isinstance(weight, torch.Tensor) and weight.numel() == 1 else weight
-    if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
-        raise RecipeError(f"a weight must be one finite number, 0 or more; got {weight!r}")
-    return float(value)
-
-
-def scaled(loss: Any, factor: Any) -> torch.Tensor:
-    """`loss * factor`, formed in at least fp32."""
-    if not isinstance(loss, torch.Tensor):
-        raise RecipeError(f"the loss must be a tensor; got {type(loss).__name__}")
-    is_wide = loss.dtype is torch.float32 or loss.dtype is torch.float64
-    wide = loss if is_wide else loss.to(torch.promote_types(loss.dtype, torch.float32))
-    product: torch.Tensor = wide * (factor.to(wide) if isinstance(factor, torch.Tensor) else factor)
-    return product
+def nonzero(weight: Number) -> Number:
+    """A divisor for gradients of this weight. Those of weight 0 are 0, so any will do."""
+    return weight.where(weight > 0, 1.0) if isinstance(weight, Tensor) else weight or 1.0

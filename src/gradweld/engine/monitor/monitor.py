@@ -10,10 +10,14 @@ import numpy as np
 import torch
 
 from gradweld.compiler.trace.frame import Variant
+from gradweld.engine.gradients.window import Window
 from gradweld.engine.monitor.history import History
 from gradweld.engine.monitor.losses import WindowLoss
 from gradweld.engine.monitor.stats import COLUMNS, Stats
+from gradweld.engine.observer import Observer, StepCall
 from gradweld.engine.report import Report
+from gradweld.engine.step import Engine
+from gradweld.errors import RecipeError
 from gradweld.interop.tensors import dtensor
 from gradweld.interop.tensors.pairs import read_as_pairs
 from gradweld.params.param import TrainedParam
@@ -24,14 +28,14 @@ from gradweld.runtime.execute.executor import Executor
 _BINS = 64
 
 
-class Monitor:
-    def __init__(self, table: ParamTable, position: int) -> None:
+class Monitor(Observer):
+    def __init__(self, table: ParamTable, window: Window, position: int) -> None:
         self._table = table
         self._position = position
         self._arguments: Arguments = table.recipe.transforms[position].arguments
         self.last: Stats | None = None
         self.history = History()
-        self.loss = WindowLoss()
+        self._loss = WindowLoss(window)
         # The monitored parameters, in the model's order.
         self._known: list[TrainedParam] = []
         self._names: tuple[str, ...] = ()
@@ -40,9 +44,9 @@ class Monitor:
         self._sees_unclipped = False
 
     @classmethod
-    def of(cls, table: ParamTable) -> Monitor | None:
+    def of(cls, table: ParamTable, window: Window) -> Monitor | None:
         positions = [i for i, t in table.recipe.transforms.items() if t.definition.records]
-        return cls(table, positions[0]) if positions else None
+        return cls(table, window, positions[0]) if positions else None
 
     def _has_unclipped(self) -> bool:
         """Whether it has every parameter's gradient, as it is before any global clip."""
@@ -51,8 +55,13 @@ class Monitor:
         everyone = all(self._position in param.chain for param in self._table.params)
         return everyone and not any(t.arguments.get("per") == "global" for t in earlier)
 
-    def note_rates(self) -> None:
+    def passed(self, loss: torch.Tensor, weight: Any, summed: bool) -> None:
+        self._loss.add(loss, weight, summed)
+
+    def refreshed(self, advance: bool) -> None:
         """Takes the coming call's rates and clip limit."""
+        if not advance:
+            return
         limits = (
             other.numbers["max_norm", 0]
             for other in self._table.others.values()
@@ -61,14 +70,21 @@ class Monitor:
         rates = (g.numbers["lr", 0] * g.numbers["lr_scale", 0] for g in self._table.groups)
         self._noted = {"learning_rates": tuple(rates), "clip_limit": next(limits, None)}
 
-    def wants_histograms(self, variant: Variant) -> bool:
+    def checked(self, call: StepCall) -> None:
+        self._loss.close()
+
+    def measured(self, call: StepCall) -> None:
+        if self._wants_histograms(call.variant):
+            self._note_histograms(call.gradients, call.executors[0].factors[0])
+
+    def _wants_histograms(self, variant: Variant) -> bool:
         """They take a pass of their own over each tensor, and so are made only on request."""
         table, every = self._table, self._arguments["histograms"]
         if not every or (table.progress.updates + 1) % every:
             return False
         return not variant.hold or any(table.recipe.holder not in p.chain for p in table.params)
 
-    def note_histograms(self, gradients: Sequence[torch.Tensor | None], scale: float) -> None:
+    def _note_histograms(self, gradients: Sequence[torch.Tensor | None], scale: float) -> None:
         found = self._noted["histograms"] = {}
         for param in (param for param in self._table.params if self._position in param.chain):
             found[f"weight/{param.name}"] = _histogram(dtensor.whole(param.tensor), 1.0)
@@ -76,7 +92,7 @@ class Monitor:
                 whole = dtensor.whole(dtensor.like(param.distributed, part.contiguous()))
                 found[f"gradient/{param.name}"] = _histogram(whole, scale)
 
-    def record(self, report: Report, executors: Sequence[Executor]) -> None:
+    def counted(self, report: Report, executors: Sequence[Executor]) -> None:
         params = self._table.params
         if self._known is not params:
             order = {parameter: i for i, parameter in enumerate(self._table.parameters)}
@@ -96,7 +112,7 @@ class Monitor:
                 np.copyto(own, values, where=known)
         with np.errstate(all="ignore"):
             table = figures[:, self._numbers].astype(np.float32)
-        step, loss = report.updates + report.skips, self.loss.read()
+        step, loss = report.updates + report.skips, self._loss.read()
         self.last = stats = Stats(step, report, self._names, table, loss=loss, **self._noted)
         self.history.add(stats, self._norm(stats))
         if (send := self._arguments["to"]) is not None:
@@ -111,6 +127,14 @@ class Monitor:
         norms = stats._table[COLUMNS.index("grad_norm")].astype(np.float64)
         norms = norms[~np.isnan(norms)]
         return math.sqrt(norms @ norms) if len(norms) else None
+
+
+def monitor_of(engine: Engine) -> Monitor:
+    """With the last step's figures."""
+    engine.outcomes.settle()
+    if (monitor := engine.observer(Monitor)) is None:
+        raise RecipeError("the recipe has no monitor. Add gw.monitor() before its rule")
+    return monitor
 
 
 @np.errstate(all="ignore")

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from gradweld.engine.assembly import assemble
 from gradweld.engine.monitor.history import Extent, History, Span
 from gradweld.engine.monitor.monitor import Monitor
 from gradweld.engine.monitor.stats import Stats
@@ -50,7 +51,7 @@ class _ProcessGroups(tuple[Any, ...]):
 def describe(engine: Engine) -> dict[str, Any]:
     engine.refuse_saving("copying the optimizer")
     engine.refresh(advance=False)
-    table, topology, monitor = engine.table, engine.table.topology, engine.outcomes.monitor
+    table, topology, monitor = engine.table, engine.table.topology, engine.observer(Monitor)
     if topology.pipelined:
         raise RecipeError("a pipeline stage's optimizer cannot be copied. Use its state_dict()")
     table.state_is_shared = True
@@ -58,7 +59,7 @@ def describe(engine: Engine) -> dict[str, Any]:
     return {
         "version": VERSION,
         "model": table.model,
-        "recipe": recipes.Entries(table.recipe.entries),
+        "recipe": recipes.RecipeEntries(table.recipe.entries),
         "settings": plain_settings(table.settings),
         **plain_parameters(table.parameters, table.frozen, table.idle),
         "groups": [
@@ -152,13 +153,14 @@ def restore(saved: Mapping[str, Any], rule: Definition | None) -> Engine:
     """`rule` is that of a drop-in. It may be a variant of the public rule that the data names."""
     if saved["version"] > VERSION:
         raise CheckpointError("the optimizer was pickled by a newer gradweld. Upgrade gradweld")
-    engine = Engine(_table(saved, rule))
+    engine = assemble(_table(saved, rule))
     engine.outcomes.report = Report(**saved["report"])
     engine.outcomes.warned = set(saved["warned"])
     engine.window.expects_weight = saved["expects_weight"]
-    if engine.outcomes.monitor is not None:
-        _restore_monitor(engine.outcomes.monitor, saved["monitor"])
-    engine.attach_hooks()
+    if (monitor := engine.observer(Monitor)) is not None:
+        _restore_monitor(monitor, saved["monitor"])
+    for observer in engine.observers:
+        observer.relisted()
     return engine
 
 
@@ -190,6 +192,7 @@ def _table(saved: Mapping[str, Any], rule: Definition | None) -> ParamTable:
     table.frozen, table.idle = ([given[i] for i in saved[key]] for key in ("frozen", "idle"))
 
     vars(table.progress).update(saved["progress"])
+    table.progress.upgrade(table.settings)
     table.param_groups = saved["param_groups"]
     table.list_groups(groups)
     if table.like_torch:

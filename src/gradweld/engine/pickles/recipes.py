@@ -29,7 +29,7 @@ _CLASSES: dict[str, Any] = {
 _TAGS = {kind: tag for tag, kind in _CLASSES.items()}
 
 
-class Entries(list[Entry]):
+class RecipeEntries(list[Entry]):
     """A recipe's entries. Their pickle is a list of plain data, which `entries` turns back."""
 
     def __reduce_ex__(self, protocol: Any) -> Any:

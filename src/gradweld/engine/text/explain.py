@@ -112,7 +112,7 @@ def _summary(table: ParamTable, routes: Mapping[TrainedParam, Route]) -> Iterato
     yield from _field("back end", ", ".join(sorted({route.backend for route in routes.values()})))
     state = _bytes(_state_bytes(routes) / _count(routes))
     yield from _field("update", f"{_cost(routes)} and {state} of state per parameter")
-    if recipe.holder is not None and (k := recipe.transforms[recipe.holder].arguments["k"]) > 1:
+    if (k := recipe.calls_per_update) > 1:
         cost = _cost(_routes(table, Variant(hold=True)))
         yield from _field("holding", f"{k - 1} of every {k} calls only accumulate: {cost}")
     if not (topology := table.topology).alone:

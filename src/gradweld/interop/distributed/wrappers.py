@@ -52,7 +52,7 @@ class Wrappers:
 
     def replicas_beside(self, meshes: Sequence[Any]) -> int | None:
         """The same, less the ranks that tensor parallelism on these meshes gives the same data."""
-        if not (self.ddp or self.units):
+        if not self.exist:
             return None
         own = {dist.get_rank()}
         by_fsdp = (set(torch_private.unit_mesh(u).mesh.flatten().tolist()) for u in self.units)
@@ -74,6 +74,18 @@ class Wrappers:
                 before = torch_private.swap_reduces(unit, torch_private.Reduces(False, False))
                 stack.callback(torch_private.swap_reduces, unit, before)
             yield
+
+    @property
+    def exist(self) -> bool:
+        return bool(self.ddp or self.units)
+
+    def will_reduce(self) -> bool:
+        """Whether the coming backward pass averages gradients over ranks."""
+        # DDP decides in the forward pass, but a later one without gradients overwrites its note.
+        return any(
+            module.require_backward_grad_sync or module.require_forward_param_sync
+            for module in self.ddp
+        ) or any(map(torch_private.unit_reduces, self.units))
 
     def forward_was_local(self) -> bool:
         """Whether DDP's last forward pass was one whose backward pass does not synchronise."""
@@ -99,6 +111,24 @@ class Wrappers:
         """After a forward pass alone FSDP2 stays gathered, and ignores a write to its shards."""
         for unit in self.units:
             torch_private.reshard(unit)
+
+
+def gathered_parameters() -> dict[int, tuple[Any, Any]]:
+    """FSDP2's unit and record for each gathered parameter of this process, by the latter's id."""
+    return {
+        id(leaf): (unit, record)
+        for unit in _units_of(torch_private.composed_modules())
+        for leaf, record in torch_private.gathered_parameters(unit)
+    }
+
+
+def leaves_of(module: nn.Module) -> list[Any]:
+    """Its trainable parameters as autograd's graph has them. Under FSDP2, the gathered ones."""
+    units = _units_of(list(module.modules()))
+    pairs = [pair for unit in units for pair in torch_private.gathered_parameters(unit)]
+    sharded = {torch_private.sharded_parameter(record) for _, record in pairs}
+    found = [p for p in module.parameters() if p not in sharded] + [leaf for leaf, _ in pairs]
+    return [leaf for leaf in dict.fromkeys(found) if leaf.requires_grad]
 
 
 def ddp_around(tensors: Sequence[Any]) -> list[Any]:

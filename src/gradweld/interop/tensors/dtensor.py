@@ -145,3 +145,13 @@ def part_for(weight: Any, tensor: Any, region: tuple[slice, ...]) -> torch.Tenso
             return local(summed).to(tensor.device)
         return local(tensor)
     return whole(tensor)[region]
+
+
+def anywhere(flag: bool, tensors: Sequence[Any]) -> bool:
+    """Whether the flag is set on any rank that holds a part of these tensors."""
+    for mesh in dict.fromkeys(t.device_mesh for t in tensors if is_distributed(t)):
+        message = torch.tensor(float(flag), device=mesh.device_type)
+        for axis in mesh.get_all_groups():
+            torch.distributed.all_reduce(message, group=axis)
+        flag = bool(message)
+    return flag

@@ -200,7 +200,7 @@ def _progress(groups: Sequence[Mapping[str, Any]]) -> Progress | None:
                 f"{FORMAT}. Upgrade gradweld"
             )
         for field in dataclasses.fields(Progress):
-            value = record.get(field.name) if version == FORMAT else None
+            value = record.get(field.name) if version > 0 else None
             kinds = int if field.type == "int" else int | float
             if not isinstance(value, kinds) or not 0 <= value < math.inf:
                 raise CheckpointError(f"the checkpoint is damaged: its {field.name} is {value!r}")

@@ -14,7 +14,7 @@ from gradweld.params.checkpoint.findings import Findings, Loaded, labels
 from gradweld.params.checkpoint.format import Saved
 from gradweld.params.checkpoint.groups import GroupsToLoad
 from gradweld.params.checkpoint.states import StatesToLoad
-from gradweld.params.progress import FORMAT, Progress
+from gradweld.params.progress import Progress
 from gradweld.params.settings import DynamicScale
 from gradweld.params.table import ParamTable
 from gradweld.recipe.arguments import is_sequence
@@ -71,7 +71,7 @@ def _warn_of_frozen(table: ParamTable, saved: Saved) -> None:
 
 def _progress(table: ParamTable, saved: Saved, states: Iterable[Mapping[str, Any]]) -> Progress:
     settings = table.settings
-    progress = saved.progress or Progress(FORMAT, settings.first_scale)
+    progress = saved.progress or Progress.first(settings)
     # torch counts only for each parameter, and may have gone on from a checkpoint of ours.
     steps = [int(state.get("step", 0)) - saved.extra_steps for state in states]
     progress = replace(progress, updates=max(progress.updates, *steps, 0))
@@ -79,6 +79,7 @@ def _progress(table: ParamTable, saved: Saved, states: Iterable[Mapping[str, Any
         progress = replace(progress, loss_scale=settings.first_scale)
     if table.recipe.holder is None:
         progress = replace(progress, held_calls=0, held_weight=0.0)
+    progress.upgrade(settings)
     return progress
 
 

@@ -6,7 +6,6 @@ table of scheduled values, arguments that are tensors, and the keys of the noise
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,6 +18,7 @@ from gradweld.errors import RecipeError
 from gradweld.interop import cuda
 from gradweld.params.param import TrainedParam
 from gradweld.params.settings import Settings
+from gradweld.runtime import counting
 from gradweld.runtime.execute.device import FACTORS, DeviceExecutor
 from gradweld.runtime.execute.executor import Sources
 from gradweld.runtime.program.commands import Call, Export, Index, StepProgram
@@ -94,7 +94,7 @@ class CapturedExecutor(DeviceExecutor):
     def _set_scale(self, scale: GradientScale, replicas: int) -> None:
         """Sends the host's values once, and records how the device finds the others."""
         carried, varying = self._carried, self._varying
-        factors: Sequence[torch.Tensor] = scale.factors(self._average, replicas)
+        factors: Sequence[torch.Tensor] = scale.factors(replicas)
         with cuda.outside_capture():
             self._send((0.0,) * FACTORS)
             if not isinstance(scale.weight, torch.Tensor):
@@ -116,16 +116,13 @@ class CapturedExecutor(DeviceExecutor):
         """Records the counting that the host does after a step outside a graph."""
         carried, start = self._carried, self.program.outputs.everything.start
         carried.outputs.copy_(self.buffers.values[start : start + len(carried.outputs)])
-        squared_norm, _, call_weight, _, _, wrote = carried.summary
+        result = counting.judge(carried.summary.unbind(), self._guarded, False, 0.0)
         carried.replays.add_(1)
-        carried.updates.add_(wrote > 0)
-        if self._guarded:
-            passed = squared_norm < math.inf
-            skipped = ~passed
-            carried.skips.add_(skipped)
-            carried.skips_in_a_row.add_(skipped).masked_fill_(passed & (call_weight > 0), 0)
-            kept = carried.skipped_squares
-            torch.where(skipped, carried.squares, kept, out=kept)
+        counts = carried.updates, carried.skips, carried.skips_in_a_row
+        for count, new in zip(counts, counting.counted(result, *counts), strict=True):
+            count.copy_(new)
+        kept = carried.skipped_squares
+        torch.where(result.skipped, carried.squares, kept, out=kept)
 
     def _refuse_host_work(self) -> None:
         for command in self.program.commands:

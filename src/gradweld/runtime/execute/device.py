@@ -42,7 +42,7 @@ class DeviceExecutor(Executor):
 
     def _set_scale(self, scale: GradientScale, replicas: int) -> None:
         """Also computes the host's values, and sends them."""
-        factors = scale.factors(self._average, replicas)
+        factors = scale.factors(replicas)
         on_device = isinstance(scale.weight, torch.Tensor)
         self._send((0.0,) * FACTORS if on_device else factors)
         if on_device:

@@ -93,7 +93,7 @@ class Executor:
     ) -> None:
         self.program = program
         self.params = params
-        self._average, self._backend = settings.average, settings.backend
+        self._backend = settings.backend
         first = params[0].number if params else 0
         own, table = slice(first, first + len(params)), sources.tensors
         self._tensors, self._kept = (
@@ -193,7 +193,7 @@ class Executor:
     def _set_scale(self, scale: GradientScale, replicas: int) -> None:
         if scale.weight is not None:
             scale.weight = float(scale.weight)
-        _pack_factors(self._step, 0, *scale.factors(self._average, replicas))
+        _pack_factors(self._step, 0, *scale.factors(replicas))
 
     def _reduce(self, command: Collective, status: RankStatus) -> None:
         message = self.buffers.host[command.message.range]

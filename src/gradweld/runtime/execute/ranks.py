@@ -43,9 +43,7 @@ class RanksExecutor(DeviceExecutor):
         weight, self.refusal = scale.weight, None
         on_device = isinstance(weight, torch.Tensor)
         row = status.own_row(0.0 if on_device or weight is None else weight)
-        given = StatusInputs(
-            status.topology.group.rank, replicas, *scale.divisor(self._average, replicas)
-        )
+        given = StatusInputs(status.topology.group.rank, replicas, scale.factor)
         self.buffers.host[self.program.inputs.status.range] = (*row, *given)
         self._send((0.0,) * FACTORS)
         if on_device:
@@ -58,10 +56,7 @@ class RanksExecutor(DeviceExecutor):
                 status.send_to_group(self.buffers.values[step.message.range], len(self.params))
             else:
                 step()
-        self._status, self._replicas, self._is_halfway = status, replicas, False
-        if weight is not None:
-            # Other optimizers may need the mean before the host has it.
-            scale.weight = self.buffers.values[self.program.outputs.heard[0]]
+        self._status, self._is_halfway = status, False
         # A loop that is wrong from the start gets its error at once, and keeps its gradients.
         if self._is_first:
             self._hear_at_once()
@@ -85,7 +80,7 @@ class RanksExecutor(DeviceExecutor):
         assert status is not None
         status.hear_group([bounds[:width], bounds[width:]])
         # It raises if the gradients' units are unknown.
-        status.scale.factors(self._average, self._replicas)
+        status.scale.check()
 
     def _unknown(self) -> Index:
         """This rank's weight may be a tensor on the device too."""

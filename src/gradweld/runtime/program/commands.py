@@ -251,10 +251,12 @@ class StatusRow(NamedTuple, Generic[T]):
 
     weight: T
     declared: T
-    # These three are `GradientScale`'s.
+    # These five are `GradientScale`'s.
     arrived: T
     scaled: T
     needs_weight: T
+    is_local: T
+    overflowed: T
     fault: T
     # A checksum of all that the ranks must have alike, and one of their replicated gradients.
     match: T
@@ -268,9 +270,7 @@ class StatusInputs(NamedTuple, Generic[T]):
 
     rank: T
     replicas: T
-    # See `GradientScale.divisor`.
-    divisor: T
-    divides_by_weight: T
+    factor: T
 
 
 class Inputs(NamedTuple):

@@ -1,22 +1,48 @@
-"""The ranks' check that they are making the same step, as ops that a device runs.
+"""The ranks' check that they are making the same step, for the host and as ops for a device.
 
-The host then need not wait for the step's first message. A step that the ranks refuse writes
-nothing, and the host finds the reason when it reads the outcome. `RankStatus._hear_group` is the
-same check on the host.
+On a device the host need not wait for the step's first message. A step that the ranks refuse writes
+nothing, and the host finds the reason when it reads the outcome.
 """
 
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from typing import Any
 
 import numpy as np
 
+from gradweld.runtime import scaling
 from gradweld.runtime.program.commands import SAME_GRADIENTS, Index, Slot, StatusInputs, StatusRow
 from gradweld.runtime.program.values import Values, joined
 
 _WIDTH = len(StatusRow._fields)
+
+
+class Fault(IntEnum):
+    NONE = 0
+    OUT_OF_STEP = 1
+    PARTLY_WEIGHTED = 2
+    UNSYNCHRONISED = 3
+    MEAN_OF_MEANS = 4
+    ELSEWHERE = 5
+
+
+def faults(low: StatusRow[Any], high: StatusRow[Any]) -> dict[Fault, Any]:
+    """Whether each holds, from the least and the greatest entries of the ranks' rows.
+
+    As in `scaling`, only operators are used.
+    """
+    # A local forward pass may only have been an evaluation. If so, DDP left equal bits.
+    slack = (1 - high.was_local) * SAME_GRADIENTS
+    return {
+        Fault.OUT_OF_STEP: high.match > low.match,
+        Fault.PARTLY_WEIGHTED: high.arrived * high.declared * (1 - low.declared),
+        # False if a checksum is not finite, which is a matter for the guard.
+        Fault.UNSYNCHRONISED: high.checksum - low.checksum > slack * high.checksum,
+        Fault.MEAN_OF_MEANS: high.is_local * (high.weight - low.weight > 1e-12 * high.weight),
+    }
 
 
 class DeviceStatus:
@@ -44,39 +70,42 @@ class DeviceStatus:
     def hear(self, rows: Slot) -> None:
         """Finds `agreed` and `heard`, and writes the step's factors."""
         values, columns = self._values, np.arange(rows.size) % _WIDTH
+        number = functools.partial(_Number, values)
         highs = values.reduce("max", rows.positions(), columns, _WIDTH)
         negated = values.reduce("max", values.apply("neg", rows).positions(), columns, _WIDTH)
-        low, high = (StatusRow(*_entries(each)) for each in (values.apply("neg", negated), highs))
-        weights = values.total("sum", [rows.positions()[columns == 0]])
-        mean = values.apply("div", weights, values.constant(self._ranks))
-        self.heard = np.array([s.start for row in (low, high) for s in row._replace(weight=mean)])
-        self.agreed = values.apply("eq", self._refused(low, high), values.constant(0))
-        factors = self._factors(mean, high.declared)
-        values.write(Slot(self._step.start, len(factors)), factors)
+        lows = values.apply("neg", negated)
+        self.heard = joined([lows.positions(), highs.positions()])
+        low, high = (StatusRow(*map(number, _entries(each))) for each in (lows, highs))
 
-    def _refused(self, low: StatusRow[Slot], high: StatusRow[Slot]) -> Slot:
-        apply, zero = self._values.apply, self._values.constant(0)
-        either, both = functools.partial(apply, "maximum"), functools.partial(apply, "minimum")
-        lacks_weight = apply("lt", low.declared, either(high.declared, high.needs_weight))
-        bad_units = both(high.arrived, either(lacks_weight, apply("eq", low.scaled, zero)))
-        slack = apply("where", high.was_local, zero, self._values.constant(SAME_GRADIENTS))
-        spread = apply("sub", high.checksum, low.checksum)
-        # False if a checksum is not finite, which is a matter for the guard.
-        unsynchronised = apply("lt", apply("mul", slack, high.checksum), spread)
-        out_of_step = apply("ne", low.match, high.match)
-        return either(either(high.fault, out_of_step), either(bad_units, unsynchronised))
+        slips = scaling.slips(high.arrived, high.declared, high.needs_weight, low.scaled)
+        refused = sum([*faults(low, high).values(), *slips], high.fault)
+        self.agreed = values.apply("eq", refused.slot, values.constant(0))
 
-    def _factors(self, mean: Slot, declared: Slot) -> Index:
-        """As `GradientScale.factors`."""
-        values, given = self._values, self._given
-        apply, zero, one = values.apply, values.constant(0), values.constant(1)
-        total = apply("mul", mean, given.replicas)
-        call_weight = apply("mul", self._own.arrived, apply("where", declared, total, one))
-        by_mean = apply("where", apply("minimum", declared, given.divides_by_weight), mean, one)
-        factor = apply("div", one, apply("mul", given.divisor, by_mean))
-        factor = apply("where", apply("lt", zero, call_weight), factor, zero)
-        reported = apply("where", declared, total, values.constant(math.nan))
-        return joined([slot.positions() for slot in (factor, call_weight, reported)])
+        mean = number(values.total("sum", [rows.positions()[columns == 0]])) / self._ranks
+        total, arrived = mean * number(self._given.replicas), number(self._own.arrived)
+        factors = scaling.factors(number(self._given.factor), arrived, high.declared, total)
+        positions = joined([factor.slot.positions() for factor in factors])
+        values.write(Slot(self._step.start, len(factors)), positions)
+
+
+def _recording(op: str, swapped: bool = False) -> Callable[[_Number, Any], _Number]:
+    def method(self: _Number, other: Any) -> _Number:
+        slots = self.slot, other.slot if isinstance(other, _Number) else self.values.constant(other)
+        return _Number(self.values, self.values.apply(op, *(slots[::-1] if swapped else slots)))
+
+    return method
+
+
+class _Number:
+    """One of the program's values, with operators that record ops."""
+
+    def __init__(self, values: Values, slot: Slot) -> None:
+        self.values, self.slot = values, slot
+
+    __add__ = __radd__ = _recording("add")
+    __mul__ = __rmul__ = _recording("mul")
+    __sub__, __rsub__ = _recording("sub"), _recording("sub", swapped=True)
+    __truediv__, __gt__ = _recording("div"), _recording("lt", swapped=True)
 
 
 def checksum_weights(count: int) -> np.ndarray:

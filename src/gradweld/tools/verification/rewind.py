@@ -10,6 +10,8 @@ from contextlib import contextmanager
 import torch
 
 from gradweld.engine import backward
+from gradweld.engine.gradients.window import Window
+from gradweld.engine.monitor.monitor import Monitor
 from gradweld.engine.outcome import Outcomes
 from gradweld.engine.step import Engine
 from gradweld.interop.tensors import dtensor
@@ -52,10 +54,13 @@ def _optimizer_kept(engine: Engine) -> Iterator[None]:
     engine.refresh(advance=False)
     state = copy.deepcopy(save(engine.table))
     groups = [dict(group) for group in engine.table.param_groups]
-    own, window = dict(vars(engine)), dict(vars(engine.window))
-    engine.outcomes = _Silent(engine.table.settings, engine.table.progress, monitor=None)
+    own = dict(vars(engine))
+    engine.observers = [each for each in engine.observers if not isinstance(each, Monitor)]
+    engine.outcomes = _Silent(engine.table.settings, engine.table.progress, engine.observers)
+    engine.window, engine.window.expects_weight = Window(engine.table), own["window"].expects_weight
     try:
-        yield
+        with own["window"].looking_away():
+            yield
     finally:
         engine.outcomes.pending = None
         with warnings.catch_warnings(action="ignore"), engine.loading():
@@ -68,7 +73,7 @@ def _optimizer_kept(engine: Engine) -> Iterator[None]:
         for group, old in zip(engine.table.param_groups, groups, strict=True):
             group.update(old)
         vars(engine).update(own)
-        vars(engine.window).update(window, _hook=engine.window._hook)
+        engine.window.follow_table(engine.table.tensors)
 
 
 @contextmanager

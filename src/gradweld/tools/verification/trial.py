@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from gradweld.engine.observer import Observer, StepCall
 from gradweld.errors import RecipeError
 from gradweld.optimizer import Optimizer
-from gradweld.params.memory import Gradients
 from gradweld.tools.verification import generators
 from gradweld.tools.verification.rewind import rewound
 
@@ -20,7 +20,9 @@ Parts = dict[int, torch.Tensor]
 
 
 @dataclass
-class Trial:
+class Trial(Observer):
+    needs_whole_gradients = True
+
     average: bool
     # The true gradients of the calls of step(), summed by weight.
     sums: Parts = field(default_factory=dict)
@@ -32,11 +34,14 @@ class Trial:
     drew: bool = False
     dtypes: set[torch.dtype] = field(default_factory=set)
 
-    def see(self, gradients: Gradients, scale: float, weight: float, declared: bool) -> None:
+    def measured(self, call: StepCall) -> None:
+        if not call.variant.fresh:
+            return
+        scale, weight = call.executors[0].factors
         self.weights.append(weight)
-        self.declared |= declared
-        factor = scale * (self.weights[-1] if self.average else 1)
-        for number, gradient in enumerate(gradients):
+        self.declared |= call.scale.weight is not None
+        factor = scale * (weight if self.average else 1)
+        for number, gradient in enumerate(call.gradients):
             if gradient is not None:
                 term = gradient.detach().cpu().double() * factor
                 self.sums[number] = self.sums[number] + term if number in self.sums else term
@@ -53,19 +58,19 @@ def run(optimizer: Optimizer, loop: Callable[[Any], object], batches: list[Any])
     with rewound(engine) as before, _noting_dtypes(table.model, trial.dtypes):
         devices = generators.devices(before)
         drawn, updates, skips = generators.states(devices), progress.updates, progress.skips
-        engine.observer = trial.see
+        engine.observers.insert(0, trial)
         loop(batches)
         if not trial.weights:
             engine.step()
-        if engine.report.skipped or engine.report.skips > skips:
-            culprit = engine.report.culprit or "a parameter"
+        if optimizer.report.skipped or optimizer.report.skips > skips:
+            culprit = optimizer.report.culprit or "a parameter"
             raise RecipeError(f"verify(): the gradient of {culprit} is not finite")
         engine.flush()
         if not trial.sums:
             raise RecipeError("verify(): the loop left no gradient. It must run the backward pass")
         if not any(trial.weights):
             raise RecipeError("verify(): the batch has weight 0, so there is nothing to compare")
-        trial.updates = engine.report.updates - updates
+        trial.updates = optimizer.report.updates - updates
         trial.drew = not all(map(torch.equal, drawn, generators.states(devices)))
         for param in table.params:
             after = param.local.detach().cpu().double()

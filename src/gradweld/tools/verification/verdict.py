@@ -79,7 +79,7 @@ def verify(
             "verify() cannot run a pipeline, whose schedule is fixed to one shape of batch. "
             "Verify the same loss on the unsplit model"
         )
-    if engine.hooks is not None:
+    if engine.table.settings.update_in_backward:
         raise RecipeError(
             "verify() cannot see the gradients that update_in_backward=True frees. Verify the "
             "loop with an optimizer that is built without it"
