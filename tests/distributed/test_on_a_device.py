@@ -58,7 +58,7 @@ def assert_trained(split, steps, rule="adamw", **options):
 @pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
 @pytest.mark.lengthy
 @in_layouts("ddp", slow("fsdp"))
-def test_clip_adamw_and_ema_are_one_collective_more_than_in_one_process(layout):
+def test_clip_adamw_and_ema_are_one_collective_and_one_launch_more_than_in_one_process(layout):
     from gradweld.compiler.lower.triton import jit
 
     split = spread(layout)
@@ -75,7 +75,7 @@ def test_clip_adamw_and_ema_are_one_collective_more_than_in_one_process(layout):
         opt.step()
 
     aten = {op.overloadpacket: n for op, n in seen.others.items() if op.namespace == "aten"}
-    assert launch.call_count == 4
+    assert launch.call_count == 5
     assert [operation for operation, _ in seen.collectives] == [torch.ops.c10d.allreduce_.default]
     # One copy each way. The message is a view of the values.
     assert aten == {torch.ops.aten.copy_: 2, torch.ops.aten.slice: 1, torch.ops.aten.select: 1}

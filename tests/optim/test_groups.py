@@ -42,21 +42,8 @@ def test_a_recipe_warns_once_that_it_would_apply_layer_wise_decay_twice():
     assert len(caught) == 1
 
 
-@pytest.mark.parametrize("groups", [layers, lambda: layers()[1:2]], ids=["several", "one"])
-def test_a_drop_in_warns_once_of_an_lr_scale_that_nobody_applies(name, groups):
-    with pytest.warns(UserWarning, match="ignores that key") as caught:
-        both(name, lambda cls: steps(build(cls, groups()), 3))
-
-    assert len(caught) == 1
-
-
-def test_a_recipes_checkpoint_that_relies_on_lr_scale_gets_the_warning():
-    saved = steps(gw.Optimizer(layers(), [gw.adamw()]), 1).state_dict()
-    opt = gw.optim.AdamW([{"params": [p]} for p in weights()])
-    opt.load_state_dict(saved)
-
-    with pytest.warns(UserWarning, match="ignores that key"):
-        step(opt, 1)
+def test_a_drop_in_ignores_an_lr_scale_that_nobody_applies(name):
+    both(name, lambda cls: steps(build(cls, layers()), 3))
 
 
 def test_groups_change_in_the_middle_of_a_weighted_window():
@@ -233,17 +220,6 @@ def test_stats_without_a_monitor_is_no_attribute_and_says_why():
     assert not hasattr(opt, "stats")
     with pytest.raises(gw.RecipeError, match="no monitor"):
         _ = opt.stats
-
-
-@pytest.mark.parametrize("scales", [(0.0, 1.0), (0.1,), (0.1, 0.1)], ids=str)
-def test_an_lr_scale_that_a_torch_scheduler_ignores_gets_the_warning(scales):
-    opt = gw.optim.SGD(
-        [{"params": p, "lr_scale": s} for p, s in zip(weights(), scales, strict=False)]
-    )
-    lr_scheduler.LinearLR(opt)
-
-    with pytest.warns(UserWarning, match="ignores that key"):
-        step(opt, 0)
 
 
 def test_a_subclass_sees_each_group_of_the_constructor(name):

@@ -256,7 +256,7 @@ def test_the_two_stay_alike(name, seed):
     sides = Side(name, (ours, theirs), seed), Side(name, (theirs, theirs), seed)
     done = []
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*(lr_scale|the checkpoint's values|lr_scheduler)")
+        warnings.filterwarnings("ignore", ".*(the checkpoint's values|lr_scheduler)")
         for number in range(20):
             for side in sides:
                 (act := side.random.choice(ACTIONS))(side)

@@ -176,10 +176,10 @@ def test_only_the_branch_that_is_due_runs(backend):
     torch.testing.assert_close(found, torch.full_like(found, 100 + 2 * 10 + 5))
 
 
-def test_state_may_be_named_due():
-    rule = gw.rule(state={"due": gw.State(start=2.0)})(lambda g, p, s: s.due)
-
-    assert change(rule(lr=1.0)).tolist() == pytest.approx([2] * 12)
+@pytest.mark.parametrize("name", ["due", "when"])
+def test_state_cannot_be_named_after_a_method_of_s(name):
+    with pytest.raises(gw.RecipeError, match=f"cannot be named '{name}'.*Rename the state"):
+        gw.rule(state=[name])(lambda g, p, s: g)
 
 
 @gw.rule(lr=1.0)

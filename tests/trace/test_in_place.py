@@ -120,7 +120,9 @@ def test_a_constraint_is_refused_likewise(body):
 
 def test_looking_at_the_averaged_weights_changes_no_state():
     rule = gw.rule(state=["m"])(function("s.m += g; return g"))
-    rule.evaluated_as(function("m = s.m; m *= beta; return m", "p, s, lr, weight_decay, lr_scale"))
+    rule.evaluated_as(
+        function("m = s.m; m *= beta; return m", "p, s, lr, weight_decay, lr_scale, cautious_decay")
+    )
     weights = make_parameters([(3,)])
     opt = gw.Optimizer(weights, [rule(lr=0.1)])
     set_gradients(weights, 0)

@@ -139,11 +139,11 @@ class ParamTable:
             stale = stale or group.form is not form
         if stale:
             self.rebuild()
-        if advance and self._edited and not self._warned:
+        if advance and self._edited and not (self._warned or self.like_torch):
             self._edited = False
-            if problem := lr_scale.problem(groups, live, self.like_torch):
+            if lr_scale.is_applied_twice(groups, live):
                 self._warned = True
-                warnings.warn(problem, stacklevel=2)
+                warnings.warn(lr_scale.TWICE, stacklevel=2)
 
     def check_tensors(self, first: int, stop: int) -> None:
         """Follows changes in the memory of these parameters' weights and state."""

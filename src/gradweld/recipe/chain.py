@@ -192,13 +192,8 @@ def trace_view(
     for link in reversed(links_of(recipe, signature)):
         is_chosen = link.definition.average_name(link.arguments) == average
         if link.definition.view is not None and is_chosen:
-            # Functions from before such an argument was added do not take it.
-            known = link.definition.arguments
-            arguments = {
-                k: v for k, v in link.arguments.items() if Mark.ADDED not in known[k].marks
-            }
             with _tracing(frame, link, name) as s:
-                weight = returned(link.definition.view(frame.p, s, **arguments), "a weight")
+                weight = returned(link.definition.view(frame.p, s, **link.arguments), "a weight")
             outputs = (("view", weight.node),)
             # Looking at the weights must change no state, whatever the function does in place.
             program = replace(frame.program(), stores=(), small_stores=(), shaped_stores=())

@@ -240,6 +240,12 @@ class Definition:
                 f"{self.__name__}: state must be a list of distinct names such as ['exp_avg'], "
                 f"without 'step', which is always there; got {state!r}"
             )
+        for key in keys:
+            if key in ("due", "when"):
+                raise RecipeError(
+                    f"{self.__name__}: a state cannot be named {key!r}, since s.{key}(...) is a "
+                    "method of every transform. Rename the state"
+                )
         return states
 
 

@@ -1,6 +1,5 @@
 """Other threads and processes beside a step. The tensors are large enough to be shared out."""
 
-import ctypes.util
 import os
 import sys
 import threading
@@ -51,33 +50,6 @@ def test_two_optimizers_are_built_and_stepped_in_two_threads(names):
         sys.setswitchinterval(interval)
 
     assert_identical(found, [trained(name, [1] * 5) for name in names])
-
-
-@pytest.mark.lengthy
-def test_on_windows_kernels_run_on_intels_openmp():
-    """LLVM's runtime has the same entry points, and stands in for the DLL."""
-    if (library := ctypes.util.find_library("iomp5") or ctypes.util.find_library("omp")) is None:
-        pytest.skip("needs Intel's or LLVM's OpenMP runtime")
-    script = """
-        import ctypes, sys, threading
-        from unittest import mock
-        from gradweld.compiler.lower.llvm import jit, threads
-        from tests.lower.llvm.test_threads_and_forks import assert_identical, trained
-
-        runtime, _ = ctypes.CDLL(sys.argv[1]), jit.host()
-        with mock.patch("sys.platform", "win32"):
-            with mock.patch("ctypes.CDLL", {"libiomp5md.dll": runtime}.__getitem__):
-                parallel = threads.openmp()
-        seen = set()
-        note = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(
-            lambda job: seen.add((threading.get_ident(), job))
-        )
-        parallel(ctypes.cast(note, ctypes.c_void_p), 77, 3, 0)
-        assert_identical(trained(counts=(3, 2, 3)), trained(counts=(1, 1, 1)))
-        print([job for _, job in seen], threads._pool)
-    """
-
-    assert run_script(script, library).strip() == "[77, 77, 77] None"
 
 
 def test_the_thread_pool_shares_out_the_work_and_is_waited_for(monkeypatch):

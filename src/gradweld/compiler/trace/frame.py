@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import Enum
-from typing import TYPE_CHECKING, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 from gradweld.compiler.ir import node as ir
 from gradweld.compiler.ir import noise
@@ -324,9 +324,6 @@ class StateView:
             access.close()
 
     def __getattr__(self, name: str) -> Value:
-        # Not as methods, since a transform may have state with these names.
-        if name in ("due", "when") and name not in self._states:
-            return getattr(self, f"_{name}")  # type: ignore[no-any-return]
         if name.startswith("__"):
             raise AttributeError(name)
         return self._frame.step if name == "step" else self._declared(name).read()
@@ -339,7 +336,7 @@ class StateView:
     def __delattr__(self, name: str) -> None:
         raise RecipeError(f"s.{name} cannot be deleted. Write s.{name} = 0 to clear it")
 
-    def _when(self, condition: Number) -> bool:
+    def when(self, condition: Number) -> bool:
         """Lets an `if` depend on `s.step` and the arguments. Only one branch runs in a step."""
         return (
             self._frame.branch(truth(condition))
@@ -347,13 +344,10 @@ class StateView:
             else bool(condition)
         )
 
-    def _due(self, every: Number, start: Number = 1) -> bool:
+    def due(self, every: Number, start: Number = 1) -> bool:
         """True on the parameter's update number `start`, and on every `every`-th after it."""
         since = self._frame.step - start
-        return self._when((since >= 0) & (since % every == 0))
-
-    if TYPE_CHECKING:
-        when, due = _when, _due
+        return self.when((since >= 0) & (since % every == 0))
 
     def _fresh(self) -> StateView:
         """Another view, for a second trace of the same function."""

@@ -5,14 +5,12 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
-import sys
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Any
 
 from gradweld.compiler.lower import forks
-from gradweld.compiler.lower.llvm import intel_openmp
 from gradweld.compiler.lower.llvm.jit import Compiled
 from gradweld.interop import torch_private
 
@@ -53,14 +51,11 @@ def usable_openmp() -> Any:
 
 @functools.cache
 def openmp() -> Any:
-    """`GOMP_parallel` of the runtime that torch uses, or its equal, or None.
+    """`GOMP_parallel` of the runtime that torch uses, or None if that runtime has no such entry.
 
     Its threads spin for a while after each torch op, so a second pool would compete with them.
     """
     try:
-        if sys.platform == "win32":
-            # torch has loaded it already, so its name is enough.
-            return intel_openmp.parallel(ctypes.CDLL("libiomp5md.dll"))
         # Looking a symbol up in a library also searches the libraries that it depends on.
         parallel = ctypes.CDLL(torch_private.extension_path()).GOMP_parallel
     except (OSError, AttributeError):
