@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
 
 from gradweld.errors import RecipeError
+from gradweld.interop.distributed import checkpoints
 from gradweld.optimizer import Optimizer
 from gradweld.params.construction import before_ranks
 from gradweld.params.like_torch import FLAGS
@@ -56,6 +58,38 @@ class DropIn(Optimizer):
                 if spec is None or not spec.scheduled(rule.arguments[key]):
                     param_group.setdefault(key, value)
         super().add_param_group(param_group)
+
+    @property
+    def state(self) -> defaultdict[torch.Tensor, Any]:
+        """As in torch: the state of each parameter that has had a gradient."""
+        if not self._engine.table.state:
+            self._complete_for_distributed_checkpoint()
+        return super().state
+
+    @state.setter
+    def state(self, state: Mapping[torch.Tensor, Any]) -> None:
+        vars(Optimizer)["state"].fset(self, state)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The optimizer's state, in torch's layout. It loads with `weights_only=True`."""
+        self._complete_for_distributed_checkpoint()
+        return super().state_dict()
+
+    def _complete_for_distributed_checkpoint(self) -> None:
+        """A distributed checkpoint loads only the keys that the optimizer has, and needs them all.
+
+        If it finds no state, torch makes up a step at a rate of 0. That step would count as an
+        update, and a loss scale, a schedule or SparseAdam would refuse it.
+        """
+        if checkpoints.is_caller():
+            self._engine.refresh(advance=False)
+            self._engine.table.publish_state(self._engine.table.require_trainable())
+
+    def explain(self, *, program: bool = False, ranks: int | None = None) -> str:
+        """What a step will do with each parameter, whether or not it has had a gradient."""
+        self._engine.refresh(advance=False)
+        self._engine.table.require_trainable()
+        return super().explain(program=program, ranks=ranks)
 
 
 def _refuse_unsupported(flags: Mapping[str, Any]) -> None:

@@ -146,11 +146,11 @@ def test_it_follows_a_weight_that_moves_and_skips_on_all_ranks(layout):
 def test_it_takes_effect_when_ddp_wraps_the_model_later():
     model = language.make_model()
     opt = gw.optim.AdamW(model.parameters(), shard_state=True)
-    before = held(opt)
+    before = 2 * sum(p.nbytes for p in model.parameters())
 
     ddp(model).train(opt, [batch(0)])
 
-    assert held(opt) < 0.6 * before
+    assert 0 < held(opt) < 0.6 * before
     weights(model)
 
 

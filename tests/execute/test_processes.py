@@ -155,7 +155,7 @@ def test_a_shared_counter_keeps_a_step_that_another_process_makes_meanwhile():
 @pytest.mark.parametrize("moved", ["weight", "gradient", "exp_avg", "step"])
 def test_a_move_to_shared_memory_waits_for_the_write(moved):
     start, ours, theirs = (make_parameters([(3, 4), (5,)]) for _ in range(3))
-    opt, reference = gw.optim.Adam(ours.values()), torch.optim.Adam(theirs.values())
+    opt, reference = gw.Optimizer(ours, [gw.adam()]), torch.optim.Adam(theirs.values())
     set_gradients(ours, 0)
     p = ours["p0"]
     tensor = {"weight": p, "gradient": p.grad, **opt.state[p]}[moved]

@@ -64,7 +64,7 @@ def tolerance(opt):
 
 
 def assert_alike(ours, theirs):
-    """Weights, groups and state. Ours may have more keys, and state that has seen no update."""
+    """Weights, groups and state. Ours may have more keys."""
     close = {"rtol": tolerance(theirs), "atol": tolerance(theirs), "check_dtype": False}
     assert len(ours.param_groups) == len(theirs.param_groups)
     for group, expected in zip(ours.param_groups, theirs.param_groups, strict=True):
@@ -81,7 +81,7 @@ def assert_alike(ours, theirs):
                 actual, value = torch.as_tensor(state[key]), torch.as_tensor(value)
                 torch.testing.assert_close(actual, value, **close, msg=lambda m, k=key: f"{k}: {m}")
         if counts_steps and "step" not in expected:
-            assert state.get("step", 0) == 0
+            assert state.get("step") == (0 if "sum" in state else None)
 
 
 def both(name, run):

@@ -30,22 +30,16 @@ def test_a_state_dict_from_before_the_first_step_starts_the_run_over(name):
     both(name, run)
 
 
-def test_so_does_that_of_a_recipe():
+def test_that_of_a_recipe_does_if_it_was_copied_and_is_refused_otherwise():
     recipe = [gw.adamw(), gw.ema(0.9)]
     opt = gw.Optimizer(weights(), recipe)
-    first = opt.state_dict()
-    steps(opt, 2).load_state_dict(first)
+    first, copied = opt.state_dict(), copy.deepcopy(opt.state_dict())
+    with pytest.raises(gw.CheckpointError, match=r"before the first step.*copy\.deepcopy"):
+        steps(opt, 2).load_state_dict(first)
+    opt.load_state_dict(copied)
     fresh = gw.Optimizer(copy.deepcopy(listed(opt)), recipe)
 
     assert_identical(steps(opt, 2).state_dict(), steps(fresh, 2).state_dict())
-
-
-def test_a_first_state_dict_that_is_gone_costs_no_copy():
-    opt = gw.optim.Adam(weights())
-    through_disk(opt.state_dict())
-    before = opt.state[listed(opt)[0]]["exp_avg"]
-
-    assert steps(opt, 1).state[listed(opt)[0]]["exp_avg"] is before
 
 
 def test_a_later_state_dict_follows_the_run_with_its_count(name):
@@ -225,12 +219,16 @@ def test_a_key_that_is_no_parameter_may_hold_parameters():
 
 
 @pytest.mark.filterwarnings("ignore:step skipped")
-def test_a_skipped_first_step_leaves_no_state_for_torch_to_misread():
-    opt = gw.optim.Rprop(weights())
+@pytest.mark.parametrize("name", ["Adam", "ASGD", "Rprop"])
+def test_torch_goes_on_from_a_skipped_first_step_as_from_none(name):
+    opt = build(getattr(gw.optim, name))
     listed(opt)[0].grad = torch.full_like(listed(opt)[0], torch.inf)
     opt.step()
+    resumed, fresh = (build(getattr(torch.optim, name)) for _ in range(2))
 
-    assert not any(opt.state_dict()["state"].values())
+    resumed.load_state_dict(through_disk(opt.state_dict()))
+
+    assert_alike(steps(resumed, 2), steps(fresh, 2))
 
 
 def test_state_that_is_deleted_from_a_checkpoint_starts_afresh(name):

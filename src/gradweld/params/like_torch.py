@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from gradweld.interop.tensors import dtensor
 from gradweld.params.groups import Group, plainly
 from gradweld.recipe import resolve
 from gradweld.recipe.arguments import Argument, Mark, Range
-from gradweld.recipe.chain import Form
 from gradweld.recipe.parameters import Parameter, Source
 from gradweld.recipe.transform import Arguments, Definition, blamed
 
@@ -120,12 +119,6 @@ def as_given(source: Source, group: Group, made: dict[str, Any]) -> dict[str, An
     return live
 
 
-def starts_late(recipe: resolve.Recipe, forms: Iterable[Form]) -> bool:
-    """Whether state must wait for a parameter's first gradient, for torch to read it right."""
-    (rule,) = recipe.rules.values()
-    return any(rule.definition.starts_late(dict(form)) for form in forms)
-
-
 def count_by_buffer(state: dict[str, Any], keys: Collection[str]) -> None:
     """torch's SGD and Muon count no steps, and tell the first one by a missing momentum buffer.
 
@@ -136,21 +129,8 @@ def count_by_buffer(state: dict[str, Any], keys: Collection[str]) -> None:
     if (buffer := state.get(_BUFFER)) is None:
         state.pop(_BUFFER, None)
         state.pop("step", None)
-    elif "step" not in state or (is_unused(state) and _any_nonzero(buffer)):
+    elif "step" not in state or (plainly(state["step"]) == 0 and _any_nonzero(buffer)):
         state["step"] = 1.0
-
-
-def is_unused(state: Mapping[str, Any]) -> bool:
-    """Whether it was allocated, but has seen no update. torch has no state until then."""
-    step = state.get("step")
-    return step is not None and plainly(step) == 0
-
-
-def is_blank(state: Mapping[str, Any]) -> bool:
-    """Whether it is unused, and holds nothing that other code has put there."""
-    return is_unused(state) and all(
-        isinstance(value, torch.Tensor) and not _any_nonzero(value) for value in state.values()
-    )
 
 
 def _any_nonzero(buffer: Any) -> bool:

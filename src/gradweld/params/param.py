@@ -93,8 +93,10 @@ class TrainedParam:
     mesh: Any = None
     # Under `shard_state`: every rank has the whole weight, but updates only its own rows.
     is_split: bool = False
-    # The dict in `optimizer.state`.
+    # The dict in `optimizer.state`, or with `is_reserved`, a dict that only the optimizer has.
     state: dict[str, Any] = field(default_factory=dict)
+    # A drop-in's parameter before its first gradient. See `ParamTable.publish_state`.
+    is_reserved: bool = False
     # What a joint call keeps between steps, and no checkpoint holds.
     scratch: dict[Any, Any] = field(default_factory=dict)
     signature: Signature = field(init=False)

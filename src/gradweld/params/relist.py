@@ -33,10 +33,6 @@ def _take_groups(table: ParamTable) -> None:
     groups = adding.groups_of(table, adding.assign(table, sources))
     adding.check(table, groups)
 
-    kept = {parameter.tensor for parameter in listed}
-    for tensor in (tensor for tensor in table.tensors if tensor not in kept):
-        if like_torch.is_blank(table.state.get(tensor, {})):
-            del table.state[tensor]
     for group, values in zip(groups, live, strict=True):
         group.written = {name: values.get(name, first) for name, first in group.written.items()}
         if table.named:

@@ -88,6 +88,10 @@ class StateStore:
             self._formats[key] = found
         return found
 
+    def still_fits(self, param: TrainedParam, old: ParamFormat | None) -> bool:
+        """Whether the state that was made for the format `old` is what the parameter needs now."""
+        return old is not None and old.specs == self.format_of(param, param.signature).specs
+
     def conform(
         self, param: TrainedParam, initial: Callable[[TrainedParam, Signature], dict[str, Any]]
     ) -> None:

@@ -21,11 +21,10 @@ from gradweld.compiler.plan import codecs
 from gradweld.errors import RecipeError
 from gradweld.interop.distributed.topology import Topology
 from gradweld.interop.tensors import dtensor, sparse
-from gradweld.interop.tensors.pairs import as_pairs, read_as_pairs
+from gradweld.interop.tensors.pairs import read_as_pairs
 from gradweld.params import agreement, like_torch, lr_scale
 from gradweld.params.blocks import Blocks
 from gradweld.params.groups import Group, TransformValues
-from gradweld.params.lent import Lent
 from gradweld.params.memory import Gradients, TensorTable
 from gradweld.params.param import TrainedParam
 from gradweld.params.progress import FORMAT, Progress
@@ -52,8 +51,6 @@ class ParamTable:
     arguments: np.ndarray
     # The keys of a parameter's state that programs use. Any others are other code's.
     state_keys: set[str]
-    # See `like_torch.starts_late`.
-    starts_late: bool
 
     def __init__(
         self,
@@ -65,6 +62,10 @@ class ParamTable:
     ) -> None:
         """`like_torch` says that it is a drop-in's, whose groups and state mean what torch's do."""
         self.like_torch = like_torch
+        # As in torch, a parameter has no entry in `state` until its first gradient.
+        self.defers_state = like_torch and not any(
+            rule.definition.torch_allocates_at_once for rule in recipe.rules.values()
+        )
         self.recipe = recipe
         self.settings = settings
         self.model = model
@@ -76,7 +77,6 @@ class ParamTable:
         self.state: Any = States(Entries)
         # Other code has been given state tensors, so a load must not overwrite them.
         self.state_is_shared = False
-        self.lent = Lent()
         # In the order of `param_groups`.
         self.groups: list[Group] = []
         self.params: list[TrainedParam] = []
@@ -127,8 +127,6 @@ class ParamTable:
         updates = self.progress.updates if advance else max(self.progress.updates - 1, 0)
         for other in self._varying:
             other.take({**other.declared, **other.at(updates)})
-        if advance and self.lent:
-            self.lent.leave()
         stale = self.cache.tensors is None or self.store.counters_moved()
         stale = stale or (self.cache.polled is not None and self.cache.polled.changed())
         for group, values, form in zip(groups, live, self._forms, strict=True):
@@ -176,6 +174,8 @@ class ParamTable:
             self.cache.executors.clear()
         # Otherwise a dense gradient in the next step would pass as already checked.
         tensors.gradients.forget(replaced)
+        if self.defers_state:
+            self.publish_state([self.params[n] for n in numbers])
         return gradients
 
     def _without_gaps(self, param: TrainedParam, gradient: Any, whole: bool) -> torch.Tensor:
@@ -199,6 +199,28 @@ class ParamTable:
         fit = tensors is not None and tensors.unchanged(0, len(self.params))
         if not fit or any(param.format is None for param in params):
             self._conform(params)
+
+    def require_trainable(self) -> list[TrainedParam]:
+        """Makes sure that every parameter that may get a gradient has state, and lists them."""
+        self.require(params := list(filter(_is_trainable, self.params)))
+        return params
+
+    def publish_state(self, params: Collection[TrainedParam]) -> None:
+        """Moves the reserved state of these parameters to `state`, where other code sees it.
+
+        A drop-in's first gradient reserves state for all its parameters. Later gradients then need
+        no new program, which would take time for every parameter and switch CUDA graphs off.
+        """
+        if reserved := [param for param in params if param.is_reserved]:
+            for param in reserved:
+                self._publish(param)
+            self._poll_plain_dicts()
+
+    def _publish(self, param: TrainedParam) -> None:
+        # Not through the dicts' own methods: this is no outside edit.
+        entries = dict.setdefault(self.state, param.tensor, param.state)
+        dict.update(entries, param.state)
+        param.state, param.is_reserved = entries, False
 
     def new_group(self, rule: int, declared: Arguments) -> Group:
         kind = like_torch.TorchGroup if self.like_torch else Group
@@ -279,7 +301,6 @@ class ParamTable:
                     self.blocks.divide(param, splits)
         self.has_split = any(param.is_split for param in self.params)
         self._has_complex = any(tensor.dtype.is_complex for tensor in self.tensors)
-        self.starts_late = self.like_torch and like_torch.starts_late(self.recipe, self._forms)
         keys = {state.key for states in self.traces.states.values() for state in states}
         keys |= {*map(codecs.scale_key, keys), *(key for key, _ in codecs.RESTS.values())}
         self.state_keys = keys
@@ -330,17 +351,22 @@ class ParamTable:
             self.rebuild()
         self.cache.clear()
         needed = set(needed)
+        reserves = self.defers_state and bool(needed or any(map(self._wants_state, self.params)))
+        formats = [param.format for param in self.params]
         for param in self.params:
             param.format = None
         # State that is made in inference mode could never be written outside it.
         with torch.inference_mode(False):
-            for param in self.params:
-                if not (param in needed or self._wants_state(param)):
+            for param, old in zip(self.params, formats, strict=True):
+                if not (param in needed or self._wants_state(param, reserves)):
+                    if param.is_reserved:
+                        dict.clear(param.state)
                     continue
-                dict.__setitem__(self.state, param.tensor, param.state)
+                if param.is_reserved and not self.defers_state:
+                    self._publish(param)
                 try:
-                    if self.like_torch and param.state:
-                        self._drop_unused(param)
+                    if param.is_reserved and not self.store.still_fits(param, old):
+                        dict.clear(param.state)
                     for each in param.partner, param:
                         if each is not None and each.format is None:
                             self.store.conform(each, self.initial)
@@ -351,19 +377,19 @@ class ParamTable:
         self._poll_plain_dicts()
         return tensors
 
-    def _wants_state(self, param: TrainedParam) -> bool:
-        """Whether it gets its state now, and not with its first gradient."""
+    def _wants_state(self, param: TrainedParam, reserves: bool = False) -> bool:
+        """Whether a parameter gets its state now, without waiting for a gradient."""
         if self.like_torch and torch.nn.parameter.is_lazy(param.tensor):
             return False
-        if param.tensor.requires_grad and not self.starts_late:
+        if param.tensor.requires_grad and (reserves or not self.defers_state):
             return True
-        return not self.state_keys.isdisjoint(param.state)
+        return not (param.is_reserved or self.state_keys.isdisjoint(param.state))
 
     def _watch_state(self, signatures: Sequence[Signature]) -> None:
         """Gives each parameter its dict in `state`, and arranges to hear of edits."""
-        state, on_edit = self.state, self._on_edit
+        state = self.state
         if isinstance(state, States):
-            state.changed = on_edit
+            self._listen(state)
         for param, signature in zip(self.params, signatures, strict=True):
             entries = state.get(param.tensor)
             if param.tensor not in state:
@@ -375,27 +401,29 @@ class ParamTable:
                     raise RecipeError(f"the state of {param.name} must be a dict; got {entries!r}")
                 state[param.tensor] = entries = Entries(entries)
             if isinstance(entries, Entries):
-                # Another optimizer may have had it until now.
-                entries.changed()
-                entries.changed, entries.watched = on_edit, self.state_keys
-            param.signature, param.state = signature, entries
+                self._listen(entries)
             if self.like_torch and entries:
                 like_torch.count_by_buffer(entries, [s.key for s in self.traces.states[signature]])
+            is_reserved = self.like_torch and self.state_keys.isdisjoint(entries)
+            if is_reserved:
+                # Reserved memory is kept, since a CUDA graph may hold its address.
+                self._listen(entries := param.state if param.is_reserved else Entries())
+            param.signature, param.state, param.is_reserved = signature, entries, is_reserved
 
-    def _drop_unused(self, param: TrainedParam) -> None:
-        """torch makes state on the first step, and so in the shape that the weight has by then."""
-        if like_torch.is_unused(param.state):
-            for key, spec in self.store.format_of(param, param.signature).specs.items():
-                shape = getattr(as_pairs(param.state.get(key)), "shape", None)
-                if shape not in (None, spec.placement.shape):
-                    for own in self.state_keys:
-                        param.state.pop(own, None)
+    def _listen(self, tracked: Any) -> None:
+        # Another optimizer may have been the listener until now, and must look again.
+        tracked.changed()
+        tracked.changed, tracked.watched = self._on_edit, self.state_keys
 
     def _poll_plain_dicts(self) -> None:
-        keys = self.state_keys
-        dicts: list[Any] = [(p.state, keys) for p in self.params if type(p.state) is dict]
+        entries = map(self.state.get, self.tensors)
+        dicts: list[Any] = [(each, self.state_keys) for each in entries if type(each) is dict]
         dicts += [] if isinstance(self.state, States) else [(self.state, self.tensors)]
         self.cache.polled = Polled(dicts) if dicts else None
+
+
+def _is_trainable(param: TrainedParam) -> bool:
+    return param.tensor.requires_grad and not torch.nn.parameter.is_lazy(param.tensor)
 
 
 def _clear(cache: weakref.ref[Cache]) -> None:

@@ -52,9 +52,18 @@ class States(defaultdict[Any, Any]):
     """`optimizer.state`. A copy or a pickle of it is a plain defaultdict."""
 
     changed: Callable[[], None] = staticmethod(_do_nothing)
+    # The keys that each new `Entries` watches.
+    watched: Collection[str] = ()
 
     def is_watched(self, key: Any) -> bool:
         return isinstance(key, torch.Tensor)
+
+    def __missing__(self, key: Any) -> Entries:
+        # An empty entry changes no program, so it is not reported. Edits of the entry are.
+        entries = Entries()
+        entries.changed, entries.watched = self.changed, self.watched
+        dict.__setitem__(self, key, entries)
+        return entries
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return defaultdict, (dict,), None, None, iter(self.items())

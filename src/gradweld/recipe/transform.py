@@ -73,6 +73,8 @@ class Definition:
     gives_view: ClassVar[bool] = False
     # The keys that it puts in a parameter's state itself, each for a tuple of unknown structure.
     opaque_state: ClassVar[tuple[str, ...]] = ()
+    # Its class in `torch.optim` makes state in the constructor, and not at the first gradient.
+    torch_allocates_at_once: ClassVar[bool] = False
     # The public function that makes its transforms, if that is not the definition itself.
     public_name: ClassVar[str | None] = None
     __name__: str
@@ -194,15 +196,11 @@ class Definition:
     def deliver(self, arguments: Arguments, name: str, outputs: dict[str, torch.Tensor]) -> None:
         """Receives the tensors that a trace passed to `frame.output`, once the step is written."""
 
-    # The next four say how the rule's class in `torch.optim` behaves, for drop-ins and checkpoints.
+    # For drop-ins and checkpoints, the next three say how the rule's class in torch behaves.
 
     def as_torch_reads(self, values: Arguments) -> Arguments:
         """A group's values, which torch does not check, as they take effect there."""
         return values
-
-    def starts_late(self, form: Arguments) -> bool:
-        """Whether torch's first update of a parameter goes wrong if it finds state."""
-        return False
 
     def saver_in_torch(self, group: Arguments) -> str:
         """The rule that saved this group of torch's, which has this rule's arguments."""

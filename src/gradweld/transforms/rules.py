@@ -46,10 +46,6 @@ class _SGD(Rule):
             return "nesterov needs a momentum above 0 and no dampening"
         return None
 
-    def starts_late(self, form: Arguments) -> bool:
-        # It leaves that update undampened only if it finds no momentum buffer.
-        return form["dampening"] is not None
-
 
 @defines(_SGD, "momentum_buffer", lr=1e-3)
 def sgd(
@@ -180,6 +176,8 @@ def rmsprop(
 
 
 class _Adagrad(Rule):
+    torch_allocates_at_once = True
+
     def initial(self, arguments: Arguments, parameter: Parameter, seed: int) -> Arguments:
         return {"sum": float(arguments["initial_accumulator_value"])}
 
@@ -313,9 +311,6 @@ class _ASGD(Rule):
     def initial(self, arguments: Arguments, parameter: Parameter, seed: int) -> Arguments:
         return {"eta": _declared_rate(arguments), "mu": 1.0}
 
-    def starts_late(self, form: Arguments) -> bool:
-        return True
-
 
 @defines(_ASGD, State("eta", SCALAR), State("mu", SCALAR), State("ax"), lr=1e-2)
 def asgd(
@@ -351,9 +346,6 @@ class _Rprop(RuleWithoutDecay):
 
     def initial(self, arguments: Arguments, parameter: Parameter, seed: int) -> Arguments:
         return {"step_size": _declared_rate(arguments)}
-
-    def starts_late(self, form: Arguments) -> bool:
-        return True
 
 
 @defines(_Rprop, "prev", State("step_size"), lr=1e-2)

@@ -142,6 +142,30 @@ def test_a_drop_in_follows_a_scheduler_through_a_tensor(device):
     assert opt.report.updates == 3
 
 
+def test_a_drop_ins_graph_outlives_another_parameters_first_gradient(device):
+    ours, theirs = make_parameters(SHAPES, device=device), make_parameters(SHAPES)
+    start, opt = flat(ours), gw.optim.Adam(ours.values(), lr=0.1, backend="triton")
+    adam = torch.optim.Adam(theirs.values(), lr=0.1)
+    gradients = {name: randn(p.shape, 3).to(device) for name, p in ours.items()}
+
+    def only(name):
+        for parameters in ours, theirs:
+            for key, p in parameters.items():
+                p.grad = gradients[key].to(p.device) if key == name else None
+
+    replays = {}
+    for name in ours:
+        only(name)
+        replays[name] = capture(opt.step, device)
+    for name in "p0", "p1", "p0":
+        only(name)
+        replays[name]()
+        adam.step()
+
+    assert_same_change(ours, theirs, start)
+    assert [opt.state[p]["step"] for p in ours.values()] == [2, 1]
+
+
 def test_replays_go_on_from_a_checkpoint_that_is_loaded_after_the_capture(device):
     (ours, opt), (theirs, plain) = (build(device, full_recipe()) for _ in range(2))
     replay = capture(opt.step, device)

@@ -17,8 +17,8 @@ from gradweld.engine.averages.buffers import BufferAverage
 from gradweld.errors import RecipeError
 from gradweld.interop.distributed.wrappers import Wrappers
 from gradweld.interop.tensors import checks, dtensor, layout
+from gradweld.interop.tensors.overlap import is_alias
 from gradweld.interop.tensors.pairs import as_pairs
-from gradweld.params.lent import is_alias
 from gradweld.params.param import TrainedParam
 from gradweld.params.placement import Placement
 from gradweld.params.table import ParamTable

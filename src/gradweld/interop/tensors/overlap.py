@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from gradweld.errors import RecipeError
-from gradweld.interop.tensors import layout
+from gradweld.interop.tensors import dtensor, layout
 
 
 class Written:
@@ -91,3 +91,14 @@ def _addresses(tensor: torch.Tensor) -> np.ndarray:
         "strides": tuple(stride * size for stride in tensor.stride()),
     }
     return np.asarray(type("Addresses", (), {"__array_interface__": interface})())
+
+
+def is_alias(a: object, b: object) -> bool:
+    """Whether both are tensors with the very same elements in memory."""
+    if not (isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)):
+        return False
+    if a is b or type(a) is not type(b):
+        return a is b
+    a, b = dtensor.local(a), dtensor.local(b)
+    alike = (a.dtype, a.device, a.layout) == (b.dtype, b.device, torch.strided)
+    return alike and type(a) is torch.Tensor and not a.is_meta and a.is_set_to(b)

@@ -13,7 +13,6 @@ from gradweld.compiler.plan import codecs
 from gradweld.params.checkpoint import views
 from gradweld.params.checkpoint.format import is_buffer_key
 from gradweld.params.checkpoint.sealed import Sealed
-from gradweld.params.like_torch import is_unused
 from gradweld.params.param import TrainedParam
 from gradweld.params.table import PROGRESS, RULE, ParamTable
 from gradweld.recipe.arguments import is_sequence
@@ -24,7 +23,8 @@ def save(table: ParamTable) -> dict[str, Any]:
     # As in torch, a tensor that is listed twice goes by its last place.
     number_of = {tensor: number for number, tensor in enumerate(table.all_tensors())}
     # torch's Adagrad fails to load a dict whose first entry has no `step`.
-    params = sorted(table.params, key=lambda param: not param.state)
+    params = [param for param in table.params if param.tensor in table.state]
+    params.sort(key=lambda param: param.is_reserved or not param.state)
     state = {number_of[param.tensor]: _state(table, param) for param in params}
     steps = table.store.counters[table.store.rows["step"]].max() if table.params else 0
     others = {k: v for k, v in table.state.items() if not (torch.is_tensor(k) or k in state)}
@@ -32,7 +32,7 @@ def save(table: ParamTable) -> dict[str, Any]:
     for live, group in zip(table.param_groups, table.groups, strict=True):
         saved = {key: plain(value) for key, value in live.items() if key != "params"}
         saved["params"] = [number_of[tensor] for tensor in live["params"]]
-        coded = [param.name for param in group.params if any(map(codecs.is_blocked, param.state))]
+        coded = [p.name for p in group.params if any(map(codecs.is_blocked, _shown(table, p)))]
         for param in group.params:
             name = param.name if table.named else f"#{number_of[param.tensor]}"
             coded += views.notes(name, param.tensor.ndim, table.traces.states[param.signature])
@@ -69,28 +69,29 @@ def plain(value: Any) -> Any:
 
 def _state(table: ParamTable, param: TrainedParam) -> dict[str, Any]:
     """Its tensors are shared with the optimizer, as in torch. So are a drop-in's counters."""
-    saved, unused = dict(param.state), is_unused(param.state)
+    saved = dict(_shown(table, param))
     for key in saved.keys() & table.groups[param.group].definition.opaque_state:
         saved[key] = Sealed.of(saved[key])
     for key in filter(is_buffer_key, saved):
         # A view would be saved with all the others that share its memory.
         saved[key] = saved[key].clone()
-    if unused and table.starts_late:
-        return {key: value for key, value in saved.items() if key not in table.state_keys}
-    for key in table.state_keys.intersection(saved) if param.format is not None else ():
-        if key in table.store.rows:
-            saved[key] = saved[key] if table.like_torch and not unused else saved[key].clone()
-        elif unused:
-            saved[key] = table.lent.lend(param, key)
+    if param.format is not None and not table.like_torch:
+        for key in saved.keys() & table.store.rows:
+            saved[key] = saved[key].clone()
     return saved
+
+
+def _shown(table: ParamTable, param: TrainedParam) -> Mapping[str, Any]:
+    """A parameter's entry in `optimizer.state`, which leaves out reserved state."""
+    return table.state.get(param.tensor, {}) if param.is_reserved else param.state
 
 
 def _other_keys(table: ParamTable, param: TrainedParam) -> list[Any]:
     """The keys in its state that other code has put there, such as a wrapper."""
-    if table.state_keys.issuperset(param.state):
+    if table.state_keys.issuperset(shown := _shown(table, param)):
         return []
     # A momentum that was set to 0 leaves its buffer behind.
     idle = {state.key for state in table.groups[param.group].definition.states(param.tensor.ndim)}
     own = table.state_keys | idle
-    others = (key for key in param.state if key not in own)
+    others = (key for key in shown if key not in own)
     return [key for key in others if not (codecs.is_blocked(key) or is_buffer_key(key))]

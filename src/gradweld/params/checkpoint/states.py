@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,18 +14,23 @@ from gradweld.compiler.ir.program import State
 from gradweld.compiler.plan import codecs
 from gradweld.compiler.trace.frame import STEP
 from gradweld.errors import CheckpointError, RecipeError
+from gradweld.interop.tensors.overlap import is_alias
 from gradweld.params import like_torch
 from gradweld.params.checkpoint import sealed, views
 from gradweld.params.checkpoint.findings import Findings, labels
 from gradweld.params.checkpoint.format import Entry, Saved, is_buffer_key, recorded
 from gradweld.params.checkpoint.groups import GroupsToLoad
-from gradweld.params.lent import is_alias
 from gradweld.params.param import ParamFormat, TrainedParam
 from gradweld.params.state import StateStore, Writes, count_in, fill
 from gradweld.params.table import ParamTable
 from gradweld.params.tracked import Entries
 from gradweld.recipe.chain import Signature
 from gradweld.recipe.transform import Stage
+
+_NO_STATE = (
+    "the checkpoint has made updates but holds no state, so the moments start afresh. A new "
+    "drop-in's state_dict() has no state for dcp.load to fill: use get_state_dict for that"
+)
 
 
 class StatesToLoad:
@@ -43,7 +49,7 @@ class StatesToLoad:
         self.foreign = saved.progress is None
         self._findings = findings
         self._groups = groups
-        self.starts_late = table.like_torch and like_torch.starts_late(table.recipe, groups.forms)
+        _refuse_outdated(table, saved, matched)
         self.traces, self.signatures = table.trace(table.groups, groups.forms)
         self.store = StateStore(self.traces, table.settings, 0)
         # While nobody else has the present state tensors, they take the saved values. Until
@@ -54,6 +60,9 @@ class StatesToLoad:
             for param, signature in zip(table.params, self.signatures, strict=True)
         }
         self._match_buffers()
+        if saved.progress and saved.progress.updates and table.defers_state and table.params:
+            if not any(entry.state for entry in saved.entries):
+                warnings.warn(_NO_STATE, stacklevel=4)
         self.others = copy.deepcopy(saved.others, {id(t): t for t in table.tensors})
 
     def commit(self) -> None:
@@ -213,7 +222,7 @@ class StatesToLoad:
         self, param: TrainedParam, signature: Signature, loaded: dict[str, Any]
     ) -> dict[str, Any]:
         """Allocates the rest now, so that `commit` has nothing left that could fail."""
-        waits = self.starts_late or torch.nn.parameter.is_lazy(param.tensor)
+        waits = self.table.defers_state or torch.nn.parameter.is_lazy(param.tensor)
         if not loaded and (waits or not param.tensor.requires_grad):
             return loaded
         format = self.store.format_of(param, signature)
@@ -247,6 +256,23 @@ class StatesToLoad:
         writes = self.writes[param, key] = []
         reuse = None if self.table.state_is_shared else writes
         return self.store.fitted(param, format, key, source, copy, reuse)
+
+
+def _refuse_outdated(
+    table: ParamTable, saved: Saved, matched: Mapping[TrainedParam, Entry]
+) -> None:
+    """A dict from before the first update has counts of 0, but shares the trained tensors."""
+    if saved.progress is None or saved.progress.updates or not table.progress.updates:
+        return
+    for param, entry in matched.items():
+        state = entry.state or {}
+        if any(is_alias(value, param.state.get(key)) for key, value in state.items()):
+            if state.get(STEP.key) == 0 and param.state.get(STEP.key, 0) > 0:
+                raise CheckpointError(
+                    "this state dict is from before the first step, and training has since changed "
+                    "the tensors that it shares with the optimizer. To start over later, keep "
+                    "copy.deepcopy(opt.state_dict())"
+                )
 
 
 def _cast(value: Any, weight: torch.Tensor) -> Any:
