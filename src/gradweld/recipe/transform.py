@@ -45,7 +45,8 @@ class Transform:
     def __repr__(self) -> str:
         known = self.definition.arguments
         shown = {k: v for k, v in self.arguments.items() if show(v) != show(known[k].default)}
-        if self.on is not self.definition.on:
+        # By text, since an unpickled default selector is a copy.
+        if repr(self.on) != repr(self.definition.on):
             shown["on"] = self.on
         return show_call(self.definition.__name__, shown)
 
