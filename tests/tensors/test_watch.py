@@ -1,9 +1,13 @@
 """The native check of tensors sees what the one in Python sees."""
 
+import re
+
 import pytest
 import torch
 
-from gradweld.params.watch import NativeWatch, Watch, native_works
+from gradweld.params import watch as watches
+from gradweld.params.watch import TESTED_TORCH, NativeWatch, Watch, passes_probe
+from tests.processes import ROOT
 
 EDITS = {
     "type": lambda t: setattr(t, "data", t.data.view(torch.int32)),
@@ -29,7 +33,23 @@ def watching(request):
 
 
 def test_this_torch_admits_the_native_check():
-    assert native_works()
+    assert passes_probe()
+
+
+@pytest.mark.parametrize(
+    ("version", "kind"),
+    [("2.13.0+cpu", NativeWatch), ("2.11.1", NativeWatch), ("2.12.0", Watch), ("2.130.0", Watch)],
+)
+def test_only_a_tested_torch_gets_the_native_check(version, kind, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", version)
+    monkeypatch.setattr(watches, "native_works", watches.native_works.__wrapped__)
+
+    assert type(watches.watch(1, 1, may_move=False)) is kind
+
+
+@pytest.mark.parametrize("pins", ["constraints.txt", "constraints-oldest.txt"])
+def test_the_pinned_versions_of_torch_count_as_tested(pins):
+    assert re.search(r"(?m)^torch==(\d+\.\d+)", (ROOT / pins).read_text())[1] in TESTED_TORCH
 
 
 @pytest.mark.parametrize("edit", EDITS)

@@ -15,6 +15,10 @@ from gradweld.interop.tensors import layout
 
 Tensors = list[Any]
 
+# The native loop reads torch's private C++ records, and a probe cannot prove that a new release
+# has left them alone. Add a version once tests/tensors has passed on it.
+TESTED_TORCH = "2.11", "2.13", "2.16"
+
 
 class Watch:
     """Remembers the type, device, shape, strides and storage of `count` tensors.
@@ -99,6 +103,12 @@ def watch(count: int, ndim: int, may_move: bool) -> Watch:
 
 @functools.cache
 def native_works() -> bool:
+    """Whether the native loop may be used with this torch."""
+    version = ".".join(torch.__version__.split(".")[:2])
+    return version in TESTED_TORCH and passes_probe()
+
+
+def passes_probe() -> bool:
     """Whether the native loop compiles, and sees each kind of change in a probe."""
     try:
         with torch.inference_mode(False):

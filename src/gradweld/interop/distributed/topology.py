@@ -44,7 +44,8 @@ class Topology:
         self._world = dist.group.WORLD if self._is_open else None
         # The other ranks have heard of the error that is on its way.
         self._told = False
-        if dist.is_available():
+        # Also if it is alone so far: DDP may be found only in a step that is inside a `Join`.
+        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
             joins.watch()
 
     @classmethod
