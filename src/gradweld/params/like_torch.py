@@ -88,7 +88,7 @@ def assign(recipe: resolve.Recipe, sources: Sequence[Source]) -> resolve.Assignm
         given = {k: v for k, v in source.options.items() if k not in ignored}
         values = {name: given.get(name, old) for name, old in rule.arguments.items()}
         members = [resolve.Member(parameter, (position,)) for parameter in source.parameters]
-        result.groups.append(resolve.Group(position, values, dict(source.options), members))
+        result.groups.append(resolve.ResolvedGroup(position, values, dict(source.options), members))
     return result
 
 

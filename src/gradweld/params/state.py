@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from gradweld.compiler.ir.node import ELEMENT, SCALAR
-from gradweld.compiler.ir.program import State
+from gradweld.compiler.ir.program import TracedState
 from gradweld.compiler.plan import codecs, formats
 from gradweld.errors import RecipeError
 from gradweld.interop.tensors import checks, dtensor, layout, sharing
@@ -62,7 +62,7 @@ class StateStore:
         return self._last_view is not None and self._last_view[0].data_ptr() != self._last_view[1]
 
     def format_of(
-        self, param: TrainedParam, signature: Signature, extra: tuple[State, ...] = ()
+        self, param: TrainedParam, signature: Signature, extra: tuple[TracedState, ...] = ()
     ) -> ParamFormat:
         """Checks the weight, and describes it. `extra` is state beyond what the programs use."""
         weight, local = param.tensor, param.local

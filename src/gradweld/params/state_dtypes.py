@@ -12,7 +12,7 @@ from gradweld.compiler import views
 from gradweld.compiler.ir import meaning
 from gradweld.compiler.ir import node as ir
 from gradweld.compiler.ir.node import BLOCK, ELEMENT, SCALAR
-from gradweld.compiler.ir.program import State
+from gradweld.compiler.ir.program import TracedState
 from gradweld.compiler.lower import reference
 from gradweld.compiler.plan import codecs, formats, kernel
 from gradweld.compiler.plan.passes import real_type
@@ -30,7 +30,7 @@ _SHORTEST_VECTOR = 4096
 def specs(
     param: TrainedParam,
     strides: layout.Strides,
-    states: Sequence[State],
+    states: Sequence[TracedState],
     settings: Settings,
 ) -> dict[str, StateSpec]:
     """The transforms' states, the scales of int8 ones, and the state that exact rounding adds."""

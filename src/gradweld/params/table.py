@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from gradweld.compiler import views
-from gradweld.compiler.ir.program import State
+from gradweld.compiler.ir.program import TracedState
 from gradweld.compiler.plan import codecs
 from gradweld.errors import RecipeError
 from gradweld.interop.distributed.topology import Topology
@@ -323,7 +323,7 @@ class ParamTable:
             starts[state.key] = self._start(param, state)
         return starts
 
-    def _start(self, param: TrainedParam, state: State) -> Any:
+    def _start(self, param: TrainedParam, state: TracedState) -> Any:
         if state.shared:
             # A parameter that joins later takes the value that the others have.
             rule = self.groups[param.group].position

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from gradweld.compiler.ir import node as ir
-from gradweld.compiler.ir.program import Program, State
+from gradweld.compiler.ir.program import Program, TracedState
 from gradweld.compiler.plan import guard
 from gradweld.compiler.plan.passes import Planner
 from gradweld.compiler.plan.timeline import Timeline
@@ -46,7 +46,7 @@ class Traces:
         # Tracing every kind of call now finds a recipe's mistakes now, and all of its state.
         self._kinds = [Variant(), Variant(due=frozenset(recipe.periodic))]
         self._kinds += [Variant(hold=True)] * (recipe.holder is not None)
-        self.states: dict[Signature, tuple[State, ...]] = {}
+        self.states: dict[Signature, tuple[TracedState, ...]] = {}
         for signature in signatures:
             programs = self.programs_of(signature)
             self.states[signature] = tuple(dict.fromkeys(s for p in programs for s in p.states))

@@ -18,7 +18,7 @@ from gradweld.compiler.ir.program import (
     HELD_WEIGHT,
     TRUE,
     Program,
-    State,
+    TracedState,
 )
 from gradweld.compiler.trace.frame import STEP, Frame, StateView, Trait, Variant
 from gradweld.compiler.trace.value import Value
@@ -45,7 +45,7 @@ class Signature(NamedTuple):
 class Link(NamedTuple):
     position: int
     definition: Definition
-    states: dict[str, State]
+    states: dict[str, TracedState]
     arguments: Arguments
     # The matrices that its calls work on.
     view: View

@@ -29,7 +29,7 @@ class Member:
 
 
 @dataclass(eq=False)
-class Group:
+class ResolvedGroup:
     """The members that share a rule and its values: one of torch's `param_groups`."""
 
     rule: int
@@ -57,7 +57,7 @@ class Coverage:
 
 @dataclass
 class Assignment:
-    groups: list[Group]
+    groups: list[ResolvedGroup]
     frozen: list[Parameter]
     # Frozen with `stop_gradient=True`.
     stopped: list[Parameter]
@@ -109,7 +109,7 @@ class Recipe:
 
     def assign(self, sources: Sequence[Source]) -> Assignment:
         result = Assignment([], [], [], [], Coverage())
-        groups: dict[tuple[Any, ...], Group] = {}
+        groups: dict[tuple[Any, ...], ResolvedGroup] = {}
         known: _Places = {}
         for number, source in enumerate(sources):
             if not source.parameters and len(sources) > 1 and len(self.rules) == 1:
@@ -221,7 +221,7 @@ class Recipe:
         if len(set(teachers)) < len(teachers):
             raise RecipeError(f"two averages of {parameter.name} have the same teacher in into=")
 
-    def _group(self, rule: int, source: Source, overrides: tuple[int, ...]) -> Group:
+    def _group(self, rule: int, source: Source, overrides: tuple[int, ...]) -> ResolvedGroup:
         transform = self.rules[rule]
         definition, known = transform.definition, transform.definition.arguments
 
@@ -238,9 +238,11 @@ class Recipe:
         problem = definition.conflict(values)
         if problem and definition.conflict({**transform.arguments, **overridden}):
             raise RecipeError(f"{definition.__name__}: {problem}")
-        return Group(rule, values, {k: v for k, v in source.options.items() if k not in known})
+        return ResolvedGroup(
+            rule, values, {k: v for k, v in source.options.items() if k not in known}
+        )
 
-    def _pair(self, groups: list[Group], parameters: list[Parameter]) -> None:
+    def _pair(self, groups: list[ResolvedGroup], parameters: list[Parameter]) -> None:
         named = {name: parameter for parameter in parameters for name in parameter.names}
         for group in groups:
             rule = self.rules[group.rule]

@@ -51,28 +51,31 @@ class State:
             raise RecipeError("shared state is one number. Write gw.State((), shared=True)")
 
 
-Declared = Sequence[str | program.State] | Mapping[str, State | None]
+Declared = Sequence[str | program.TracedState] | Mapping[str, State | None]
 
 
-def declared(state: Declared, is_rule: bool) -> list[program.State]:
+def declared(state: Declared, is_rule: bool) -> list[program.TracedState]:
     if not isinstance(state, Mapping):
         storage: Any = "moment" if is_rule else "full"
         return [
-            s if isinstance(s, program.State) else program.State(s, storage=storage) for s in state
+            s if isinstance(s, program.TracedState) else program.TracedState(s, storage=storage)
+            for s in state
         ]
     return [
         _lowered(key, State() if each is None else each, is_rule) for key, each in state.items()
     ]
 
 
-def for_rank(state: program.State, ndim: int) -> program.State:
+def for_rank(state: program.TracedState, ndim: int) -> program.TracedState:
     """For a parameter of `ndim` dimensions. One that it lacks has the size 1 already."""
     if state.reduced is None or not -ndim <= state.reduced < ndim:
         return state
     return state._replace(extent=tuple(d for d in range(ndim) if d != state.reduced % ndim))
 
 
-def bound(state: program.State, view: View, arguments: Mapping[str, Any]) -> program.State:
+def bound(
+    state: program.TracedState, view: View, arguments: Mapping[str, Any]
+) -> program.TracedState:
     """Gives a state's shape function the view, and the transform's arguments that it names."""
     if state.shaped is None:
         return state
@@ -88,14 +91,18 @@ def bound(state: program.State, view: View, arguments: Mapping[str, Any]) -> pro
     return state._replace(shaped=Shaped(function, tuple(options.items()), view))
 
 
-def _lowered(key: str, state: State, is_rule: bool) -> program.State:
+def _lowered(key: str, state: State, is_rule: bool) -> program.TracedState:
     if not isinstance(state, State):
         raise RecipeError(f"the state {key!r} must be a gw.State; got {state!r}")
     if not state.shape:
         moment = is_rule and state.narrow and state.shape is None and state.reduced is None
         extent = ELEMENT if state.shape is None else SCALAR
         storage: Any = "moment" if moment else "full"
-        return program.State(key, extent, storage, state.start, state.shared, reduced=state.reduced)
+        return program.TracedState(
+            key, extent, storage, state.start, state.shared, reduced=state.reduced
+        )
     shape = state.shape
     function = shape if callable(shape) else lambda *_: shape
-    return program.State(key, OWN_SHAPE, start=state.start, shaped=Shaped(function, (), View()))
+    return program.TracedState(
+        key, OWN_SHAPE, start=state.start, shaped=Shaped(function, (), View())
+    )

@@ -14,7 +14,7 @@ from typing import Any, ClassVar, Self
 import torch
 
 from gradweld.compiler.ir import node as ir
-from gradweld.compiler.ir.program import State
+from gradweld.compiler.ir.program import TracedState
 from gradweld.compiler.trace.frame import Frame, StateView
 from gradweld.compiler.trace.value import Value
 from gradweld.errors import RecipeError
@@ -161,7 +161,7 @@ class Definition:
         """What goes before the keys of its state, if it is `exclusive`."""
         return "" if (name := self.average_name(arguments)) is None else f"{name}/"
 
-    def states(self, ndim: int) -> Sequence[State]:
+    def states(self, ndim: int) -> Sequence[TracedState]:
         return [for_rank(state, ndim) for state in self.state]
 
     def partners(self, arguments: Arguments, known: Mapping[str, Parameter]) -> dict[str, str]:
@@ -226,7 +226,7 @@ class Definition:
             )
         return own
 
-    def _checked_state(self, state: Declared) -> tuple[State, ...]:
+    def _checked_state(self, state: Declared) -> tuple[TracedState, ...]:
         states = tuple(declared(state, self.stage is Stage.RULE))
         keys = [s.key for s in states]
         if (

@@ -6,7 +6,8 @@ import torch
 
 from gradweld import ops
 from gradweld.compiler.ir.node import SCALAR
-from gradweld.compiler.ir.program import CALL_WEIGHT, EPSILON, HELD_WEIGHT, State
+from gradweld.compiler.ir.program import CALL_WEIGHT, EPSILON, HELD_WEIGHT
+from gradweld.compiler.ir.program import TracedState as State
 from gradweld.compiler.trace.frame import StateView, current
 from gradweld.compiler.trace.value import Value
 from gradweld.recipe.arguments import Count

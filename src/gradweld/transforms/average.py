@@ -6,7 +6,7 @@ from torch import nn
 
 from gradweld import ops
 from gradweld.compiler.ir.node import SCALAR
-from gradweld.compiler.ir.program import UPDATES, State
+from gradweld.compiler.ir.program import UPDATES, TracedState
 from gradweld.compiler.trace.frame import StateView
 from gradweld.compiler.trace.value import Number, Value
 from gradweld.errors import RecipeError
@@ -35,7 +35,9 @@ class PowerAverage(Average):
         return _power_rate(arguments["width"], updates)
 
 
-@defines(_Exponential, "ema", *(State(f"ema_{key}", SCALAR) for key in ("step", "mass", "total")))
+@defines(
+    _Exponential, "ema", *(TracedState(f"ema_{key}", SCALAR) for key in ("step", "mass", "total"))
+)
 def ema(
     before: Value,
     p: Value,
@@ -71,7 +73,7 @@ def ema(
     s.ema = ops.lerp(s.ema, p, rate)
 
 
-@defines(PowerAverage, "ema", State("ema_step", SCALAR))
+@defines(PowerAverage, "ema", TracedState("ema_step", SCALAR))
 def power_ema(
     before: Value,
     p: Value,

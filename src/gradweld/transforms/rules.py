@@ -5,7 +5,7 @@ from typing import Annotated
 
 from gradweld import ops
 from gradweld.compiler.ir.node import SCALAR
-from gradweld.compiler.ir.program import State
+from gradweld.compiler.ir.program import TracedState
 from gradweld.compiler.trace.frame import StateView
 from gradweld.compiler.trace.value import Number, Value
 from gradweld.errors import RecipeError
@@ -146,7 +146,9 @@ class _RMSprop(Rule):
         return {**values, "momentum": max(momentum, 0.0)} if isinstance(momentum, float) else values
 
 
-@defines(_RMSprop, "square_avg", State("grad_avg", storage="cancels"), "momentum_buffer", lr=1e-2)
+@defines(
+    _RMSprop, "square_avg", TracedState("grad_avg", storage="cancels"), "momentum_buffer", lr=1e-2
+)
 def rmsprop(
     g: Value,
     p: Value,
@@ -243,7 +245,9 @@ def adamax(
     return s.exp_avg / s.exp_inf * (1 / (1 - betas[0] ** s.step))
 
 
-@defines(_EitherDecay, State("mu_product", SCALAR, start=1.0), "exp_avg", "exp_avg_sq", lr=2e-3)
+@defines(
+    _EitherDecay, TracedState("mu_product", SCALAR, start=1.0), "exp_avg", "exp_avg_sq", lr=2e-3
+)
 def nadam(
     g: Value,
     p: Value,
@@ -312,7 +316,7 @@ class _ASGD(Rule):
         return {"eta": _declared_rate(arguments), "mu": 1.0}
 
 
-@defines(_ASGD, State("eta", SCALAR), State("mu", SCALAR), State("ax"), lr=1e-2)
+@defines(_ASGD, TracedState("eta", SCALAR), TracedState("mu", SCALAR), TracedState("ax"), lr=1e-2)
 def asgd(
     g: Value,
     p: Value,
@@ -348,7 +352,7 @@ class _Rprop(RuleWithoutDecay):
         return {"step_size": _declared_rate(arguments)}
 
 
-@defines(_Rprop, "prev", State("step_size"), lr=1e-2)
+@defines(_Rprop, "prev", TracedState("step_size"), lr=1e-2)
 def rprop(
     g: Value,
     p: Value,

@@ -11,7 +11,7 @@ from gradweld import ops
 from gradweld.compiler.ir import noise
 from gradweld.compiler.ir.call import View
 from gradweld.compiler.ir.node import ELEMENT
-from gradweld.compiler.ir.program import UPDATES, State
+from gradweld.compiler.ir.program import UPDATES, TracedState
 from gradweld.compiler.trace import calls
 from gradweld.compiler.trace.frame import Frame, StateView, current
 from gradweld.compiler.trace.value import Value
@@ -26,7 +26,7 @@ from gradweld.recipe.transform import Arguments
 Mask = torch.Tensor | Mapping[str, torch.Tensor]
 Callback = Callable[[str, torch.Tensor, torch.Tensor, torch.Tensor], object]
 
-_MASK = State("mask", storage="mask")
+_MASK = TracedState("mask", storage="mask")
 
 
 class _Sparse(Constraint):

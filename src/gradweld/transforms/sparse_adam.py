@@ -1,7 +1,7 @@
 """Adam for sparse gradients, which moves only the elements that a gradient lists."""
 
 from gradweld import ops
-from gradweld.compiler.ir.program import LISTED, State
+from gradweld.compiler.ir.program import LISTED, TracedState
 from gradweld.compiler.trace.frame import Frame, StateView, current
 from gradweld.compiler.trace.value import Value
 from gradweld.errors import RecipeError
@@ -27,7 +27,7 @@ class _OnListed(RuleWithoutDecay):
         s.listed = frame.notes["listed"] = s.listed | Value(LISTED)
 
 
-@defines(_OnListed, "exp_avg", "exp_avg_sq", State("listed", storage="mask"), lr=1e-3)
+@defines(_OnListed, "exp_avg", "exp_avg_sq", TracedState("listed", storage="mask"), lr=1e-3)
 def sparse_adam(
     g: Value,
     p: Value,

@@ -40,24 +40,24 @@ class Shaped(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Argument:
+class Placeholder:
     """Stands for one of a `call` node's arguments, by its number."""
 
     number: int
 
 
-class Call(NamedTuple):
+class TracedCall(NamedTuple):
     """A torch function that runs on each matrix of a view."""
 
     function: Callable[..., Any]
-    # What it is called with: constants, `Argument`s, and tuples of these.
+    # What it is called with: constants, `Placeholder`s, and tuples of these.
     arguments: tuple[Any, ...]
     results: int
     view: View
     # The function takes a stack of matrices, and not one.
     batched: bool = False
-    # For each result, the `Argument` to keep if the function fails.
-    otherwise: tuple[Argument, ...] = ()
+    # For each result, the `Placeholder` to keep if the function fails.
+    otherwise: tuple[Placeholder, ...] = ()
     # The function is called once for all parameters, with a list of `Task`s, and gives a dict of
     # results by parameter.
     joint: bool = False
@@ -79,7 +79,7 @@ class Task(NamedTuple):
     arguments: tuple[Any, ...] | None
 
 
-class Result(NamedTuple):
+class CallResult(NamedTuple):
     """One result of a call."""
 
     number: int

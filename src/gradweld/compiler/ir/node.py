@@ -42,9 +42,9 @@ class Node:
     - `block_max`: the largest value in each element's block of `BLOCK` along a row.
     - `sum`, `sumsq`, `max`: a reduction down to this node's extent.
     - `total`: a reduction of one number per tensor over all tensors; `attr` is a `Total`.
-    - `call`: a function of whole matrices that runs in torch; `attr` is a `Call`.
-    - `result`: one result of the call that is its argument; `attr` is a `Result`.
-    - `stored`: the `State` in `attr`, which has a shape of its own. Only calls read it.
+    - `call`: a function of whole matrices that runs in torch; `attr` is a `TracedCall`.
+    - `result`: one result of the call that is its argument; `attr` is a `CallResult`.
+    - `stored`: the `TracedState` in `attr`, which has a shape of its own. Only calls read it.
     """
 
     op: str

@@ -54,7 +54,7 @@ class Total(NamedTuple):
 OWN_SHAPE = (-1,)
 
 
-class State(NamedTuple):
+class TracedState(NamedTuple):
     """Something that a transform keeps for each parameter."""
 
     key: str
@@ -92,7 +92,7 @@ class Program:
     Stores happen only if `active`, `finite` and `gate` all hold.
     """
 
-    states: tuple[State, ...]
+    states: tuple[TracedState, ...]
     stores: Named
     small_stores: Named
     outputs: Named
@@ -106,7 +106,7 @@ class Program:
     accumulates: bool = False
     # It only moves the averages of a parameter that is not updated.
     idle: bool = False
-    # For state with a shape of its own, by `State`, the `result` node to write to it.
+    # For state with a shape of its own, by `TracedState`, the `result` node to write to it.
     shaped_stores: Named = ()
     # Shared state is written for parameters that take no part too. Each node keeps the old value
     # unless some parameter does.

@@ -14,9 +14,9 @@ import torch
 
 from gradweld.compiler.ir import meaning
 from gradweld.compiler.ir import node as ir
-from gradweld.compiler.ir.call import Argument, Call, Result, View
+from gradweld.compiler.ir.call import CallResult, Placeholder, TracedCall, View
 from gradweld.compiler.ir.node import ELEMENT, SCALAR, Node
-from gradweld.compiler.ir.program import State
+from gradweld.compiler.ir.program import TracedState
 from gradweld.compiler.trace.value import Value, node_of
 from gradweld.errors import RecipeError
 
@@ -32,11 +32,11 @@ def call(
     dtype: torch.dtype | None = None,
     joint: bool = False,
 ) -> list[Value]:
-    nodes: dict[Node, Argument] = {}
+    nodes: dict[Node, Placeholder] = {}
 
     def traced(value: Any) -> Any:
         if isinstance(value, Value):
-            return nodes.setdefault(operand(node_of(value), view), Argument(len(nodes)))
+            return nodes.setdefault(operand(node_of(value), view), Placeholder(len(nodes)))
         if isinstance(value, tuple | list):
             return tuple(map(traced, value))
         if isinstance(value, torch.Tensor) or not isinstance(value, Hashable):
@@ -47,26 +47,26 @@ def call(
         return value
 
     given, kept = traced(arguments), traced(otherwise)
-    if not all(isinstance(each, Argument) for each in kept):
+    if not all(isinstance(each, Placeholder) for each in kept):
         raise RecipeError(
             "otherwise= takes traced values, such as the state that a result replaces"
         )
-    attr = Call(function, given, results, view, batched, kept, joint, repr(given))
+    attr = TracedCall(function, given, results, view, batched, kept, joint, repr(given))
     node = ir.make("call", tuple(nodes), attr, "real", ELEMENT)
     kind: ir.Kind = "bool" if dtype is torch.bool else "real"
     return [
-        Value(ir.make("result", (node,), Result(number, dtype), kind, ELEMENT))
+        Value(ir.make("result", (node,), CallResult(number, dtype), kind, ELEMENT))
         for number in range(results)
     ]
 
 
-def read(state: State) -> Value:
+def read(state: TracedState) -> Value:
     """State with a shape of its own, as the result of a call, so that kernels can read it too."""
     assert state.shaped is not None
     return call(_same, [Value(state.node)], state.shaped.view, batched=True)[0]
 
 
-def stored(value: Value, like: State) -> Node:
+def stored(value: Value, like: TracedState) -> Node:
     """A result with this value, to write to state that has a shape of its own."""
     assert like.shaped is not None
     view = like.shaped.view

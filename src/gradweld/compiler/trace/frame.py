@@ -21,14 +21,14 @@ from gradweld.compiler.ir.program import (
     UPDATES,
     WEIGHT,
     Program,
-    State,
+    TracedState,
     total,
 )
 from gradweld.compiler.trace import calls
 from gradweld.compiler.trace.value import Number, Storage, Value, lies_in, real, truth
 from gradweld.errors import RecipeError
 
-STEP = State("step", SCALAR)
+STEP = TracedState("step", SCALAR)
 
 
 class Variant(NamedTuple):
@@ -69,7 +69,7 @@ class Frame:
         self.partner = Value(ir.load(PARTNER)) if Trait.PARTNERED in traits else None
         self.active = Value(HAS_GRADIENT) == int(variant.fresh)
         self.gate = Value(CALL_WEIGHT) > 0
-        self.states: dict[State, Value] = {}
+        self.states: dict[TracedState, Value] = {}
         self.outputs: dict[Hashable, Node] = {}
         # Lets a transform pass a value from its `prepare` to its later hooks.
         self.notes: dict[Hashable, Value] = {}
@@ -85,7 +85,7 @@ class Frame:
         self._choices = choices
         self.position = 0
         self._lanes = 0
-        self._any_active: dict[State, Value] = {}
+        self._any_active: dict[TracedState, Value] = {}
 
     # A transform may return one number, or one for each unit. The next still sees a whole tensor.
 
@@ -109,11 +109,11 @@ class Frame:
         """`g` and `p` for a function that may change the first in place, but not the second."""
         return Value(self.g.node), Value(self.p.node, Storage(_refuse_changed_weight))
 
-    def read(self, state: State) -> Value:
+    def read(self, state: TracedState) -> Value:
         value = self.states.setdefault(state, _unchanged(state))
         return Value(ir.spread(value.node)) if state.extent is ELEMENT else value
 
-    def write(self, state: State, value: Number) -> None:
+    def write(self, state: TracedState, value: Number) -> None:
         node = truth(value) if state.storage == "mask" else real(value)
         if state.extent == SCALAR and node.extent != SCALAR:
             raise RecipeError(
@@ -220,7 +220,7 @@ class Frame:
             totals=tuple(self.totals.items()),
         )
 
-    def _check_shared(self, state: State, node: Node) -> None:
+    def _check_shared(self, state: TracedState, node: Node) -> None:
         alike = {UPDATES, *(each.node for each in self.states if each.shared)}
         for leaf in ir.walk([node], lambda n: n.op != "total"):
             is_own = leaf.op == "input" and leaf not in alike and leaf.attr[0] != "argument"
@@ -231,7 +231,7 @@ class Frame:
                 )
 
 
-def _unchanged(state: State) -> Value:
+def _unchanged(state: TracedState) -> Value:
     return Value(state.node) if state.shaped is None else calls.read(state)
 
 
@@ -268,7 +268,7 @@ class _StateAccess:
     `m` may as well be meant as a copy, so that is refused wherever the two meanings differ.
     """
 
-    def __init__(self, frame: Frame, name: str, state: State) -> None:
+    def __init__(self, frame: Frame, name: str, state: TracedState) -> None:
         self._frame, self._name, self.state = frame, name, state
         self._storage = Storage(self._change)
         self._assigned = False
@@ -311,7 +311,7 @@ class StateView:
     _frame: Frame
     _states: Mapping[str, _StateAccess]
 
-    def __init__(self, frame: Frame, states: Mapping[str, State]) -> None:
+    def __init__(self, frame: Frame, states: Mapping[str, TracedState]) -> None:
         accesses = {name: _StateAccess(frame, name, state) for name, state in states.items()}
         vars(self).update(_frame=frame, _states=accesses)
 

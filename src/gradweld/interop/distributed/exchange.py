@@ -13,7 +13,7 @@ import torch.distributed as dist
 _ALIGNMENT = 16
 
 
-class Item(NamedTuple):
+class TensorHeader(NamedTuple):
     """What a receiver must know of a tensor."""
 
     shape: tuple[int, ...]
@@ -35,7 +35,7 @@ Arrival = Callable[[], list[list[torch.Tensor]]]
 def all_to_all(
     group: Any,
     outgoing: Sequence[Sequence[torch.Tensor]],
-    incoming: Sequence[Sequence[Item]],
+    incoming: Sequence[Sequence[TensorHeader]],
     device: torch.device,
 ) -> Arrival:
     """Both lists are by rank. The results are on `device`, for which the group must work."""
@@ -49,7 +49,7 @@ def all_to_all(
 def all_gather(
     group: Any,
     own: Sequence[torch.Tensor],
-    incoming: Sequence[Sequence[Item]],
+    incoming: Sequence[Sequence[TensorHeader]],
     device: torch.device,
 ) -> Arrival:
     message = _packed(own, max(map(_room, incoming)), device)
@@ -65,7 +65,9 @@ def broadcast(group: Any, tensor: torch.Tensor, source: int) -> Callable[[], obj
     return dist.broadcast(message, group=group, async_op=True, group_src=source).wait  # type: ignore[no-any-return]
 
 
-def _arrival(work: Any, parts: Sequence[torch.Tensor], items: Sequence[Sequence[Item]]) -> Arrival:
+def _arrival(
+    work: Any, parts: Sequence[torch.Tensor], items: Sequence[Sequence[TensorHeader]]
+) -> Arrival:
     def wait() -> list[list[torch.Tensor]]:
         work.wait()
         return list(map(_unpacked, parts, items))
@@ -80,7 +82,7 @@ def _packed(tensors: Sequence[torch.Tensor], size: int, device: torch.device) ->
     return message
 
 
-def _unpacked(message: torch.Tensor, items: Sequence[Item]) -> list[torch.Tensor]:
+def _unpacked(message: torch.Tensor, items: Sequence[TensorHeader]) -> list[torch.Tensor]:
     tensors, start = [], 0
     for item in items:
         tensors.append(message[start : start + item.size].view(item.dtype).view(item.shape))
@@ -88,9 +90,9 @@ def _unpacked(message: torch.Tensor, items: Sequence[Item]) -> list[torch.Tensor
     return tensors
 
 
-def _item(tensor: torch.Tensor) -> Item:
-    return Item(tuple(tensor.shape), tensor.dtype)
+def _item(tensor: torch.Tensor) -> TensorHeader:
+    return TensorHeader(tuple(tensor.shape), tensor.dtype)
 
 
-def _room(items: Sequence[Item]) -> int:
+def _room(items: Sequence[TensorHeader]) -> int:
     return sum(item.room for item in items)

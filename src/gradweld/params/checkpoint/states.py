@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from gradweld.compiler.ir.node import SCALAR
-from gradweld.compiler.ir.program import State
+from gradweld.compiler.ir.program import TracedState
 from gradweld.compiler.plan import codecs
 from gradweld.compiler.trace.frame import STEP
 from gradweld.errors import CheckpointError, RecipeError
@@ -188,7 +188,7 @@ class StatesToLoad:
         return self._completed(param, signature, loaded)
 
     def _under_another_view(
-        self, param: TrainedParam, states: Sequence[State], entry: Entry
+        self, param: TrainedParam, states: Sequence[TracedState], entry: Entry
     ) -> set[str]:
         """The state whose shapes were those of other matrices."""
         theirs, ours = views.saved(entry), views.described(param.tensor.ndim, states)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from gradweld.compiler.ir.call import View
-from gradweld.compiler.ir.program import State
+from gradweld.compiler.ir.program import TracedState
 from gradweld.params.checkpoint.format import Entry, recorded
 
 # A distributed checkpoint loads only the keys that both sides have. A key of their own would keep
@@ -16,7 +16,7 @@ from gradweld.params.checkpoint.format import Entry, recorded
 LIST = "int8"
 
 
-def notes(name: str, ndim: int, states: Iterable[State]) -> list[str]:
+def notes(name: str, ndim: int, states: Iterable[TracedState]) -> list[str]:
     """One for a parameter that has such state, and otherwise none."""
     found = described(ndim, states)
     return [] if found is None else [_prefix(name) + found]
@@ -29,7 +29,7 @@ def saved(entry: Entry) -> str | None:
     return next((note.removeprefix(prefix) for note in found), None)
 
 
-def described(ndim: int, states: Iterable[State]) -> str | None:
+def described(ndim: int, states: Iterable[TracedState]) -> str | None:
     views = {_text(state.shaped.view, ndim) for state in states if state.shaped is not None}
     return " and ".join(sorted(views)) or None
 

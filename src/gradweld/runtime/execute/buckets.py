@@ -12,7 +12,7 @@ import torch
 from gradweld.compiler.lower import forks, reference
 from gradweld.runtime.execute import eager
 from gradweld.runtime.execute.buffers import Buffers
-from gradweld.runtime.program.commands import Operands, Sweep
+from gradweld.runtime.program.commands import OperandPlaces, Sweep
 
 # The most elements in a bucket. On the CPU the temporaries then stay in the cache, and elsewhere
 # there are few launches.
@@ -96,7 +96,7 @@ class _Bucket:
     """Tensors that lie one after another in each stream's vector."""
 
     def __init__(
-        self, members: Sequence[Operands], vectors: list[torch.Tensor], scalars: int
+        self, members: Sequence[OperandPlaces], vectors: list[torch.Tensor], scalars: int
     ) -> None:
         self.lengths = [member.format.numel for member in members]
         self.firsts = [member.format.placement.first_index for member in members]
@@ -113,8 +113,8 @@ class _Bucket:
         self.results = np.array([member.results for member in members], np.int64).T
 
 
-def _buckets(members: Sequence[Operands], limit: int) -> Iterator[list[Operands]]:
-    bucket, size = list[Operands](), 0
+def _buckets(members: Sequence[OperandPlaces], limit: int) -> Iterator[list[OperandPlaces]]:
+    bucket, size = list[OperandPlaces](), 0
     for member in members:
         if bucket and size + member.format.numel > limit:
             yield bucket

@@ -14,7 +14,7 @@ from gradweld.compiler.plan.kernel import Kernel
 from gradweld.interop import torch_private
 from gradweld.interop.tensors import layout
 from gradweld.runtime.execute.buffers import Buffers
-from gradweld.runtime.program.commands import Copy, Export, Op, Operands, Slot
+from gradweld.runtime.program.commands import Copy, Export, Op, OperandPlaces, Slot
 from gradweld.runtime.program.values import identity
 
 Step = Callable[[], Any]
@@ -84,7 +84,7 @@ def copy_all(targets: list[torch.Tensor], sources: Sequence[torch.Tensor]) -> No
         torch_private.foreach("copy_")(targets, list(sources))
 
 
-def operands(kernel: Kernel, member: Operands, buffers: Buffers) -> reference.Operands:
+def operands(kernel: Kernel, member: OperandPlaces, buffers: Buffers) -> reference.Operands:
     values, placement = buffers.values, member.format.placement
     shapes = [placement.kept(dims).sizes for dims in kernel.units]
     return reference.Operands(

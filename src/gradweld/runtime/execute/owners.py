@@ -16,7 +16,7 @@ from gradweld.compiler.ir.call import View
 from gradweld.compiler.plan.passes import real_type
 from gradweld.errors import RecipeError
 from gradweld.interop.distributed import exchange
-from gradweld.interop.distributed.exchange import Item
+from gradweld.interop.distributed.exchange import TensorHeader
 from gradweld.params.blocks import Blocks
 from gradweld.params.param import TrainedParam
 from gradweld.params.placement import Placement
@@ -31,7 +31,7 @@ _DONE, _REFUSED, _FAILED = range(3)
 
 _Take = Callable[[torch.Tensor], object]
 # A tensor that will arrive, and the function that takes it.
-_Expected = tuple[Item, _Take]
+_Expected = tuple[TensorHeader, _Take]
 
 
 class OwnedCalls(Calls):
@@ -97,7 +97,7 @@ class OwnedCalls(Calls):
             self._given, self._results = {}, {}
         state = _DONE if error is None else _REFUSED if isinstance(error, RecipeError) else _FAILED
         message = [torch.tensor(state, device="cpu")]
-        incoming = [[Item((), torch.int64)] for _ in self._ranks]
+        incoming = [[TensorHeader((), torch.int64)] for _ in self._ranks]
         states = exchange.all_gather(self._group, message, incoming, self._device)
         for arrival in arrivals:
             arrival()
@@ -141,7 +141,7 @@ class OwnedCalls(Calls):
                 given[member.place, name] = whole
                 for rank in self._ranks if name in states else _senders(parts, member.owner):
                     target = whole[parts[rank].region]
-                    expected[rank].append((Item(parts[rank].sizes, dtype), target.copy_))
+                    expected[rank].append((TensorHeader(parts[rank].sizes, dtype), target.copy_))
         if not is_needed:
             return lambda: None
         arrival = exchange.all_to_all(self._group, outgoing, _items(expected), self._device)
@@ -163,7 +163,7 @@ class OwnedCalls(Calls):
         wholes: list[list[_Expected]] = [[] for _ in self._ranks]
         for member in members:
             for place, dtype, blocks, take in self._outputs(member):
-                expected = Item(blocks[self._rank].sizes, dtype), take
+                expected = TensorHeader(blocks[self._rank].sizes, dtype), take
                 (shards if _is_sharded(member) else wholes)[member.owner].append(expected)
                 if member.owner != self._rank:
                     continue
@@ -252,7 +252,7 @@ def _in_rounds(members: Sequence[CallMember], ranks: int) -> list[list[CallMembe
     return rounds
 
 
-def _items(expected: Sequence[Sequence[_Expected]]) -> list[list[Item]]:
+def _items(expected: Sequence[Sequence[_Expected]]) -> list[list[TensorHeader]]:
     return [[item for item, _ in each] for each in expected]
 
 

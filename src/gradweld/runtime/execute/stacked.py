@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.linalg import LinAlgError  # type: ignore[attr-defined]
 
-from gradweld.compiler.ir.call import Argument, Call
+from gradweld.compiler.ir.call import Placeholder, TracedCall
 from gradweld.errors import RecipeError
 from gradweld.interop.tensors import layout
 
@@ -23,7 +23,7 @@ Arguments = Callable[[], list[Any]]
 
 
 class StackedFunction:
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: TracedCall) -> None:
         self._call = call
         # False once the function has turned out not to work under `torch.vmap`.
         self._can_map = True
@@ -107,11 +107,11 @@ class StackedFunction:
 
 
 def filled(template: Any, given: Sequence[Any]) -> Any:
-    """A call's arguments, with each `Argument` replaced by its value."""
+    """A call's arguments, with each `Placeholder` replaced by its value."""
     used: set[int] = set()
 
     def fill(part: Any) -> Any:
-        if not isinstance(part, Argument):
+        if not isinstance(part, Placeholder):
             return tuple(map(fill, part)) if type(part) is tuple else part
         # Equal values are one argument, and the function may change either in place.
         value, is_repeat = given[part.number], part.number in used

@@ -8,7 +8,7 @@ import torch
 
 from gradweld.interop.distributed import exchange
 from gradweld.interop.distributed.collectives import Ranks
-from gradweld.interop.distributed.exchange import Item
+from gradweld.interop.distributed.exchange import TensorHeader
 from gradweld.interop.tensors import dtensor
 from gradweld.params.param import TrainedParam
 from gradweld.runtime.execute import eager
@@ -41,7 +41,9 @@ def share_rows(weights: Sequence[torch.Tensor], ranks: Ranks) -> None:
     waiting: list[tuple[exchange.Arrival, list[Sequence[torch.Tensor]]]] = []
     for bucket in _buckets(weights):
         by_rank = list(zip(*(dtensor.rows_by_rank(w, ranks.size) for w in bucket), strict=True))
-        items = [[Item(tuple(part.shape), part.dtype) for part in parts] for parts in by_rank]
+        items = [
+            [TensorHeader(tuple(part.shape), part.dtype) for part in parts] for parts in by_rank
+        ]
         device = ranks.device_for(bucket[0].device)
         arrival = exchange.all_gather(ranks.axes[0], by_rank[ranks.rank], items, device)
         waiting.append((arrival, [*by_rank]))

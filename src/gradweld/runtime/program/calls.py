@@ -12,7 +12,7 @@ from gradweld.compiler.plan.kernel import Instruction, Kernel, Pass
 from gradweld.compiler.plan.passes import in_kernel
 from gradweld.runtime.program import owners
 from gradweld.runtime.program.batches import Batch
-from gradweld.runtime.program.commands import Call, CallMember, ShapedStore, Source, Store
+from gradweld.runtime.program.commands import ArgumentSource, Call, CallMember, ShapedStore, Store
 from gradweld.runtime.program.sweeps import BoundPass, Places
 from gradweld.runtime.program.values import Values
 
@@ -128,16 +128,18 @@ def _storing(kernel: Kernel) -> Kernel:
     )
 
 
-def _sources(batch: Batch, arg: Node, call: Node, places: Places) -> list[Source]:
+def _sources(batch: Batch, arg: Node, call: Node, places: Places) -> list[ArgumentSource]:
     if arg.extent == SCALAR:
-        return [Source("number", position) for position in batch.each(arg).tolist()]
+        return [ArgumentSource("number", position) for position in batch.each(arg).tolist()]
     if arg.op == "stored":
         own = places.of(batch, arg.attr.key).tolist()
-        return [Source("state", place, arg.attr) for place in own]
+        return [ArgumentSource("state", place, arg.attr) for place in own]
     if not in_kernel(arg):
         own = places.of(batch, arg.args[0]).tolist()
-        return [Source("result", place, arg.attr.number) for place in own]
-    return [Source("tensor", [a for a in call.args if in_kernel(a)].index(arg))] * len(batch.params)
+        return [ArgumentSource("result", place, arg.attr.number) for place in own]
+    return [ArgumentSource("tensor", [a for a in call.args if in_kernel(a)].index(arg))] * len(
+        batch.params
+    )
 
 
 def _store(batch: Batch, state: Any, result: Node, row: int, places: Places) -> ShapedStore:

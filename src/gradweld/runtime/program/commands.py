@@ -21,7 +21,7 @@ import numpy.typing as npt
 import torch
 
 from gradweld.compiler.ir import call as ir_call
-from gradweld.compiler.ir.program import State
+from gradweld.compiler.ir.program import TracedState
 from gradweld.compiler.lower.chunks import Walk
 from gradweld.compiler.plan.kernel import Kernel
 from gradweld.interop.tensors.layout import Strides
@@ -68,7 +68,7 @@ class Op(NamedTuple):
     bounds: Index | None = None
 
 
-class Operands(NamedTuple):
+class OperandPlaces(NamedTuple):
     """Where a kernel that runs in torch finds one parameter's operands."""
 
     # The parameter's place among the gradients.
@@ -103,16 +103,16 @@ class Sweep(NamedTuple):
     reads: Sequence[Slot] = ()
     writes: Sequence[Slot] = ()
     # For the torch back end, the parameters, and whether they may be joined into one vector.
-    members: Sequence[Operands] = ()
+    members: Sequence[OperandPlaces] = ()
     joins: bool = False
 
 
-class Source(NamedTuple):
+class ArgumentSource(NamedTuple):
     """Where a call finds one argument.
 
     - `number`: at this position among the values.
     - `tensor`: this result of the member's kernel.
-    - `state`: at this place, with the `State` in `detail`.
+    - `state`: at this place, with the `TracedState` in `detail`.
     - `result`: at the place of an earlier call, whose result number `detail` it is.
     """
 
@@ -124,7 +124,7 @@ class Source(NamedTuple):
 class ShapedStore(NamedTuple):
     """The place of state with a shape of its own, and the call's place and result that it takes."""
 
-    state: State
+    state: TracedState
     target: int
     source: int
     result: int
@@ -133,18 +133,18 @@ class ShapedStore(NamedTuple):
 
 
 class CallMember(NamedTuple):
-    operands: Operands
+    operands: OperandPlaces
     # Computes the arguments that have the parameter's shape.
     kernel: Kernel
     gate: int
-    sources: Sequence[Source]
-    # See `ir.call.Call`. The members of a joint call may differ in their constants.
+    sources: Sequence[ArgumentSource]
+    # See `ir.call.TracedCall`. The members of a joint call may differ in their constants.
     arguments: tuple[Any, ...]
     # The results with the numbers in `kept` stay at this place, for later calls and for stores.
     place: int
     kept: frozenset[int]
     # The results that kernels read, each with the place for this rank's part of it.
-    tensors: Sequence[tuple[ir_call.Result, int]]
+    tensors: Sequence[tuple[ir_call.CallResult, int]]
     stores: Sequence[ShapedStore]
     # What runs the kernel. A compiled one stores the arguments, and has no results.
     backend: str = "torch"
@@ -165,7 +165,7 @@ class CallMember(NamedTuple):
 class Call(NamedTuple):
     """Runs a torch function on the whole matrices of some parameters."""
 
-    call: ir_call.Call
+    call: ir_call.TracedCall
     members: Sequence[CallMember]
     # Without owners, every rank does all the work.
     has_owners: bool = False
@@ -185,7 +185,7 @@ class Export(NamedTuple):
 
     names: Sequence[Any]
     kernel: Kernel
-    members: Sequence[Operands]
+    members: Sequence[OperandPlaces]
     gates: Sequence[int]
 
 

@@ -14,7 +14,7 @@ from gradweld.compiler.plan.kernel import Pass
 from gradweld.params.param import TrainedParam
 from gradweld.runtime.program import tiles
 from gradweld.runtime.program.batches import Batch, Part
-from gradweld.runtime.program.commands import Copy, Index, Operands, Rows, Slot, Sweep
+from gradweld.runtime.program.commands import Copy, Index, OperandPlaces, Rows, Slot, Sweep
 from gradweld.runtime.program.values import Values, identity, joined
 
 
@@ -101,7 +101,7 @@ class BoundPass:
             for part in self._batch.parts
         ]
 
-    def members(self) -> list[Operands]:
+    def members(self) -> list[OperandPlaces]:
         """The operands of each parameter in turn, to run the pass in torch."""
         parts = self._batch.parts
         found = [member for part in parts for member in self._operands(part)]
@@ -136,7 +136,7 @@ class BoundPass:
         joins = not (part.route.shaped or kernel.blocked)
         return Sweep(kernel, "torch", device, writes=writes, members=members, joins=joins)
 
-    def _operands(self, part: Part) -> list[Operands]:
+    def _operands(self, part: Part) -> list[OperandPlaces]:
         batch, count = self._batch, len(part.rows)
 
         def starts(slots: list[Slot]) -> list[list[int]]:
@@ -153,7 +153,7 @@ class BoundPass:
             starts(self._units(part, False)),
             starts(self._results(part, False)),
         )
-        return list(map(Operands, *fields))
+        return list(map(OperandPlaces, *fields))
 
     def _units(self, part: Part, compiled: bool) -> list[Slot]:
         batch, slots = self._batch, []

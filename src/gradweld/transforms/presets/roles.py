@@ -16,7 +16,7 @@ from gradweld.recipe.arguments import nearest
 from gradweld.recipe.parameters import Parameter
 from gradweld.recipe.selectors import ByName, Selector
 from gradweld.transforms.presets import fused
-from gradweld.transforms.presets.structure import Layer, Node, commonest, read
+from gradweld.transforms.presets.structure import Container, Layer, commonest, read
 
 # The fewest layers of a whole block: two for the attention and two for the MLP.
 _WHOLE_BLOCK = 4
@@ -113,7 +113,7 @@ def _is_selected(layer: Layer, hidden: Selector, by_id: dict[int, Parameter]) ->
     return any(hidden.matches(by_id[id(tensor)]) for tensor in (layer.weight, *layer.adapters))
 
 
-def _hidden_layers(root: Node, by_id: dict[int, Parameter]) -> set[Layer]:
+def _hidden_layers(root: Container, by_id: dict[int, Parameter]) -> set[Layer]:
     found = set()
     for block in _blocks(root):
         width = commonest((layer.inputs, layer.outputs) for layer in block.all_layers)
@@ -130,7 +130,7 @@ def _hidden_layers(root: Node, by_id: dict[int, Parameter]) -> set[Layer]:
     return found
 
 
-def _blocks(root: Node) -> list[Node]:
+def _blocks(root: Container) -> list[Container]:
     listed = list(_listed_blocks(root))
     # A block that stands alone is known by its class.
     classes = {type(block.module) for block in listed if not block.is_container} - {nn.Module}
@@ -139,7 +139,7 @@ def _blocks(root: Node) -> list[Node]:
     return listed + [n for n in others if isinstance(n.module, known) and _is_block(n, True)]
 
 
-def _listed_blocks(node: Node) -> Iterator[Node]:
+def _listed_blocks(node: Container) -> Iterator[Container]:
     """The outermost blocks that are in a container, or have a sibling of the same shapes."""
     alike = Counter(map(_shapes, node.children))
     for child in node.children:
@@ -150,11 +150,11 @@ def _listed_blocks(node: Node) -> Iterator[Node]:
             yield from _listed_blocks(child)
 
 
-def _shapes(node: Node) -> tuple[tuple[int, int], ...]:
+def _shapes(node: Container) -> tuple[tuple[int, int], ...]:
     return tuple((layer.inputs, layer.outputs) for layer in node.all_layers)
 
 
-def _is_block(node: Node, repeated: bool) -> bool:
+def _is_block(node: Container, repeated: bool) -> bool:
     """Whether it maps hidden states to hidden states, and is not a model with blocks of its own."""
     if not _is_like_block(node, repeated) or any(map(_is_list_of_blocks, node.walk())):
         return False
@@ -164,7 +164,7 @@ def _is_block(node: Node, repeated: bool) -> bool:
     return not any(isinstance(m, nn.Embedding) and m.embedding_dim == width for m in modules)
 
 
-def _is_like_block(node: Node, repeated: bool) -> bool:
+def _is_like_block(node: Container, repeated: bool) -> bool:
     layers = node.all_layers
     if len(layers) < 2:
         return False
@@ -173,13 +173,13 @@ def _is_like_block(node: Node, repeated: bool) -> bool:
     return returns or any(each.is_attention for each in node.walk())
 
 
-def _is_list_of_blocks(node: Node) -> bool:
+def _is_list_of_blocks(node: Container) -> bool:
     """Lists of experts and of a block's halves have smaller members."""
     whole = (len(c.all_layers) >= _WHOLE_BLOCK and _is_like_block(c, False) for c in node.children)
     return node.is_container and bool(node.children) and all(whole)
 
 
-def _routers(block: Node, width: int) -> Iterator[Layer]:
+def _routers(block: Container, width: int) -> Iterator[Layer]:
     """The layers with one output for each of the experts beside them."""
     for node in block.walk():
         counts = {count for each in (node, *node.children) for count in _numbers_of_experts(each)}
@@ -190,7 +190,7 @@ def _routers(block: Node, width: int) -> Iterator[Layer]:
                 yield layer
 
 
-def _numbers_of_experts(node: Node) -> Iterator[int]:
+def _numbers_of_experts(node: Container) -> Iterator[int]:
     yield from (len(layer.weight) for layer in node.layers if layer.is_stack)
     if node.is_container and len(set(map(_shapes, node.children))) == 1:
         yield len(node.children)
@@ -198,7 +198,7 @@ def _numbers_of_experts(node: Node) -> Iterator[int]:
         yield len(node.layers)
 
 
-def _bare_factors(node: Node) -> list[Layer]:
+def _bare_factors(node: Container) -> list[Layer]:
     """Low-rank pairs that were added to a module with frozen layers, not wrapped around one."""
     bare = [layer for layer in node.layers if layer.bare and not layer.is_stack]
     if all(layer.weight.requires_grad for layer in node.all_layers if layer not in bare):
@@ -208,7 +208,7 @@ def _bare_factors(node: Node) -> list[Layer]:
     return [layer for layer in thin if ranks[min(layer.weight.shape)] % 2 == 0]
 
 
-def _is_unclear(layer: Layer, node: Node, width: int) -> bool:
+def _is_unclear(layer: Layer, node: Container, width: int) -> bool:
     if not (layer.bare and layer.weight.requires_grad):
         return False
     if layer.is_stack:

@@ -46,18 +46,18 @@ class Layer:
 
 
 @dataclass(eq=False)
-class Node:
+class Container:
     """A module that is not itself a layer."""
 
     module: nn.Module
     layers: list[Layer] = field(default_factory=list)
     # Weights that are looked up or added: embeddings, class tokens and position biases.
     tables: list[torch.Tensor] = field(default_factory=list)
-    children: list[Node] = field(default_factory=list)
+    children: list[Container] = field(default_factory=list)
     # Its own layers and those below it, in the order of their registration.
     all_layers: list[Layer] = field(default_factory=list)
 
-    def walk(self) -> Iterator[Node]:
+    def walk(self) -> Iterator[Container]:
         yield self
         for child in self.children:
             yield from child.walk()
@@ -75,9 +75,9 @@ class Node:
         return _head_count(self.module) or _head_count(getattr(self.module, "config", None))
 
 
-def read(module: nn.Module, width_around: int = 0) -> Node:
+def read(module: nn.Module, width_around: int = 0) -> Container:
     """The tree below a module. `width_around` is the width of its parent."""
-    node = Node(module := _unwrapped(module))
+    node = Container(module := _unwrapped(module))
     width = commonest(tensor.shape[-2:] for tensor in _matrices(module))
     # The model itself may be one layer.
     if not width_around and (itself := _as_layer("", module)):
@@ -193,7 +193,7 @@ def _are_factors(tensors: list[torch.Tensor], base: Layer, owner: nn.Module) -> 
     return low or (not base.weight.requires_grad and all(t.requires_grad for t in tensors))
 
 
-def _read_own(node: Node, width: int) -> None:
+def _read_own(node: Container, width: int) -> None:
     """Sorts the module's plain parameters into layers and tables. Biases are neither."""
     own = {n: t for n, t in node.module.named_parameters(recurse=False) if t.ndim > 1}
     if isinstance(node.module, _EMBEDDINGS):

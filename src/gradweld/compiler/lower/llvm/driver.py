@@ -41,12 +41,12 @@ def function(target: jit.Target) -> tuple[Any, jit.Compiled]:
     `parallel` is the address of OpenMP's `GOMP_parallel`. If it is 0, `run` stops at a kernel that
     wants several threads. The result is the number of instructions done.
     """
-    compiled = jit.assemble(_Emitter().emit(), target)
+    compiled = jit.assemble(_DriverEmitter().emit(), target)
     word = ctypes.c_int64
     return ctypes.CFUNCTYPE(word, *[word] * 4)(compiled.address), compiled
 
 
-class _Emitter:
+class _DriverEmitter:
     def __init__(self) -> None:
         self.b = Builder(1)
         self.real = self.b.vector("double")

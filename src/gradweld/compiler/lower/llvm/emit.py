@@ -24,7 +24,7 @@ LANES = 16
 
 def module(walk: Walk, cpu: str = "") -> str:
     """The kernel's IR, tuned for the processor that LLVM calls `cpu`."""
-    return _Emitter(walk, prefetch_distance(cpu)).emit()
+    return _KernelEmitter(walk, prefetch_distance(cpu)).emit()
 
 
 def prefetch_distance(cpu: str) -> int:
@@ -36,7 +36,7 @@ def prefetch_distance(cpu: str) -> int:
     return 512 if cpu.startswith("znver") else 2048
 
 
-class _Place(NamedTuple):
+class _LineStart(NamedTuple):
     """Where the current line starts."""
 
     streams: list[Typed]
@@ -45,7 +45,7 @@ class _Place(NamedTuple):
     index_step: Typed
 
 
-class _Emitter:
+class _KernelEmitter:
     def __init__(self, walk: Walk, ahead: int) -> None:
         self.walk = walk
         self.ahead = ahead
@@ -124,7 +124,7 @@ class _Emitter:
                 value = b.load("double", smalls[instruction.attr])
                 self.steady[i] = b.splat(b.convert(value, self.types[instruction.kind]))
         index = stepped(words[chunks.INDEX], words[chunks.INDEX_PER_LINE])
-        place = _Place(streams, smalls, index, words[chunks.INDEX_PER_ELEMENT])
+        place = _LineStart(streams, smalls, index, words[chunks.INDEX_PER_ELEMENT])
 
         length = words[chunks.LENGTH]
         whole = b.binary("and", length, -self.lanes)
@@ -148,7 +148,7 @@ class _Emitter:
                 b.store(self._merge(op, b.load("double", cell), folded), cell)
 
     def _vector(
-        self, place: _Place, at: Typed, mask: Typed | None, sums: list[Typed]
+        self, place: _LineStart, at: Typed, mask: Typed | None, sums: list[Typed]
     ) -> list[Typed]:
         """One vector of elements. Returns the running reductions."""
         b, kernel = self.b, self.kernel
@@ -194,7 +194,7 @@ class _Emitter:
         return self.real if exact else "double"
 
     def _leaf(
-        self, instruction: Instruction, place: _Place, at: Typed, mask: Typed | None
+        self, instruction: Instruction, place: _LineStart, at: Typed, mask: Typed | None
     ) -> Typed:
         b = self.b
         if instruction.op == "index":
@@ -217,7 +217,7 @@ class _Emitter:
         value = b.load(b.vector(entry), address, mask)
         return b.convert(value, self.types[instruction.kind])
 
-    def _block_entry(self, stream: int, place: _Place, at: Typed) -> Typed:
+    def _block_entry(self, stream: int, place: _LineStart, at: Typed) -> Typed:
         return self.b.offset("float", place.streams[stream], self.b.binary("udiv", at, BLOCK))
 
     def _block_max(self, sizes: Typed, mask: Typed | None) -> Typed:

@@ -39,10 +39,10 @@ def warps(walk: Walk) -> int:
 
 
 def source(walk: Walk) -> str:
-    return _Emitter(walk).emit()
+    return _TritonEmitter(walk).emit()
 
 
-class _Emitter:
+class _TritonEmitter:
     def __init__(self, walk: Walk) -> None:
         self.walk = walk
         self.kernel = walk.kernel
