@@ -180,3 +180,27 @@ def load_unflattened(folder):
 @shares_worlds
 def test_stages_that_overwrote_each_others_groups_are_told_to_flatten(worlds, tmp_path):
     worlds[2].run(load_unflattened, tmp_path)
+
+
+@in_layouts("ddp", "fsdp")
+def test_a_drop_in_resumes_without_a_step_of_torchs_making(layout, tmp_path):
+    def start():
+        split = spread(layout)
+        return split, gw.optim.AdamW(split.model, lr=0.02, **split.keywords)
+
+    def state_of(split, opt):
+        return dict(zip(["model", "optimizer"], get_state_dict(split.model, opt), strict=True))
+
+    (unbroken, first), (resumed, second) = start(), start()
+    unbroken.train(first, [batch(0)])
+    dcp.save(state_of(unbroken, first), checkpoint_id=tmp_path)
+
+    dcp.load(saved := state_of(resumed, second), checkpoint_id=tmp_path)
+    assert second.report.updates == 0
+    set_state_dict(
+        resumed.model, second, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"]
+    )
+
+    unbroken.train(first, [batch(1)])
+    resumed.train(second, [batch(1)])
+    assert_same_change(weights(resumed.model), weights(unbroken.model), make_model().state_dict())

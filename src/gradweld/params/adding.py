@@ -260,7 +260,7 @@ def _release(
             group = groups[number]
             group.params = sorted(group.params + new.params, key=lambda p: order[p.source])
             table.param_groups[number].update(_members(table, group))
-    # A checkpoint holds no schedule, so a load could not repeat a call that has one.
+    # A checkpoint holds no schedule, so a load cannot repeat an `unfreeze` that was given one.
     repeatable = not any(map(_has_schedule, (options or {}).values()))
     for parameter in batch:
         parameter.released, parameter.options = repeatable, options

@@ -15,8 +15,8 @@ from gradweld.params.placement import Placement
 
 
 class Blocks:
-    """Asks the ranks once for each way of sharding. It must outlive the programs, which one rank
-    may build anew by itself."""
+    """Asks the ranks once for each way of sharding, and keeps the answers. A rank may rebuild its
+    program alone, and cannot start a collective then."""
 
     def __init__(self, group: Ranks) -> None:
         self.group = group
@@ -40,7 +40,7 @@ class Blocks:
             param.mesh = self._meshes[kind]
 
     def of(self, params: Sequence[TrainedParam]) -> list[Sequence[Placement]]:
-        """For each parameter, the placement on each rank. All ranks must ask for the same ones."""
+        """Each parameter's placement on each rank. All ranks must pass the same parameters."""
         keys = [_sharding(param) for param in params]
         pairs = zip(keys, params, strict=True)
         if new := {key: param.placement for key, param in pairs if key not in self._known}:

@@ -49,7 +49,9 @@ def before_ranks(model: Any, group: Any, stages: Any) -> Iterator[Any]:
 
 
 def _list_groups(model: Any) -> None:
-    for entry in model if isinstance(model, list | tuple) else ():
+    if not isinstance(model, list | tuple):
+        return
+    for entry in model:
         if isinstance(entry, dict) and isinstance(entry.get("params"), Iterator):
             entry["params"] = list(entry["params"])
 

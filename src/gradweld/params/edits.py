@@ -43,7 +43,7 @@ def follow_swaps(
 
 
 def refuse_replaced(model: torch.nn.Module, params: Iterable[TrainedParam]) -> None:
-    """Raises if one of these has no gradient because the model now trains another tensor."""
+    """Raises if a parameter has no gradient because the model now trains another tensor."""
     for param in params:
         tensor = parameters.find(model, param.name)
         if tensor is not None and tensor is not param.tensor and tensor.grad is not None:

@@ -34,15 +34,15 @@ class TransformValues:
         known = definition.arguments
         self.scheduled = [name for name, value in declared.items() if known[name].scheduled(value)]
         self.varies = bool(self.scheduled) or any(map(_mutable, declared.values()))
-        # What tracing may know of the arguments. It is a new object only if it has changed.
+        # What tracing may know of the arguments. The object is replaced only when they change.
         self.form: Form = form_of(definition, declared)
         # The numbers that programs read, by the argument's name and the index within it.
         self.numbers: dict[tuple[str, int], float] = {}
-        # Where in `_array` each of them is kept up to date. See `publish`.
+        # Each number's index in `_array`. See `publish`.
         self.places: dict[tuple[str, int], int] = {}
         self._array = np.zeros(0)
         self._last: dict[str, Any] = {}
-        # The scheduled values of the first update or, in a group, as they were last written to it.
+        # The scheduled values that were last written to the group. At first, those of update 1.
         self.written = self.at(0)
         self.take({**declared, **self.written})
 
@@ -155,7 +155,7 @@ class Group(TransformValues):
             group.update(self.written)
 
     def read(self, group: Mapping[str, Any]) -> bool:
-        """Takes the values in the group. False if they are the very objects of the last time."""
+        """Reads the group's values. False if each is the same object as in the last read."""
         if len(group) == len(self._read) and all(map(operator.is_, group.values(), self._read)):
             return False
         self._read = []

@@ -64,7 +64,7 @@ def _added(definition: Definition) -> list[str]:
 
 @functools.cache
 def _unbounded(definition: Definition) -> dict[str, Argument]:
-    """Its arguments without their ranges. A beta of 1 divides by zero, and so stays refused."""
+    """The rule's arguments, unbounded. A beta of 1 divides by zero, and so stays refused."""
     return {
         name: dataclasses.replace(spec, range=Range(high=1) if name == "betas" else _ANY)
         if spec.range is not None and not spec.whole
@@ -103,7 +103,7 @@ def rename_clashes(known: Sequence[Parameter], new: Sequence[Parameter]) -> None
 
 
 def as_given(source: Source, group: Group, made: dict[str, Any]) -> dict[str, Any]:
-    """The caller's own dict, completed from the one that was `made`. torch's groups are those."""
+    """Completes the caller's own dict from `made`. In torch, that dict becomes the group."""
     live = {} if source.group is None else source.group
     if source.listed is not None:
         if len(source.listed) > len(source.parameters):
@@ -122,7 +122,7 @@ def as_given(source: Source, group: Group, made: dict[str, Any]) -> dict[str, An
 def count_by_buffer(state: dict[str, Any], keys: Collection[str]) -> None:
     """torch's SGD and Muon count no steps, and tell the first one by a missing momentum buffer.
 
-    This makes `step` in a parameter's state agree. `keys` are those that its programs use.
+    This makes `step` in a parameter's state agree. `keys` is the state that programs use.
     """
     if {*keys} != {"step", _BUFFER}:
         return

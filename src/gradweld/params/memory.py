@@ -23,7 +23,7 @@ Gradients = list[Any]
 class TensorTable:
     """This rank's part of every weight and state tensor, in one list, by parameter.
 
-    Make it just after the state was conformed: it takes what it finds as checked. Any later
+    Build the table right after `StateStore.conform`: the tensors count as checked. Any later
     change shows in `unchanged`, and needs a new table.
     """
 
@@ -85,7 +85,7 @@ class TensorTable:
             self.tensors[place] = tensor if checks.is_freed(tensor) else as_pairs(tensor)
 
     def refuse_overlap(self) -> overlap.Written:
-        """Raises if any two tensors share memory. It gives their address ranges."""
+        """Raises if any two tensors share memory. Returns their address ranges."""
         if self._written is not None:
             return self._written
         starts, params = self.starts, self._params

@@ -47,7 +47,7 @@ class ParamFormat:
     strides: Strides
     is_dense: bool
     is_distributed: bool
-    # Kernels see it, and its state, as pairs of real numbers.
+    # Kernels see a complex weight and its state as pairs of real numbers.
     is_complex: bool
     specs: dict[str, StateSpec]
 
@@ -69,9 +69,9 @@ class ParamFormat:
 
 class GradientFormat(NamedTuple):
     dtype: torch.dtype
-    # Whether it lies in the layout that kernels work in.
+    # Whether the gradient has the layout that kernels work in.
     is_dense: bool
-    # If it is only the rows that a sparse gradient lists: how many there is room for.
+    # For a sparse gradient that is kept as its listed rows, the number of rows there is room for.
     rows: int | None = None
 
 
@@ -84,7 +84,7 @@ class TrainedParam:
     # The positions in the recipe of its transforms.
     chain: tuple[int, ...]
     group: int
-    # A parameter whose new weight this one's update reads.
+    # Another parameter, whose new weight this update reads.
     partner: TrainedParam | None = None
     # See `Placement.counted`.
     counted: bool = True
@@ -100,12 +100,12 @@ class TrainedParam:
     # What a joint call keeps between steps, and no checkpoint holds.
     scratch: dict[Any, Any] = field(default_factory=dict)
     signature: Signature = field(init=False)
-    # None while it cannot take part in a step, as before it has any state.
+    # None while the parameter cannot take part in a step, for example before it has state.
     format: ParamFormat | None = None
-    # That of its last gradient, if it differed from the weight's.
+    # The last gradient's dtype and layout, or None if they match the weight's.
     gradient_format: GradientFormat | None = None
     had_sparse_gradient: bool = False
-    # Its last gradient, if that was sparse and the step needs no other rows.
+    # The last gradient's rows, if it was sparse and the step needs no other rows.
     rows: ListedRows | None = None
 
     @property
@@ -132,7 +132,7 @@ class TrainedParam:
 
     @property
     def ndim(self) -> int:
-        """That of `local`."""
+        """The number of dimensions of `local`."""
         tensor = self.source.tensor
         return tensor.ndim + tensor.dtype.is_complex
 
@@ -144,7 +144,7 @@ class TrainedParam:
         return Placement.of(self.tensor, self.name, self.counted)
 
     def borrowed_streams(self) -> dict[str, str]:
-        """The streams that it reads from its partner, each with the partner's own name for it."""
+        """The streams that are read from the partner, mapped to the partner's names for them."""
         if self.partner is None or self.partner.format is None:
             return {}
         theirs = self.partner.format.streams

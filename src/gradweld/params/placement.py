@@ -19,7 +19,7 @@ class Placement(NamedTuple):
     sizes: tuple[int, ...]
     # How many different blocks the ranks hold.
     parts: int
-    # Whether it counts in global sums: all but one copy of a weight that stages share do not.
+    # Whether the block counts in global sums. Of a weight that stages share, one copy counts.
     counted: bool
 
     @classmethod

@@ -24,7 +24,7 @@ class RowProofs:
     def rows_suffice(
         self, param: TrainedParam, owners: Mapping[int, TransformValues], arguments: np.ndarray
     ) -> bool:
-        """`owners` has each of its transforms by position. A decay of 0 may decide the answer."""
+        """`owners` has the transforms by position. A decay of 0 may decide the answer."""
         signs = np.sign(arguments)
 
         def sign_of(argument: Node) -> float:
@@ -38,7 +38,7 @@ class RowProofs:
 
 
 def lists_rows(gradient: torch.Tensor, param: TrainedParam) -> bool:
-    """Whether it is a sparse gradient of whole rows, for a weight whose rows can be copied."""
+    """Whether the gradient is sparse in whole rows, and the weight's rows can be copied."""
     weight, format = param.tensor, param.format
     if not (gradient.is_sparse and gradient.sparse_dim() == 1 < weight.ndim and weight.numel()):
         return False

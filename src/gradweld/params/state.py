@@ -53,7 +53,7 @@ class StateStore:
     def counters_moved(self) -> bool:
         """Whether a view has left the table, by `.data =` or `share_memory_()`.
 
-        The first is done in a loop over all state, so one counter is enough to look at.
+        Code that assigns `.data` loops over all state, so checking one counter is enough.
         """
         if self._moves != sharing.moves:
             if any(view.data_ptr() != address for view, address in self._views.values()):
@@ -177,7 +177,7 @@ class StateStore:
         like, part = _model(param, spec), value
         if isinstance(value, torch.Tensor):
             part = dtensor.part_for(like, value, spec.placement.region)
-            # A view of a part would keep all of it alive.
+            # A view would keep the whole tensor alive.
             copy = copy or part.numel() < dtensor.local(value).numel()
         if not copy and _fits(part, spec, format.device):
             alike = dtensor.is_distributed(value) == dtensor.is_distributed(like)
@@ -216,7 +216,9 @@ class StateStore:
 def share_memory(params: Sequence[TrainedParam]) -> None:
     """Moves the state to shared memory, but not the counters, as torch's Adagrad does."""
     for param in params:
-        for key, spec in param.format.specs.items() if param.format else ():
+        if param.format is None:
+            continue
+        for key, spec in param.format.specs.items():
             if spec.extent != SCALAR:
                 dtensor.local(param.state[key]).share_memory_()  # type: ignore[no-untyped-call]
 

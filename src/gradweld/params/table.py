@@ -60,7 +60,7 @@ class ParamTable:
         topology: Topology,
         like_torch: bool,
     ) -> None:
-        """`like_torch` says that it is a drop-in's, whose groups and state mean what torch's do."""
+        """`like_torch` is true for a drop-in, whose groups and state mean what torch's do."""
         self.like_torch = like_torch
         # As in torch, a parameter has no entry in `state` until its first gradient.
         self.defers_state = like_torch and not any(
@@ -82,7 +82,7 @@ class ParamTable:
         self.params: list[TrainedParam] = []
         self.tensors: list[torch.Tensor] = []
         self.sharded = self.has_split = self._has_complex = False
-        # All that were given, in that order, and those of them that are not trained.
+        # Every parameter in the order given. `frozen` and `idle` list the untrained ones.
         self.parameters: list[Parameter] = []
         self.frozen: list[Parameter] = []
         self.idle: list[Parameter] = []
@@ -151,8 +151,8 @@ class ParamTable:
     def bind(self, gradients: Gradients, first: int = 0, whole: bool = False) -> Gradients:
         """Checks the gradients of the parameters from number `first` on, after `check_tensors`.
 
-        It gives them as kernels read them, and leaves their pointers in `cache.tensors`. With
-        `whole`, none is given as only its listed rows.
+        Returns the gradients as kernels read them, and stores their pointers in `cache.tensors`.
+        With `whole`, a sparse gradient is not reduced to its listed rows.
         """
         if self._has_complex:
             gradients = list(map(read_as_pairs, gradients))
@@ -160,7 +160,7 @@ class ParamTable:
         if not tensors.gradients.compare(gradients, first, first, stop):
             return gradients
         numbers = (first + np.flatnonzero(tensors.gradients.changed[first:stop])).tolist()
-        # They count as checked only once all checks have passed.
+        # If a check below raises, the next step must check these gradients again.
         tensors.gradients.forget(numbers)
         if unready := [self.params[n] for n in numbers if self.params[n].format is None]:
             self._conform(unready)
@@ -272,18 +272,22 @@ class ParamTable:
                 signatures.append(known[key])
         names = self.pipeline.signatures | dict(examples.values())
         traces = Traces(self.recipe, self.settings, names, self.topology.alone)
-        for position, argument, index in traces.shared_arguments() if traces.special_starts else ():
+        if traces.special_starts:
+            self._check_shared_arguments(traces, groups)
+        params = (param for group in groups for param in group.params)
+        for param, signature in zip(params, signatures, strict=True):
+            if param.tensor.dtype.is_complex and param.tensor.requires_grad:
+                traces.check_complex(signature, param.name)
+        return traces, signatures
+
+    def _check_shared_arguments(self, traces: Traces, groups: Sequence[Group]) -> None:
+        for position, argument, index in traces.shared_arguments():
             alike = (group for group in groups if group.position == position)
             if len({group.numbers.get((argument, index)) for group in alike}) > 1:
                 raise RecipeError(
                     f"{self.recipe.transforms[position].definition.__name__} computes one number "
                     f"for all its parameters from {argument}, which an override has made differ"
                 )
-        params = (param for group in groups for param in group.params)
-        for param, signature in zip(params, signatures, strict=True):
-            if param.tensor.dtype.is_complex and param.tensor.requires_grad:
-                traces.check_complex(signature, param.name)
-        return traces, signatures
 
     def rebuild(self, traced: tuple[Traces, list[Signature]] | None = None) -> None:
         """Traces the programs, and gives each parameter the state that they need."""
@@ -344,8 +348,8 @@ class ParamTable:
     def _conform(self, needed: Collection[TrainedParam]) -> TensorTable:
         """Fits all state to the weights as they are now.
 
-        A parameter that fails is left out of steps. It raises only if it is `needed`, or if it has
-        an accumulator, and so may be updated without a gradient.
+        A parameter whose state does not fit is left out of steps. The error is raised only for a
+        `needed` parameter, or for one that accumulates and so may be updated without a gradient.
         """
         if self.like_torch and any(p.ndim != p.signature.ndim for p in self.params):
             self.rebuild()

@@ -23,8 +23,8 @@ class Traced(NamedTuple):
     """The programs of one kind of call."""
 
     # For each signature: the programs for a parameter that has a gradient, the usual one first,
-    # and then any for one that has none. At most one of them updates it in a call. The last may
-    # be an idle one, which moves its averages if none does.
+    # then any for a parameter without one. At most one program updates a parameter in a call.
+    # The last may be an idle program, which moves the averages when no other program runs.
     programs: dict[Signature, list[Program]]
     planner: Planner
 
@@ -33,7 +33,7 @@ class Traces:
     def __init__(
         self, recipe: Recipe, settings: Settings, signatures: Mapping[Signature, str], alone: bool
     ) -> None:
-        """`signatures` gives, for each, a parameter's name to cite in errors."""
+        """`signatures` maps each signature to a parameter's name, to cite in errors."""
         self._recipe = recipe
         self._alone = alone
         self._settings = settings
@@ -41,9 +41,9 @@ class Traces:
         self._variants: dict[tuple[Variant, bool], Traced] = {}
         self.links = functools.cache(functools.partial(chain.links_of, recipe))
         holders = {self._accumulates(signature) for signature in signatures}
-        # Only some parameters have an accumulator, so others are updated while those wait.
+        # Only some parameters accumulate, so a call may update some and hold back the rest.
         self.is_staggered = len(holders) > 1
-        # Tracing every kind of call now finds a recipe's mistakes now, and all of its state.
+        # Every kind of call is traced here, to find all state and to raise errors at construction.
         self._kinds = [Variant(), Variant(due=frozenset(recipe.periodic))]
         self._kinds += [Variant(hold=True)] * (recipe.holder is not None)
         self.states: dict[Signature, tuple[TracedState, ...]] = {}
@@ -64,7 +64,7 @@ class Traces:
         return self._variants[variant, guards_each]
 
     def programs_of(self, signature: Signature) -> list[Program]:
-        """Those of every kind of call."""
+        """The signature's programs for every kind of call."""
         return [p for variant in self._kinds for p in self.of(variant).programs[signature]]
 
     def check_complex(self, signature: Signature, name: str) -> None:
@@ -130,8 +130,9 @@ class Traces:
         programs: dict[Signature, list[Program]] = {signature: [] for signature in self._signatures}
         for (signature, _, _), program in traced.items():
             programs[signature].append(program)
-        for signature, each in programs.items() if variant.idle else ():
-            each += self._idle(variant, signature, each)
+        if variant.idle:
+            for signature, each in programs.items():
+                each += self._idle(variant, signature, each)
         everyone = [program for each in programs.values() for program in each]
         timeline = Timeline(everyone, late_scale=not self._alone)
         return Traced(programs, Planner(timeline, self._settings.rounding == "stochastic"))

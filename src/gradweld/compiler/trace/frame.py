@@ -320,8 +320,9 @@ class StateView:
         return self
 
     def __exit__(self, error: object, *_: object) -> None:
-        for access in self._states.values() if error is None else ():
-            access.close()
+        if error is None:
+            for access in self._states.values():
+                access.close()
 
     def __getattr__(self, name: str) -> Value:
         if name.startswith("__"):

@@ -21,7 +21,7 @@ class Findings:
     result: Loaded = field(default_factory=lambda: Loaded([], []))
     # What a strict load refuses.
     problems: list[str] = field(default_factory=list)
-    # The saved values that replace other ones of the recipe, each once.
+    # The saved values that differ from the recipe's, each listed once.
     differences: dict[str, None] = field(default_factory=dict)
 
 

@@ -57,7 +57,7 @@ class GroupsToLoad:
             table.groups, table.param_groups, self.updates, self.names, strict=True
         ):
             if table.like_torch and update:
-                # In torch the saved group replaces this one, and with it a scheduler's keys.
+                # torch replaces the whole group, which drops keys that a scheduler has added.
                 for key in group.keys() - update.keys() - _STRUCTURE - values.declared.keys():
                     if key not in like_torch.FLAGS:
                         del group[key]

@@ -68,7 +68,7 @@ def plain(value: Any) -> Any:
 
 
 def _state(table: ParamTable, param: TrainedParam) -> dict[str, Any]:
-    """Its tensors are shared with the optimizer, as in torch. So are a drop-in's counters."""
+    """Shares the tensors with the optimizer, as torch does. Copies a recipe's counters."""
     saved = dict(_shown(table, param))
     for key in saved.keys() & table.groups[param.group].definition.opaque_state:
         saved[key] = Sealed.of(saved[key])
@@ -87,7 +87,7 @@ def _shown(table: ParamTable, param: TrainedParam) -> Mapping[str, Any]:
 
 
 def _other_keys(table: ParamTable, param: TrainedParam) -> list[Any]:
-    """The keys in its state that other code has put there, such as a wrapper."""
+    """The keys that other code, such as a wrapper, has put in the parameter's state."""
     if table.state_keys.issuperset(shown := _shown(table, param)):
         return []
     # A momentum that was set to 0 leaves its buffer behind.

@@ -118,7 +118,7 @@ class StatesToLoad:
         return self._own_state(param, signature, entry, saved) | others
 
     def _is_other_codes(self, key: Any, param: TrainedParam) -> bool:
-        """Whether it is state that no program uses, but that must be kept, such as a wrapper's."""
+        """Whether the key is one that no program uses but a load must keep, such as a wrapper's."""
         if not self.table.like_torch:
             return key in self.saved.other_keys or is_buffer_key(key)
         rule = self.table.groups[param.group].definition
@@ -143,7 +143,7 @@ class StatesToLoad:
             or entry.state is not None
             or not param.tensor.requires_grad
         ):
-            # It had no gradient yet, and so no state.
+            # The parameter had no gradient yet, and so no state.
             return self._completed(param, signature, {})
         if self.foreign and saved.keys() == {"momentum_buffer"}:
             # torch's SGD and Muon count no steps. That the first has been made is what matters.

@@ -17,7 +17,7 @@ LIST = "int8"
 
 
 def notes(name: str, ndim: int, states: Iterable[TracedState]) -> list[str]:
-    """One for a parameter that has such state, and otherwise none."""
+    """One note if the parameter has state with a shape of its own, and otherwise none."""
     found = described(ndim, states)
     return [] if found is None else [_prefix(name) + found]
 

@@ -17,9 +17,9 @@ from gradweld.runtime.program.commands import CallMember, Slot, Sweep
 
 
 class Arguments:
-    """This rank's part of them, for a few parameters at a time, so that few are held at once.
+    """Computes this rank's part of the arguments, a few parameters at a time to save memory.
 
-    They are 0 in a step that a device skips, since a decomposition must not see its NaN.
+    The arguments are 0 in a step that a device skips, since a decomposition must not see NaN.
     """
 
     def __init__(self, buffers: Buffers, members: int) -> None:

@@ -23,7 +23,7 @@ _AFTER_FORK = 2**15 - 1
 
 class TorchSweep:
     def __init__(self, sweep: Sweep, buffers: Buffers, on_host: bool) -> None:
-        """`on_host` says that the values are, so that it is known which scalars tensors share."""
+        """With `on_host`, the host has the values and can tell which scalars tensors share."""
         self._sweep, self._on_host = sweep, on_host
         self._kernel = sweep.kernel
         self._buffers = buffers

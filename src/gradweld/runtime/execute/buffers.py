@@ -48,7 +48,7 @@ class Buffers:
         self.exports: list[tuple[int, Any, torch.Tensor]] = []
 
     def values_on(self, device: torch.device) -> torch.Tensor:
-        """The values if they stay on this device, or else room there for a copy of them."""
+        """The values if they live on this device, or else a buffer there to copy them to."""
         if device not in self._copies:
             with torch.inference_mode(False):
                 self._copies[device] = torch.zeros_like(self.values, device=device)
@@ -66,7 +66,7 @@ class Buffers:
         self.pointers[place] = tensor.data_ptr()
 
     def read(self, position: int) -> float:
-        """One value. It waits for the device if only that has it."""
+        """One value. Waits for the device if the host does not have the value."""
         return float((self.host if self.on_host[position] else self.values)[position])
 
     def may_hold(self, position: int) -> bool:

@@ -207,7 +207,7 @@ class Calls:
     def _put_whole(self, member: CallMember, place: int, whole: torch.Tensor) -> None:
         format = member.operands.format
         if format.placement.parts > 1:
-            # A view would keep all of it alive.
+            # A view would keep the whole result alive.
             whole = layout.copy_as(whole[format.placement.region], format.strides)
         self._put_part(member, place, whole)
 

@@ -55,7 +55,7 @@ class Carried:
             self.summary,
             self.counters,
             self.squares,
-            # Those of the last replay that was skipped.
+            # The gradients' sums of squares in the last replay that was skipped.
             self.skipped_squares,
         ) = torch.split(self.everything, sizes)
         self.outputs = self.everything[5 : -outputs.squares.size]

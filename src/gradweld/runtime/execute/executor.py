@@ -59,7 +59,7 @@ class SharedCounter(NamedTuple):
     tensor: torch.Tensor
     # Its entry in the table of counters.
     entry: np.ndarray
-    # It counts steps, so those that other processes make during ours must be kept.
+    # True for `step`: our increment is added, to keep steps that other processes make meanwhile.
     adds_up: bool
 
 
@@ -81,7 +81,7 @@ class Executor:
 
     # Whether reading the outcome would wait for a device.
     asynchronous = False
-    # Why the ranks refused the last step, if they did and that was found only with its outcome.
+    # The ranks' refusal of the last step, if the host learned of it only from the outcome.
     refusal: RecipeError | None = None
 
     def __init__(
@@ -134,7 +134,7 @@ class Executor:
         self._weights = [param.tensor for param in params]
         self._in_torch = False
         self._measure, self._write = self._prepare()
-        # Whether it has collectives beyond the first message.
+        # Whether the program has collectives beyond the first message.
         self.sends_more = any(map(sends_more, program.commands))
 
     def start(self, gradients: Gradients, updates: int, held_weight: float) -> None:

@@ -136,7 +136,9 @@ class OwnedCalls(Calls):
             if self._rank in _senders(blocks, member.owner):
                 outgoing[member.owner] += self._arguments([member])[0]
             outgoing[member.owner] += [self._buffers.tensors[place] for place in states.values()]
-            for name, dtype, parts in wanted if member.owner == self._rank else ():
+            if member.owner != self._rank:
+                continue
+            for name, dtype, parts in wanted:
                 whole = torch.empty(parts[0].shape, dtype=dtype, device=format.device)
                 given[member.place, name] = whole
                 for rank in self._ranks if name in states else _senders(parts, member.owner):

@@ -21,7 +21,7 @@ from gradweld.runtime.scaling import GradientScale
 
 
 class RanksExecutor(DeviceExecutor):
-    # That of the last step, until its outcome is read.
+    # The last step's status, until its outcome is read.
     _status: RankStatus | None = None
     _is_first = True
 
@@ -56,7 +56,7 @@ class RanksExecutor(DeviceExecutor):
             try:
                 self._hear(self.buffers.host[self.program.outputs.status.range].tolist())
             except RecipeError as error:
-                # Its frames would keep this executor in a cycle.
+                # The traceback's frames would keep this executor in a cycle.
                 self.refusal = error.with_traceback(None)
         return summary
 
@@ -68,7 +68,7 @@ class RanksExecutor(DeviceExecutor):
         status, self._status, width = self._status, None, len(StatusRow._fields)
         assert status is not None
         status.hear_group([bounds[:width], bounds[width:]])
-        # It raises if the gradients' units are unknown.
+        # Called for its check: it raises if the gradients' units are unknown.
         status.scale.factors(self._average, self._replicas)
 
     def _unknown(self) -> Index:

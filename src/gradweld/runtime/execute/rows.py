@@ -16,8 +16,10 @@ from gradweld.runtime.program.commands import Rows
 def copy(command: Rows, buffers: Buffers, params: Sequence[TrainedParam]) -> None:
     rows, tensors = params[command.number].rows, buffers.tensors
     if not buffers.may_hold(command.condition):
+        if command.writes_back:
+            return
         # Small state is read even for a parameter without a gradient.
-        for whole, part in () if command.writes_back else command.places:
+        for whole, part in command.places:
             buffers.put(part, tensors[whole].new_zeros(command.size, *tensors[whole].shape[1:]))
         return
     assert rows is not None

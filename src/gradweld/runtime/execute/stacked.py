@@ -30,7 +30,7 @@ class StackedFunction:
 
     @property
     def runs_once(self) -> bool:
-        """Whether it never asks for its arguments a second time."""
+        """Whether the function runs only once on its arguments, with no retry."""
         return self._call.batched and not self._call.otherwise
 
     def __call__(self, arguments: Arguments, names: Sequence[str]) -> list[Any]:
@@ -77,7 +77,7 @@ class StackedFunction:
                 except LinAlgError:
                     raise
                 except (RuntimeError, ValueError):
-                    # As when it branches on a value. A real error comes again in the loop.
+                    # vmap fails on a branch on a value. The loop below repeats any real error.
                     self._can_map, given = False, arguments()
             return joined([rows(self._plain(*rows(given, i)), None) for i in range(len(names))])
         except Exception as error:
@@ -127,7 +127,7 @@ def rows(values: list[Any], index: int | slice | None) -> list[Any]:
 
 
 def joined(parts: Sequence[list[Any]], owned: Sequence[bool] = ()) -> list[Any]:
-    """Lists of values of one form, as one whose stacks hold those of all.
+    """Concatenates the stacks of several argument lists of one form into one list.
 
     The stacks are new, unless the caller gives the values away, as `owned` says for each.
     """
@@ -145,7 +145,7 @@ def joined(parts: Sequence[list[Any]], owned: Sequence[bool] = ()) -> list[Any]:
 
 
 def _are_consecutive(stacks: Sequence[torch.Tensor]) -> bool:
-    """Whether they are the parts of one contiguous stack."""
+    """Whether the stacks are consecutive parts of one contiguous stack."""
     ends = (a.data_ptr() + a.nbytes == b.data_ptr() for a, b in pairwise(stacks))
     first, last = (stacks[i].untyped_storage().data_ptr() for i in (0, -1))
     return first == last and all(ends) and all(map(torch.Tensor.is_contiguous, stacks))

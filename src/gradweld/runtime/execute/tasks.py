@@ -77,7 +77,7 @@ def problem(device: torch.device) -> str | None:
                 for step in run(ops, values, inbox, given.positions(), size):
                     step()
     except torch.OutOfMemoryError:
-        # It says nothing of the kernel, and must not be remembered.
+        # A lack of memory is not the kernel's fault, and must not be cached as one.
         raise
     except Exception as error:
         return f"Triton's kernel for small values failed ({type(error).__name__}: {error})"

@@ -33,7 +33,7 @@ class Part(NamedTuple):
     """The parameters of a batch that one table of chunks serves."""
 
     route: Route
-    # Their rows in the batch.
+    # The parameters' rows in the batch.
     rows: Index
     formats: Sequence[ParamFormat]
 
@@ -54,7 +54,7 @@ class Batch:
         self.numbers = np.array([param.number - first for param in self.params])
         self.plan: Plan = members[0][1].plan
         self.placement = self.formats[0].placement
-        # The slot of each value so far. The builder adds those that sweeps give.
+        # The slot of each value so far. The builder adds the results of sweeps.
         self.slots: dict[Node, Slot] = {}
         # The places of each stream so far. See `sweeps.Places`.
         self.places: dict[str | Node, Index] = {}
@@ -72,7 +72,7 @@ class Batch:
         ]
 
     def value(self, node: Node) -> Slot:
-        """Any value that is not one for each element. Its sweeps and totals must have been done."""
+        """The slot of a value that is not elementwise. Its sweeps and totals must come first."""
         for each in ir.walk([node], lambda n: n not in self.slots and n.op != "total"):
             if each not in self.slots:
                 self.slots[each] = self._computed(each)
@@ -142,7 +142,7 @@ class Batch:
         return self._values.view(self._broadcast(node, dims).positions(self.size(dims)))
 
     def _spread(self, narrow: Dims, wide: Dims) -> Index:
-        """For each entry of a value along `wide`, its entry in one along `narrow`."""
+        """The index that broadcasts a value along `narrow` to a value along `wide`."""
         if (narrow, wide) not in self._spreads:
             own = {
                 f: np.broadcast_to(

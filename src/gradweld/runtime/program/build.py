@@ -44,7 +44,7 @@ from gradweld.runtime.program.values import Column, Values, identity, joined
 def build(
     params: Sequence[TrainedParam], traced: Traced, backend: str, environment: Environment
 ) -> StepProgram:
-    """The program for these consecutive parameters. Those without a format take no part."""
+    """The program for these consecutive parameters. A parameter without a format takes no part."""
     router = Router(traced, backend)
     batches: dict[Hashable, list[tuple[TrainedParam, Route]]] = {}
     for param in (param for param in params if param.format is not None):
@@ -154,7 +154,7 @@ class _Builder:
         return BoundPass(batch, sweep, self.values, self.places)
 
     def count_active(self) -> None:
-        """On this stage. With other ranks, nothing reads the counts before `combine` ends them."""
+        """Counts this stage's active parameters. On several ranks, `combine` ends the count."""
         updating = [batch for batch in self.batches if not batch.plan.program.idle]
         for node, accumulates in (given.DIRECT, False), (given.ACCUMULATING, True):
             alike = (b for b in updating if b.plan.program.accumulates == accumulates)

@@ -18,7 +18,7 @@ from gradweld.runtime.program.values import Values
 
 
 def owners_of(batches: Sequence[Batch], ranks: int) -> dict[int, int]:
-    """By the parameters' places. With one rank there are none."""
+    """The rank that owns each parameter, by the parameter's place. Empty for a single rank."""
 
     def costs(batch: Batch) -> dict[int, int]:
         seen = [node.attr.view for each in batch.plan.rounds for node in each.calls]
@@ -32,7 +32,7 @@ def owners_of(batches: Sequence[Batch], ranks: int) -> dict[int, int]:
 def calls(
     batches: Sequence[Batch], r: int, values: Values, places: Places, owned: Mapping[int, int]
 ) -> list[Call]:
-    """Each comes after those that it depends on. A joint call is one command for all batches."""
+    """The round's calls, in dependency order. A joint call is one command for all batches."""
     found: dict[tuple[int, Any], tuple[Any, list[CallMember], bool]] = {}
     for batch in batches:
         nodes = batch.plan.rounds[r].calls
@@ -112,7 +112,7 @@ def _with_gate(sweep: Pass, gate: Node) -> Pass:
 
 
 def _storing(kernel: Kernel) -> Kernel:
-    """It stores its results to further streams, or 0 if the last scalar is 0."""
+    """The kernel, made to store its results in new streams: zeros if the last scalar is 0."""
     gate, zero, first = range(len(kernel.code), len(kernel.code) + 3)
     code = (
         Instruction("scalar", "bool", attr=kernel.scalars - 1),

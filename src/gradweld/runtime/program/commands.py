@@ -74,7 +74,7 @@ class OperandPlaces(NamedTuple):
     # The parameter's place among the gradients.
     number: int
     format: ParamFormat
-    # The position of the condition that it takes part in this step.
+    # The position of the condition that the parameter takes part in this step.
     active: int
     # The place of each stream.
     places: Sequence[int]
@@ -128,7 +128,7 @@ class ShapedStore(NamedTuple):
     target: int
     source: int
     result: int
-    # If this rank's part of the new state is at this place, it stands in for that result.
+    # If this place holds the rank's part of the new state, it is used instead of the result.
     ready: int
 
 
@@ -155,7 +155,7 @@ class CallMember(NamedTuple):
 
     @property
     def argument_types(self) -> list[torch.dtype]:
-        """Those of the arguments that the kernel computes."""
+        """The dtypes of the arguments that the kernel computes."""
         kernel = self.kernel
         types = {"real": kernel.real, "bool": torch.bool, "bits": torch.int32}
         computed = [*kernel.results, *(value for _, value in kernel.stores)]
@@ -176,7 +176,7 @@ class Store(NamedTuple):
 
     # Each with the position of its gate, and its parameter's whole shape.
     members: Sequence[tuple[int, tuple[int, ...], ShapedStore]]
-    # For each, the position of the condition that it takes part in this step.
+    # For each member, the position of the condition that it takes part in this step.
     active: Sequence[int]
 
 
@@ -217,7 +217,7 @@ class Rows(NamedTuple):
     number: int
     # The rows of each temporary.
     size: int
-    # Each whole tensor's place, with that of its rows.
+    # Pairs of places: a whole tensor, and the temporary for its rows.
     places: Sequence[tuple[int, int]]
     # The position of the condition that the copy is needed in this step.
     condition: int
@@ -228,7 +228,7 @@ class ShareWeights(NamedTuple):
     """Gives all ranks the rows that each has updated of these replicated weights."""
 
     numbers: Sequence[int]
-    # For each, the position of the condition that it was written.
+    # For each weight, the position of the condition that it was written.
     gates: Sequence[int]
 
 
@@ -236,7 +236,7 @@ Command = Scalars | Sweep | Call | Store | Export | Collective | Copy | Rows | S
 
 
 def sends_more(command: Command) -> bool:
-    """Whether it may take a collective other than a step's first message."""
+    """Whether the command may take a collective other than a step's first message."""
     if isinstance(command, Call):
         sharded = (member.operands.format.placement.parts > 1 for member in command.members)
         return command.has_owners or any(sharded)

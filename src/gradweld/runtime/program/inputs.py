@@ -25,7 +25,7 @@ class Environment(NamedTuple):
 
     # Where each parameter's tensors start in the `TensorTable`.
     tensor_starts: Sequence[int]
-    # For each group, where each argument of its transforms is among all `arguments` of them.
+    # For each group, the index of each transform's argument in the array of all arguments.
     argument_places: Mapping[int, Mapping[tuple[Any, ...], int]]
     arguments: int
     counter_rows: Mapping[str, int]

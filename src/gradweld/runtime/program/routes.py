@@ -63,7 +63,7 @@ class Router:
         self._known: dict[Any, list[Route]] = {}
 
     def routes(self, param: TrainedParam, gradient: GradientFormat | None) -> list[Route]:
-        """One for each of the parameter's programs."""
+        """One route for each of the parameter's programs."""
         key = param.format, gradient, param.partner and param.partner.format
         if key not in self._known:
             programs = self._traced.programs[param.signature]

@@ -35,7 +35,7 @@ class Split(NamedTuple):
     write: list[Command]
     # For each value, whether the host knows it.
     on_host: Mask
-    # The positions of those among them that may change from step to step.
+    # The positions of the host's values that may change from step to step.
     sent: Index
 
 
@@ -52,7 +52,7 @@ def split(program: StepProgram, unknown: Index) -> Split:
 
     early, last = list[Op](), list[Op]()
     parts: tuple[list[Command], list[Command]] = [Scalars(last)], []
-    # What other commands write after the last `Scalars`. An op that reads none of it goes there.
+    # The values written since the last `Scalars`. An op that reads none of them joins it.
     later = np.zeros_like(on_host)
     for number, command in enumerate(program.commands):
         part = parts[number >= program.first_write]
