@@ -13,20 +13,20 @@ from gradweld.recipe.arguments import NumberOrSchedule
 from gradweld.recipe.selectors import On
 from gradweld.recipe.transform import Transform
 from gradweld import compat, ops, optim, posthoc, presets, schedules
+from gradweld.compiler.trace.value import Value
 from gradweld.config import from_config
-from gradweld.errors import CheckpointError, NonFiniteError, RecipeError
-from gradweld.tools.plot import plot
-from gradweld.engine.report import Report
 from gradweld.engine.monitor.stats import Stats
+from gradweld.engine.report import Report
+from gradweld.errors import CheckpointError, NonFiniteError, RecipeError
 from gradweld.optimizer import Optimizer
+from gradweld.params.settings import DynamicScale
 from gradweld.recipe.directives import freeze, override
 from gradweld.recipe.selectors import matrices, restored, select, vectors
 from gradweld.recipe.stages import constraint, gradient, rule
 from gradweld.recipe.state import State
-from gradweld.params.settings import DynamicScale
-from gradweld.compiler.trace.value import Value
-from gradweld.transforms.torch_optimizer import torch_optimizer
+from gradweld.tools.plot import plot
 from gradweld.tools.verification import Verification, verify
+from gradweld.transforms.torch_optimizer import torch_optimizer
 
 __version__: str
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from gradweld.interop.tensors import dtensor
 from gradweld.params.groups import Group, plainly
 from gradweld.recipe import resolve
 from gradweld.recipe.arguments import Argument, Mark, Range
-from gradweld.recipe.chain import Form
 from gradweld.recipe.parameters import Parameter, Source
 from gradweld.recipe.transform import Arguments, Definition, blamed
 
@@ -65,7 +64,7 @@ def _added(definition: Definition) -> list[str]:
 
 @functools.cache
 def _unbounded(definition: Definition) -> dict[str, Argument]:
-    """Its arguments without their ranges. A beta of 1 divides by zero, and so stays refused."""
+    """The rule's arguments, unbounded. A beta of 1 divides by zero, and so stays refused."""
     return {
         name: dataclasses.replace(spec, range=Range(high=1) if name == "betas" else _ANY)
         if spec.range is not None and not spec.whole
@@ -89,7 +88,7 @@ def assign(recipe: resolve.Recipe, sources: Sequence[Source]) -> resolve.Assignm
         given = {k: v for k, v in source.options.items() if k not in ignored}
         values = {name: given.get(name, old) for name, old in rule.arguments.items()}
         members = [resolve.Member(parameter, (position,)) for parameter in source.parameters]
-        result.groups.append(resolve.Group(position, values, dict(source.options), members))
+        result.groups.append(resolve.ResolvedGroup(position, values, dict(source.options), members))
     return result
 
 
@@ -104,7 +103,7 @@ def rename_clashes(known: Sequence[Parameter], new: Sequence[Parameter]) -> None
 
 
 def as_given(source: Source, group: Group, made: dict[str, Any]) -> dict[str, Any]:
-    """The caller's own dict, completed from the one that was `made`. torch's groups are those."""
+    """Completes the caller's own dict from `made`. In torch, that dict becomes the group."""
     live = {} if source.group is None else source.group
     if source.listed is not None:
         if len(source.listed) > len(source.parameters):
@@ -120,37 +119,18 @@ def as_given(source: Source, group: Group, made: dict[str, Any]) -> dict[str, An
     return live
 
 
-def starts_late(recipe: resolve.Recipe, forms: Iterable[Form]) -> bool:
-    """Whether state must wait for a parameter's first gradient, for torch to read it right."""
-    (rule,) = recipe.rules.values()
-    return any(rule.definition.starts_late(dict(form)) for form in forms)
-
-
 def count_by_buffer(state: dict[str, Any], keys: Collection[str]) -> None:
     """torch's SGD and Muon count no steps, and tell the first one by a missing momentum buffer.
 
-    This makes `step` in a parameter's state agree. `keys` are those that its programs use.
+    This makes `step` in a parameter's state agree. `keys` is the state that programs use.
     """
     if {*keys} != {"step", _BUFFER}:
         return
     if (buffer := state.get(_BUFFER)) is None:
         state.pop(_BUFFER, None)
         state.pop("step", None)
-    elif "step" not in state or (is_unused(state) and _any_nonzero(buffer)):
+    elif "step" not in state or (plainly(state["step"]) == 0 and _any_nonzero(buffer)):
         state["step"] = 1.0
-
-
-def is_unused(state: Mapping[str, Any]) -> bool:
-    """Whether it was allocated, but has seen no update. torch has no state until then."""
-    step = state.get("step")
-    return step is not None and plainly(step) == 0
-
-
-def is_blank(state: Mapping[str, Any]) -> bool:
-    """Whether it is unused, and holds nothing that other code has put there."""
-    return is_unused(state) and all(
-        isinstance(value, torch.Tensor) and not _any_nonzero(value) for value in state.values()
-    )
 
 
 def _any_nonzero(buffer: Any) -> bool:

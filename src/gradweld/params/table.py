@@ -16,16 +16,15 @@ import numpy as np
 import torch
 
 from gradweld.compiler import views
-from gradweld.compiler.ir.program import State
+from gradweld.compiler.ir.program import TracedState
 from gradweld.compiler.plan import codecs
 from gradweld.errors import RecipeError
 from gradweld.interop.distributed.topology import Topology
 from gradweld.interop.tensors import dtensor, sparse
-from gradweld.interop.tensors.pairs import as_pairs, read_as_pairs
+from gradweld.interop.tensors.pairs import read_as_pairs
 from gradweld.params import agreement, like_torch, lr_scale
 from gradweld.params.blocks import Blocks
 from gradweld.params.groups import Group, TransformValues
-from gradweld.params.lent import Lent
 from gradweld.params.memory import Gradients, TensorTable
 from gradweld.params.param import TrainedParam
 from gradweld.params.progress import Progress
@@ -52,8 +51,6 @@ class ParamTable:
     arguments: np.ndarray
     # The keys of a parameter's state that programs use. Any others are other code's.
     state_keys: set[str]
-    # See `like_torch.starts_late`.
-    starts_late: bool
 
     def __init__(
         self,
@@ -63,8 +60,12 @@ class ParamTable:
         topology: Topology,
         like_torch: bool,
     ) -> None:
-        """`like_torch` says that it is a drop-in's, whose groups and state mean what torch's do."""
+        """`like_torch` is true for a drop-in, whose groups and state mean what torch's do."""
         self.like_torch = like_torch
+        # As in torch, a parameter has no entry in `state` until its first gradient.
+        self.defers_state = like_torch and not any(
+            rule.definition.torch_allocates_at_once for rule in recipe.rules.values()
+        )
         self.recipe = recipe
         self.settings = settings
         self.model = model
@@ -76,13 +77,12 @@ class ParamTable:
         self.state: Any = States(Entries)
         # Other code has been given state tensors, so a load must not overwrite them.
         self.state_is_shared = False
-        self.lent = Lent()
         # In the order of `param_groups`.
         self.groups: list[Group] = []
         self.params: list[TrainedParam] = []
         self.tensors: list[torch.Tensor] = []
         self.sharded = self.has_split = self._has_complex = False
-        # All that were given, in that order, and those of them that are not trained.
+        # Every parameter in the order given. `frozen` and `idle` list the untrained ones.
         self.parameters: list[Parameter] = []
         self.frozen: list[Parameter] = []
         self.idle: list[Parameter] = []
@@ -127,8 +127,6 @@ class ParamTable:
         updates = self.progress.updates if advance else max(self.progress.updates - 1, 0)
         for other in self._varying:
             other.take({**other.declared, **other.at(updates)})
-        if advance and self.lent:
-            self.lent.leave()
         stale = self.cache.tensors is None or self.store.counters_moved()
         stale = stale or (self.cache.polled is not None and self.cache.polled.changed())
         for group, values, form in zip(groups, live, self._forms, strict=True):
@@ -139,11 +137,11 @@ class ParamTable:
             stale = stale or group.form is not form
         if stale:
             self.rebuild()
-        if advance and self._edited and not self._warned:
+        if advance and self._edited and not (self._warned or self.like_torch):
             self._edited = False
-            if problem := lr_scale.problem(groups, live, self.like_torch):
+            if lr_scale.is_applied_twice(groups, live):
                 self._warned = True
-                warnings.warn(problem, stacklevel=2)
+                warnings.warn(lr_scale.TWICE, stacklevel=2)
 
     def check_tensors(self, first: int, stop: int) -> None:
         """Follows changes in the memory of these parameters' weights and state."""
@@ -153,8 +151,8 @@ class ParamTable:
     def bind(self, gradients: Gradients, first: int = 0, whole: bool = False) -> Gradients:
         """Checks the gradients of the parameters from number `first` on, after `check_tensors`.
 
-        It gives them as kernels read them, and leaves their pointers in `cache.tensors`. With
-        `whole`, none is given as only its listed rows.
+        Returns the gradients as kernels read them, and stores their pointers in `cache.tensors`.
+        With `whole`, a sparse gradient is not reduced to its listed rows.
         """
         if self._has_complex:
             gradients = list(map(read_as_pairs, gradients))
@@ -162,7 +160,7 @@ class ParamTable:
         if not tensors.gradients.compare(gradients, first, first, stop):
             return gradients
         numbers = (first + np.flatnonzero(tensors.gradients.changed[first:stop])).tolist()
-        # They count as checked only once all checks have passed.
+        # If a check below raises, the next step must check these gradients again.
         tensors.gradients.forget(numbers)
         if unready := [self.params[n] for n in numbers if self.params[n].format is None]:
             self._conform(unready)
@@ -176,6 +174,8 @@ class ParamTable:
             self.cache.executors.clear()
         # Otherwise a dense gradient in the next step would pass as already checked.
         tensors.gradients.forget(replaced)
+        if self.defers_state:
+            self.publish_state([self.params[n] for n in numbers])
         return gradients
 
     def _without_gaps(self, param: TrainedParam, gradient: Any, whole: bool) -> torch.Tensor:
@@ -199,6 +199,28 @@ class ParamTable:
         fit = tensors is not None and tensors.unchanged(0, len(self.params))
         if not fit or any(param.format is None for param in params):
             self._conform(params)
+
+    def require_trainable(self) -> list[TrainedParam]:
+        """Makes sure that every parameter that may get a gradient has state, and lists them."""
+        self.require(params := list(filter(_is_trainable, self.params)))
+        return params
+
+    def publish_state(self, params: Collection[TrainedParam]) -> None:
+        """Moves the reserved state of these parameters to `state`, where other code sees it.
+
+        A drop-in's first gradient reserves state for all its parameters. Later gradients then need
+        no new program, which would take time for every parameter and switch CUDA graphs off.
+        """
+        if reserved := [param for param in params if param.is_reserved]:
+            for param in reserved:
+                self._publish(param)
+            self._poll_plain_dicts()
+
+    def _publish(self, param: TrainedParam) -> None:
+        # Not through the dicts' own methods: this is no outside edit.
+        entries = dict.setdefault(self.state, param.tensor, param.state)
+        dict.update(entries, param.state)
+        param.state, param.is_reserved = entries, False
 
     def new_group(self, rule: int, declared: Arguments) -> Group:
         kind = like_torch.TorchGroup if self.like_torch else Group
@@ -250,18 +272,22 @@ class ParamTable:
                 signatures.append(known[key])
         names = self.pipeline.signatures | dict(examples.values())
         traces = Traces(self.recipe, self.settings, names, self.topology.alone)
-        for position, argument, index in traces.shared_arguments() if traces.special_starts else ():
+        if traces.special_starts:
+            self._check_shared_arguments(traces, groups)
+        params = (param for group in groups for param in group.params)
+        for param, signature in zip(params, signatures, strict=True):
+            if param.tensor.dtype.is_complex and param.tensor.requires_grad:
+                traces.check_complex(signature, param.name)
+        return traces, signatures
+
+    def _check_shared_arguments(self, traces: Traces, groups: Sequence[Group]) -> None:
+        for position, argument, index in traces.shared_arguments():
             alike = (group for group in groups if group.position == position)
             if len({group.numbers.get((argument, index)) for group in alike}) > 1:
                 raise RecipeError(
                     f"{self.recipe.transforms[position].definition.__name__} computes one number "
                     f"for all its parameters from {argument}, which an override has made differ"
                 )
-        params = (param for group in groups for param in group.params)
-        for param, signature in zip(params, signatures, strict=True):
-            if param.tensor.dtype.is_complex and param.tensor.requires_grad:
-                traces.check_complex(signature, param.name)
-        return traces, signatures
 
     def rebuild(self, traced: tuple[Traces, list[Signature]] | None = None) -> None:
         """Traces the programs, and gives each parameter the state that they need."""
@@ -279,7 +305,6 @@ class ParamTable:
                     self.blocks.divide(param, splits)
         self.has_split = any(param.is_split for param in self.params)
         self._has_complex = any(tensor.dtype.is_complex for tensor in self.tensors)
-        self.starts_late = self.like_torch and like_torch.starts_late(self.recipe, self._forms)
         keys = {state.key for states in self.traces.states.values() for state in states}
         keys |= {*map(codecs.scale_key, keys), *(key for key, _ in codecs.RESTS.values())}
         self.state_keys = keys
@@ -302,7 +327,7 @@ class ParamTable:
             starts[state.key] = self._start(param, state)
         return starts
 
-    def _start(self, param: TrainedParam, state: State) -> Any:
+    def _start(self, param: TrainedParam, state: TracedState) -> Any:
         if state.shared:
             # A parameter that joins later takes the value that the others have.
             rule = self.groups[param.group].position
@@ -323,24 +348,29 @@ class ParamTable:
     def _conform(self, needed: Collection[TrainedParam]) -> TensorTable:
         """Fits all state to the weights as they are now.
 
-        A parameter that fails is left out of steps. It raises only if it is `needed`, or if it has
-        an accumulator, and so may be updated without a gradient.
+        A parameter whose state does not fit is left out of steps. The error is raised only for a
+        `needed` parameter, or for one that accumulates and so may be updated without a gradient.
         """
         if self.like_torch and any(p.ndim != p.signature.ndim for p in self.params):
             self.rebuild()
         self.cache.clear()
         needed = set(needed)
+        reserves = self.defers_state and bool(needed or any(map(self._wants_state, self.params)))
+        formats = [param.format for param in self.params]
         for param in self.params:
             param.format = None
         # State that is made in inference mode could never be written outside it.
         with torch.inference_mode(False):
-            for param in self.params:
-                if not (param in needed or self._wants_state(param)):
+            for param, old in zip(self.params, formats, strict=True):
+                if not (param in needed or self._wants_state(param, reserves)):
+                    if param.is_reserved:
+                        dict.clear(param.state)
                     continue
-                dict.__setitem__(self.state, param.tensor, param.state)
+                if param.is_reserved and not self.defers_state:
+                    self._publish(param)
                 try:
-                    if self.like_torch and param.state:
-                        self._drop_unused(param)
+                    if param.is_reserved and not self.store.still_fits(param, old):
+                        dict.clear(param.state)
                     for each in param.partner, param:
                         if each is not None and each.format is None:
                             self.store.conform(each, self.initial)
@@ -351,19 +381,19 @@ class ParamTable:
         self._poll_plain_dicts()
         return tensors
 
-    def _wants_state(self, param: TrainedParam) -> bool:
-        """Whether it gets its state now, and not with its first gradient."""
+    def _wants_state(self, param: TrainedParam, reserves: bool = False) -> bool:
+        """Whether a parameter gets its state now, without waiting for a gradient."""
         if self.like_torch and torch.nn.parameter.is_lazy(param.tensor):
             return False
-        if param.tensor.requires_grad and not self.starts_late:
+        if param.tensor.requires_grad and (reserves or not self.defers_state):
             return True
-        return not self.state_keys.isdisjoint(param.state)
+        return not (param.is_reserved or self.state_keys.isdisjoint(param.state))
 
     def _watch_state(self, signatures: Sequence[Signature]) -> None:
         """Gives each parameter its dict in `state`, and arranges to hear of edits."""
-        state, on_edit = self.state, self._on_edit
+        state = self.state
         if isinstance(state, States):
-            state.changed = on_edit
+            self._listen(state)
         for param, signature in zip(self.params, signatures, strict=True):
             entries = state.get(param.tensor)
             if param.tensor not in state:
@@ -375,27 +405,29 @@ class ParamTable:
                     raise RecipeError(f"the state of {param.name} must be a dict; got {entries!r}")
                 state[param.tensor] = entries = Entries(entries)
             if isinstance(entries, Entries):
-                # Another optimizer may have had it until now.
-                entries.changed()
-                entries.changed, entries.watched = on_edit, self.state_keys
-            param.signature, param.state = signature, entries
+                self._listen(entries)
             if self.like_torch and entries:
                 like_torch.count_by_buffer(entries, [s.key for s in self.traces.states[signature]])
+            is_reserved = self.like_torch and self.state_keys.isdisjoint(entries)
+            if is_reserved:
+                # Reserved memory is kept, since a CUDA graph may hold its address.
+                self._listen(entries := param.state if param.is_reserved else Entries())
+            param.signature, param.state, param.is_reserved = signature, entries, is_reserved
 
-    def _drop_unused(self, param: TrainedParam) -> None:
-        """torch makes state on the first step, and so in the shape that the weight has by then."""
-        if like_torch.is_unused(param.state):
-            for key, spec in self.store.format_of(param, param.signature).specs.items():
-                shape = getattr(as_pairs(param.state.get(key)), "shape", None)
-                if shape not in (None, spec.placement.shape):
-                    for own in self.state_keys:
-                        param.state.pop(own, None)
+    def _listen(self, tracked: Any) -> None:
+        # Another optimizer may have been the listener until now, and must look again.
+        tracked.changed()
+        tracked.changed, tracked.watched = self._on_edit, self.state_keys
 
     def _poll_plain_dicts(self) -> None:
-        keys = self.state_keys
-        dicts: list[Any] = [(p.state, keys) for p in self.params if type(p.state) is dict]
+        entries = map(self.state.get, self.tensors)
+        dicts: list[Any] = [(each, self.state_keys) for each in entries if type(each) is dict]
         dicts += [] if isinstance(self.state, States) else [(self.state, self.tensors)]
         self.cache.polled = Polled(dicts) if dicts else None
+
+
+def _is_trainable(param: TrainedParam) -> bool:
+    return param.tensor.requires_grad and not torch.nn.parameter.is_lazy(param.tensor)
 
 
 def _clear(cache: weakref.ref[Cache]) -> None:

@@ -14,7 +14,7 @@ from typing import Any, ClassVar, Self
 import torch
 
 from gradweld.compiler.ir import node as ir
-from gradweld.compiler.ir.program import State
+from gradweld.compiler.ir.program import TracedState
 from gradweld.compiler.trace.frame import Frame, StateView
 from gradweld.compiler.trace.value import Value
 from gradweld.errors import RecipeError
@@ -45,7 +45,8 @@ class Transform:
     def __repr__(self) -> str:
         known = self.definition.arguments
         shown = {k: v for k, v in self.arguments.items() if show(v) != show(known[k].default)}
-        if self.on is not self.definition.on:
+        # By text, since an unpickled default selector is a copy.
+        if repr(self.on) != repr(self.definition.on):
             shown["on"] = self.on
         return show_call(self.definition.__name__, shown)
 
@@ -73,6 +74,8 @@ class Definition:
     gives_view: ClassVar[bool] = False
     # The keys that it puts in a parameter's state itself, each for a tuple of unknown structure.
     opaque_state: ClassVar[tuple[str, ...]] = ()
+    # Its class in `torch.optim` makes state in the constructor, and not at the first gradient.
+    torch_allocates_at_once: ClassVar[bool] = False
     # The public function that makes its transforms, if that is not the definition itself.
     public_name: ClassVar[str | None] = None
     __name__: str
@@ -158,7 +161,7 @@ class Definition:
         """What goes before the keys of its state, if it is `exclusive`."""
         return "" if (name := self.average_name(arguments)) is None else f"{name}/"
 
-    def states(self, ndim: int) -> Sequence[State]:
+    def states(self, ndim: int) -> Sequence[TracedState]:
         return [for_rank(state, ndim) for state in self.state]
 
     def partners(self, arguments: Arguments, known: Mapping[str, Parameter]) -> dict[str, str]:
@@ -194,15 +197,11 @@ class Definition:
     def deliver(self, arguments: Arguments, name: str, outputs: dict[str, torch.Tensor]) -> None:
         """Receives the tensors that a trace passed to `frame.output`, once the step is written."""
 
-    # The next four say how the rule's class in `torch.optim` behaves, for drop-ins and checkpoints.
+    # For drop-ins and checkpoints, the next three say how the rule's class in torch behaves.
 
     def as_torch_reads(self, values: Arguments) -> Arguments:
         """A group's values, which torch does not check, as they take effect there."""
         return values
-
-    def starts_late(self, form: Arguments) -> bool:
-        """Whether torch's first update of a parameter goes wrong if it finds state."""
-        return False
 
     def saver_in_torch(self, group: Arguments) -> str:
         """The rule that saved this group of torch's, which has this rule's arguments."""
@@ -227,7 +226,7 @@ class Definition:
             )
         return own
 
-    def _checked_state(self, state: Declared) -> tuple[State, ...]:
+    def _checked_state(self, state: Declared) -> tuple[TracedState, ...]:
         states = tuple(declared(state, self.stage is Stage.RULE))
         keys = [s.key for s in states]
         if (
@@ -240,6 +239,12 @@ class Definition:
                 f"{self.__name__}: state must be a list of distinct names such as ['exp_avg'], "
                 f"without 'step', which is always there; got {state!r}"
             )
+        for key in keys:
+            if key in ("due", "when"):
+                raise RecipeError(
+                    f"{self.__name__}: a state cannot be named {key!r}, since s.{key}(...) is a "
+                    "method of every transform. Rename the state"
+                )
         return states
 
 

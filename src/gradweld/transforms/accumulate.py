@@ -6,7 +6,7 @@ import torch
 
 from gradweld import ops
 from gradweld.compiler.ir.node import SCALAR
-from gradweld.compiler.ir.program import CALL_WEIGHT, EPSILON, HELD_WEIGHT, State
+from gradweld.compiler.ir.program import CALL_WEIGHT, EPSILON, HELD_WEIGHT, TracedState
 from gradweld.compiler.trace.frame import StateView, current
 from gradweld.compiler.trace.value import Value
 from gradweld.recipe.arguments import Count
@@ -19,7 +19,7 @@ class Accumulator(Gradient):
     exclusive = holds = True
 
 
-@defines(Accumulator, "accumulated", State("accumulated_calls", SCALAR))
+@defines(Accumulator, "accumulated", TracedState("accumulated_calls", SCALAR))
 def accumulate(g: Value, p: Value, s: StateView, k: Count, average: bool = True) -> Value:
     """Accumulates gradients over k calls of `step()`, and updates on every k-th call.
 

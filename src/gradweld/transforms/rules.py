@@ -5,7 +5,7 @@ from typing import Annotated
 
 from gradweld import ops
 from gradweld.compiler.ir.node import SCALAR
-from gradweld.compiler.ir.program import State
+from gradweld.compiler.ir.program import TracedState
 from gradweld.compiler.trace.frame import StateView
 from gradweld.compiler.trace.value import Number, Value
 from gradweld.errors import RecipeError
@@ -45,10 +45,6 @@ class _SGD(Rule):
         if arguments["nesterov"] and (arguments["momentum"] == 0 or arguments["dampening"] != 0):
             return "nesterov needs a momentum above 0 and no dampening"
         return None
-
-    def starts_late(self, form: Arguments) -> bool:
-        # It leaves that update undampened only if it finds no momentum buffer.
-        return form["dampening"] is not None
 
 
 @defines(_SGD, "momentum_buffer", lr=1e-3)
@@ -150,7 +146,9 @@ class _RMSprop(Rule):
         return {**values, "momentum": max(momentum, 0.0)} if isinstance(momentum, float) else values
 
 
-@defines(_RMSprop, "square_avg", State("grad_avg", storage="cancels"), "momentum_buffer", lr=1e-2)
+@defines(
+    _RMSprop, "square_avg", TracedState("grad_avg", storage="cancels"), "momentum_buffer", lr=1e-2
+)
 def rmsprop(
     g: Value,
     p: Value,
@@ -180,6 +178,8 @@ def rmsprop(
 
 
 class _Adagrad(Rule):
+    torch_allocates_at_once = True
+
     def initial(self, arguments: Arguments, parameter: Parameter, seed: int) -> Arguments:
         return {"sum": float(arguments["initial_accumulator_value"])}
 
@@ -245,7 +245,9 @@ def adamax(
     return s.exp_avg / s.exp_inf * (1 / (1 - betas[0] ** s.step))
 
 
-@defines(_EitherDecay, State("mu_product", SCALAR, start=1.0), "exp_avg", "exp_avg_sq", lr=2e-3)
+@defines(
+    _EitherDecay, TracedState("mu_product", SCALAR, start=1.0), "exp_avg", "exp_avg_sq", lr=2e-3
+)
 def nadam(
     g: Value,
     p: Value,
@@ -313,11 +315,8 @@ class _ASGD(Rule):
     def initial(self, arguments: Arguments, parameter: Parameter, seed: int) -> Arguments:
         return {"eta": _declared_rate(arguments), "mu": 1.0}
 
-    def starts_late(self, form: Arguments) -> bool:
-        return True
 
-
-@defines(_ASGD, State("eta", SCALAR), State("mu", SCALAR), State("ax"), lr=1e-2)
+@defines(_ASGD, TracedState("eta", SCALAR), TracedState("mu", SCALAR), TracedState("ax"), lr=1e-2)
 def asgd(
     g: Value,
     p: Value,
@@ -352,11 +351,8 @@ class _Rprop(RuleWithoutDecay):
     def initial(self, arguments: Arguments, parameter: Parameter, seed: int) -> Arguments:
         return {"step_size": _declared_rate(arguments)}
 
-    def starts_late(self, form: Arguments) -> bool:
-        return True
 
-
-@defines(_Rprop, "prev", State("step_size"), lr=1e-2)
+@defines(_Rprop, "prev", TracedState("step_size"), lr=1e-2)
 def rprop(
     g: Value,
     p: Value,

@@ -3,28 +3,34 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from gradweld.compiler.ir.node import SCALAR
-from gradweld.compiler.ir.program import State
+from gradweld.compiler.ir.program import TracedState
 from gradweld.compiler.plan import codecs
 from gradweld.compiler.trace.frame import STEP
 from gradweld.errors import CheckpointError, RecipeError
+from gradweld.interop.tensors.overlap import is_alias
 from gradweld.params import like_torch
 from gradweld.params.checkpoint import sealed, views
 from gradweld.params.checkpoint.findings import Findings, labels
 from gradweld.params.checkpoint.format import Entry, Saved, is_buffer_key, recorded
 from gradweld.params.checkpoint.groups import GroupsToLoad
-from gradweld.params.lent import is_alias
 from gradweld.params.param import ParamFormat, TrainedParam
 from gradweld.params.state import StateStore, Writes, count_in, fill
 from gradweld.params.table import ParamTable
 from gradweld.params.tracked import Entries
 from gradweld.recipe.chain import Signature
 from gradweld.recipe.transform import Stage
+
+_NO_STATE = (
+    "the checkpoint has made updates but holds no state, so the moments start afresh. A new "
+    "drop-in's state_dict() has no state for dcp.load to fill: use get_state_dict for that"
+)
 
 
 class StatesToLoad:
@@ -43,7 +49,7 @@ class StatesToLoad:
         self.foreign = saved.progress is None
         self._findings = findings
         self._groups = groups
-        self.starts_late = table.like_torch and like_torch.starts_late(table.recipe, groups.forms)
+        _refuse_outdated(table, saved, matched)
         self.traces, self.signatures = table.trace(table.groups, groups.forms)
         self.store = StateStore(self.traces, table.settings, 0)
         # While nobody else has the present state tensors, they take the saved values. Until
@@ -54,6 +60,9 @@ class StatesToLoad:
             for param, signature in zip(table.params, self.signatures, strict=True)
         }
         self._match_buffers()
+        if saved.progress and saved.progress.updates and table.defers_state and table.params:
+            if not any(entry.state for entry in saved.entries):
+                warnings.warn(_NO_STATE, stacklevel=4)
         self.others = copy.deepcopy(saved.others, {id(t): t for t in table.tensors})
 
     def commit(self) -> None:
@@ -109,7 +118,7 @@ class StatesToLoad:
         return self._own_state(param, signature, entry, saved) | others
 
     def _is_other_codes(self, key: Any, param: TrainedParam) -> bool:
-        """Whether it is state that no program uses, but that must be kept, such as a wrapper's."""
+        """Whether the key is one that no program uses but a load must keep, such as a wrapper's."""
         if not self.table.like_torch:
             return key in self.saved.other_keys or is_buffer_key(key)
         rule = self.table.groups[param.group].definition
@@ -134,7 +143,7 @@ class StatesToLoad:
             or entry.state is not None
             or not param.tensor.requires_grad
         ):
-            # It had no gradient yet, and so no state.
+            # The parameter had no gradient yet, and so no state.
             return self._completed(param, signature, {})
         if self.foreign and saved.keys() == {"momentum_buffer"}:
             # torch's SGD and Muon count no steps. That the first has been made is what matters.
@@ -179,7 +188,7 @@ class StatesToLoad:
         return self._completed(param, signature, loaded)
 
     def _under_another_view(
-        self, param: TrainedParam, states: Sequence[State], entry: Entry
+        self, param: TrainedParam, states: Sequence[TracedState], entry: Entry
     ) -> set[str]:
         """The state whose shapes were those of other matrices."""
         theirs, ours = views.saved(entry), views.described(param.tensor.ndim, states)
@@ -213,7 +222,7 @@ class StatesToLoad:
         self, param: TrainedParam, signature: Signature, loaded: dict[str, Any]
     ) -> dict[str, Any]:
         """Allocates the rest now, so that `commit` has nothing left that could fail."""
-        waits = self.starts_late or torch.nn.parameter.is_lazy(param.tensor)
+        waits = self.table.defers_state or torch.nn.parameter.is_lazy(param.tensor)
         if not loaded and (waits or not param.tensor.requires_grad):
             return loaded
         format = self.store.format_of(param, signature)
@@ -247,6 +256,23 @@ class StatesToLoad:
         writes = self.writes[param, key] = []
         reuse = None if self.table.state_is_shared else writes
         return self.store.fitted(param, format, key, source, copy, reuse)
+
+
+def _refuse_outdated(
+    table: ParamTable, saved: Saved, matched: Mapping[TrainedParam, Entry]
+) -> None:
+    """A dict from before the first update has counts of 0, but shares the trained tensors."""
+    if saved.progress is None or saved.progress.updates or not table.progress.updates:
+        return
+    for param, entry in matched.items():
+        state = entry.state or {}
+        if any(is_alias(value, param.state.get(key)) for key, value in state.items()):
+            if state.get(STEP.key) == 0 and param.state.get(STEP.key, 0) > 0:
+                raise CheckpointError(
+                    "this state dict is from before the first step, and training has since changed "
+                    "the tensors that it shares with the optimizer. To start over later, keep "
+                    "copy.deepcopy(opt.state_dict())"
+                )
 
 
 def _cast(value: Any, weight: torch.Tensor) -> Any:

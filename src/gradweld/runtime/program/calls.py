@@ -12,13 +12,13 @@ from gradweld.compiler.plan.kernel import Instruction, Kernel, Pass
 from gradweld.compiler.plan.passes import in_kernel
 from gradweld.runtime.program import owners
 from gradweld.runtime.program.batches import Batch
-from gradweld.runtime.program.commands import Call, CallMember, ShapedStore, Source, Store
+from gradweld.runtime.program.commands import ArgumentSource, Call, CallMember, ShapedStore, Store
 from gradweld.runtime.program.sweeps import BoundPass, Places
 from gradweld.runtime.program.values import Values
 
 
 def owners_of(batches: Sequence[Batch], ranks: int) -> dict[int, int]:
-    """By the parameters' places. With one rank there are none."""
+    """The rank that owns each parameter, by the parameter's place. Empty for a single rank."""
 
     def costs(batch: Batch) -> dict[int, int]:
         seen = [node.attr.view for each in batch.plan.rounds for node in each.calls]
@@ -32,7 +32,7 @@ def owners_of(batches: Sequence[Batch], ranks: int) -> dict[int, int]:
 def calls(
     batches: Sequence[Batch], r: int, values: Values, places: Places, owned: Mapping[int, int]
 ) -> list[Call]:
-    """Each comes after those that it depends on. A joint call is one command for all batches."""
+    """The round's calls, in dependency order. A joint call is one command for all batches."""
     found: dict[tuple[int, Any], tuple[Any, list[CallMember], bool]] = {}
     for batch in batches:
         nodes = batch.plan.rounds[r].calls
@@ -112,7 +112,7 @@ def _with_gate(sweep: Pass, gate: Node) -> Pass:
 
 
 def _storing(kernel: Kernel) -> Kernel:
-    """It stores its results to further streams, or 0 if the last scalar is 0."""
+    """The kernel, made to store its results in new streams: zeros if the last scalar is 0."""
     gate, zero, first = range(len(kernel.code), len(kernel.code) + 3)
     code = (
         Instruction("scalar", "bool", attr=kernel.scalars - 1),
@@ -128,16 +128,18 @@ def _storing(kernel: Kernel) -> Kernel:
     )
 
 
-def _sources(batch: Batch, arg: Node, call: Node, places: Places) -> list[Source]:
+def _sources(batch: Batch, arg: Node, call: Node, places: Places) -> list[ArgumentSource]:
     if arg.extent == SCALAR:
-        return [Source("number", position) for position in batch.each(arg).tolist()]
+        return [ArgumentSource("number", position) for position in batch.each(arg).tolist()]
     if arg.op == "stored":
         own = places.of(batch, arg.attr.key).tolist()
-        return [Source("state", place, arg.attr) for place in own]
+        return [ArgumentSource("state", place, arg.attr) for place in own]
     if not in_kernel(arg):
         own = places.of(batch, arg.args[0]).tolist()
-        return [Source("result", place, arg.attr.number) for place in own]
-    return [Source("tensor", [a for a in call.args if in_kernel(a)].index(arg))] * len(batch.params)
+        return [ArgumentSource("result", place, arg.attr.number) for place in own]
+    return [ArgumentSource("tensor", [a for a in call.args if in_kernel(a)].index(arg))] * len(
+        batch.params
+    )
 
 
 def _store(batch: Batch, state: Any, result: Node, row: int, places: Places) -> ShapedStore:

@@ -21,7 +21,7 @@ import numpy.typing as npt
 import torch
 
 from gradweld.compiler.ir import call as ir_call
-from gradweld.compiler.ir.program import State
+from gradweld.compiler.ir.program import TracedState
 from gradweld.compiler.lower.chunks import Walk
 from gradweld.compiler.plan.kernel import Kernel
 from gradweld.interop.tensors.layout import Strides
@@ -68,13 +68,13 @@ class Op(NamedTuple):
     bounds: Index | None = None
 
 
-class Operands(NamedTuple):
+class OperandPlaces(NamedTuple):
     """Where a kernel that runs in torch finds one parameter's operands."""
 
     # The parameter's place among the gradients.
     number: int
     format: ParamFormat
-    # The position of the condition that it takes part in this step.
+    # The position of the condition that the parameter takes part in this step.
     active: int
     # The place of each stream.
     places: Sequence[int]
@@ -103,16 +103,16 @@ class Sweep(NamedTuple):
     reads: Sequence[Slot] = ()
     writes: Sequence[Slot] = ()
     # For the torch back end, the parameters, and whether they may be joined into one vector.
-    members: Sequence[Operands] = ()
+    members: Sequence[OperandPlaces] = ()
     joins: bool = False
 
 
-class Source(NamedTuple):
+class ArgumentSource(NamedTuple):
     """Where a call finds one argument.
 
     - `number`: at this position among the values.
     - `tensor`: this result of the member's kernel.
-    - `state`: at this place, with the `State` in `detail`.
+    - `state`: at this place, with the `TracedState` in `detail`.
     - `result`: at the place of an earlier call, whose result number `detail` it is.
     """
 
@@ -124,27 +124,27 @@ class Source(NamedTuple):
 class ShapedStore(NamedTuple):
     """The place of state with a shape of its own, and the call's place and result that it takes."""
 
-    state: State
+    state: TracedState
     target: int
     source: int
     result: int
-    # If this rank's part of the new state is at this place, it stands in for that result.
+    # If this place holds the rank's part of the new state, it is used instead of the result.
     ready: int
 
 
 class CallMember(NamedTuple):
-    operands: Operands
+    operands: OperandPlaces
     # Computes the arguments that have the parameter's shape.
     kernel: Kernel
     gate: int
-    sources: Sequence[Source]
-    # See `ir.call.Call`. The members of a joint call may differ in their constants.
+    sources: Sequence[ArgumentSource]
+    # See `ir.call.TracedCall`. The members of a joint call may differ in their constants.
     arguments: tuple[Any, ...]
     # The results with the numbers in `kept` stay at this place, for later calls and for stores.
     place: int
     kept: frozenset[int]
     # The results that kernels read, each with the place for this rank's part of it.
-    tensors: Sequence[tuple[ir_call.Result, int]]
+    tensors: Sequence[tuple[ir_call.CallResult, int]]
     stores: Sequence[ShapedStore]
     # What runs the kernel. A compiled one stores the arguments, and has no results.
     backend: str = "torch"
@@ -155,7 +155,7 @@ class CallMember(NamedTuple):
 
     @property
     def argument_types(self) -> list[torch.dtype]:
-        """Those of the arguments that the kernel computes."""
+        """The dtypes of the arguments that the kernel computes."""
         kernel = self.kernel
         types = {"real": kernel.real, "bool": torch.bool, "bits": torch.int32}
         computed = [*kernel.results, *(value for _, value in kernel.stores)]
@@ -165,7 +165,7 @@ class CallMember(NamedTuple):
 class Call(NamedTuple):
     """Runs a torch function on the whole matrices of some parameters."""
 
-    call: ir_call.Call
+    call: ir_call.TracedCall
     members: Sequence[CallMember]
     # Without owners, every rank does all the work.
     has_owners: bool = False
@@ -176,7 +176,7 @@ class Store(NamedTuple):
 
     # Each with the position of its gate, and its parameter's whole shape.
     members: Sequence[tuple[int, tuple[int, ...], ShapedStore]]
-    # For each, the position of the condition that it takes part in this step.
+    # For each member, the position of the condition that it takes part in this step.
     active: Sequence[int]
 
 
@@ -185,7 +185,7 @@ class Export(NamedTuple):
 
     names: Sequence[Any]
     kernel: Kernel
-    members: Sequence[Operands]
+    members: Sequence[OperandPlaces]
     gates: Sequence[int]
 
 
@@ -217,7 +217,7 @@ class Rows(NamedTuple):
     number: int
     # The rows of each temporary.
     size: int
-    # Each whole tensor's place, with that of its rows.
+    # Pairs of places: a whole tensor, and the temporary for its rows.
     places: Sequence[tuple[int, int]]
     # The position of the condition that the copy is needed in this step.
     condition: int
@@ -228,7 +228,7 @@ class ShareWeights(NamedTuple):
     """Gives all ranks the rows that each has updated of these replicated weights."""
 
     numbers: Sequence[int]
-    # For each, the position of the condition that it was written.
+    # For each weight, the position of the condition that it was written.
     gates: Sequence[int]
 
 
@@ -236,7 +236,7 @@ Command = Scalars | Sweep | Call | Store | Export | Collective | Copy | Rows | S
 
 
 def sends_more(command: Command) -> bool:
-    """Whether it may take a collective other than a step's first message."""
+    """Whether the command may take a collective other than a step's first message."""
     if isinstance(command, Call):
         sharded = (member.operands.format.placement.parts > 1 for member in command.members)
         return command.has_owners or any(sharded)
