@@ -1,12 +1,10 @@
 """`--host-route` takes CUDA's route, and notices each way of waiting for a device."""
 
-import gc
-
 import pytest
 import torch
 
 import gradweld as gw
-from gradweld.engine.gradients import tamper
+from gradweld.engine.gradients import sweeps
 from gradweld.runtime.execute import device
 from tests import host_route
 from tests.models import make_net, train
@@ -25,8 +23,6 @@ WAITS = {
 
 @pytest.fixture
 def trained():
-    # A pass also looks at the gradients of optimizers that earlier tests have left behind.
-    gc.collect()
     with host_route.enabled():
         model = make_net()
         opt = gw.Optimizer(model, [gw.clip_norm(1.0), gw.adamw(), gw.ema(0.9)])
@@ -58,7 +54,7 @@ def test_a_wait_in_gradwelds_code_fails_the_test(wait, trained, monkeypatch):
 
 def test_gradients_that_the_optimizer_has_zeroed_are_not_scanned(trained, monkeypatch):
     (model, opt), scanned = trained, []
-    monkeypatch.setattr(tamper, "is_clear", scanned.append)
+    monkeypatch.setattr(sweeps, "holds_anything", scanned.append)
 
     for _ in range(3):
         for weight in 2, torch.tensor(3):

@@ -15,7 +15,7 @@ import torch
 from gradweld.engine import backward, grad_scaler, graphs
 from gradweld.engine.assembly import assemble
 from gradweld.engine.averages import averaging
-from gradweld.engine.monitor.monitor import Monitor
+from gradweld.engine.monitor.monitor import monitor_of
 from gradweld.engine.monitor.stats import Stats
 from gradweld.engine.pickles import legacy, pickling
 from gradweld.engine.report import Report
@@ -173,10 +173,10 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def stats(self) -> Stats | None:
-        """What the recipe's `gw.monitor()` saw in the last step. None without one, or before it."""
-        self._engine.outcomes.settle()
-        monitor = self._engine.observer(Monitor)
-        return None if monitor is None else monitor.last
+        """What the recipe's `gw.monitor()` saw in the last step; None before the first."""
+        if self._rule is not None:
+            raise AttributeError("a drop-in has no monitor. Use gw.Optimizer with gw.monitor()")
+        return monitor_of(self._engine).last
 
     @property
     def _step_supports_amp_scaling(self) -> bool:

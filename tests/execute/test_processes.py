@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import gradweld as gw
+from gradweld.engine.observer import Observer
 from tests.models import assert_same_change, flat, make_parameters, set_gradients
 from tests.processes import run_script
 
@@ -139,12 +140,22 @@ def test_a_state_dict_does_not_move_unused_state_out_of_shared_memory():
     assert saved["state"][0]["sum"].tolist() == [4, 4, 4]
 
 
+def before_next_write(opt, action):
+    """Runs it between the step's reading of the counters and its write."""
+
+    class Once(Observer):
+        def measured(self, call):
+            opt._engine.observers.remove(self)
+            action()
+
+    opt._engine.observers.append(Once())
+
+
 def test_a_shared_counter_keeps_a_step_that_another_process_makes_meanwhile():
     p = torch.nn.Parameter(torch.zeros(3))
     opt = gw.Optimizer([p], [gw.adam()])
     step, p.grad = opt.state[p]["step"].share_memory_(), torch.ones(3)
-    # Called between the step's reading of the counters and its write.
-    opt._engine.observer = lambda *_: step.add_(10)
+    before_next_write(opt, lambda: step.add_(10))
 
     opt.step()
 
@@ -161,13 +172,12 @@ def test_a_move_to_shared_memory_waits_for_the_write(moved):
     tensor = {"weight": p, "gradient": p.grad, **opt.state[p]}[moved]
     mover = threading.Thread(target=tensor.share_memory_)
 
-    def before_the_write(*_):
-        opt._engine.observer = None
+    def before_the_write():
         mover.start()
         mover.join(0.1)
         assert not tensor.is_shared()
 
-    opt._engine.observer = before_the_write
+    before_next_write(opt, before_the_write)
     for seed in range(3):
         set_gradients(theirs, seed)
         reference.step()

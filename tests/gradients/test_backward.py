@@ -9,7 +9,7 @@ import torch
 import gradweld as gw
 from tests.gradients.parts import Dies, Parts, error, rows, sgd
 from tests.gradients.test_windows import CLEARINGS
-from tests.models import assert_identical, flat, flat_gradient
+from tests.models import assert_identical, flat
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:Using backward\(\) with create_graph=True")
 
@@ -163,18 +163,6 @@ def test_a_failed_pass_keeps_no_activation_alive(by_host):
     assert saved() is None
 
 
-def test_a_tensor_hook_sees_the_windows_units(parts):
-    seen, weight = [], parts.encoder[0].weight
-    weight.register_hook(seen.append)
-    parts.backward(rows(0))
-    weighted = seen[0].clone()
-    parts.first.unscale()
-
-    error(parts.twin, rows(0)).backward()
-    torch.testing.assert_close(weighted, 8 * 1024 * parts.twin[0][0].weight.grad)
-    torch.testing.assert_close(flat_gradient(parts.model), flat_gradient(parts.twin))
-
-
 def test_a_compiled_function_may_make_all_the_calls(parts):
     @torch.compile(backend="eager")
     def train(data):
@@ -192,3 +180,13 @@ def test_a_compiled_function_may_make_all_the_calls(parts):
 def test_a_loss_must_be_one_number(parts):
     with pytest.raises(gw.RecipeError, match="one number"):
         parts.first.backward(parts.model(rows(0)), retain_graph=True)
+
+
+def test_a_tensor_hook_sees_each_passs_share():
+    parts, seen = Parts(None), []
+    parts.encoder[0].weight.register_hook(lambda gradient: seen.append(gradient.clone()))
+    parts.backward(rows(0), [3, 5])
+
+    for found, data, share in zip(seen, rows(0).split([3, 5]), [1, 5 / 8], strict=True):
+        (wanted,) = torch.autograd.grad(error(parts.twin, data), parts.twin[0][0].weight)
+        torch.testing.assert_close(found, share * wanted)

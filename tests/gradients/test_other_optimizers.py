@@ -15,7 +15,7 @@ from tests.gradients.parts import RATE, SCALES, Parts, clip, error, layers, rows
 from tests.models import assert_identical, assert_same_change, flat
 
 
-@pytest.mark.parametrize("order", [1, -1], ids=["lender first", "lender last"])
+@pytest.mark.parametrize("order", [1, -1], ids=["owner first", "owner last"])
 def test_both_get_the_whole_batchs_update(parts, order, clear):
     pairs = [(parts.first, parts.encoder), (parts.second, parts.decoder)][::order]
     for seed, sizes in enumerate([[32], [3, 12, 17], [1, 31]]):
@@ -82,26 +82,6 @@ def test_the_second_may_declare_the_weight_itself(loss_scale):
     parts.assert_stepped_on(rows(0), rows(1))
 
 
-@pytest.mark.parametrize(
-    "divide",
-    [
-        lambda p: p.grad.div_(8),
-        lambda p: p.grad.data.div_(8),
-        lambda p: setattr(p, "grad", p.grad / 8),
-    ],
-    ids=["in place", "through .data", "replaced"],
-)
-def test_a_loop_that_divides_by_the_weight_itself_stays_right(kind, divide):
-    parts = Parts(kind)
-    for seed in range(2):
-        parts.backward(rows(seed), [3, 5])
-        for p in parts.decoder.parameters():
-            divide(p)
-        parts.step()
-
-    parts.assert_stepped_on(rows(0), rows(1))
-
-
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_through_an_activation_checkpoint(parts, reentrant):
     def model(data):
@@ -131,11 +111,11 @@ def test_the_seconds_clip_and_report_see_the_true_gradient():
     parts.backward(rows(0), [3, 5])
     parts.step()
 
-    assert (parts.second.report.weight, parts.second.report.loss_scale) == (8, 1024)
+    assert (parts.second.report.weight, parts.second.report.loss_scale) == (8, 1)
     parts.assert_stepped_on(rows(0), edit=lambda twin: clip(twin[1]))
 
 
-def test_accumulate_weighs_the_calls_by_the_lenders_weights():
+def test_accumulate_weighs_the_calls_by_the_firsts_weights():
     parts = Parts(None, loss_scale=1024)
     parts.first = gw.Optimizer(parts.encoder, [gw.accumulate(2), gw.sgd(lr=RATE)], loss_scale=1024)
     parts.second = gw.Optimizer(parts.decoder, [gw.accumulate(2), gw.sgd(lr=RATE)])
@@ -166,34 +146,35 @@ def test_a_micro_batch_that_passes_it_by_still_counts(parts):
 
 
 @pytest.mark.parametrize("reached", [False, True])
-def test_the_second_may_step_more_often(parts, reached):
+def test_a_second_that_clears_its_gradients_inside_a_window_gets_the_later_share(
+    parts, reached, clear
+):
     small, large = rows(0).split([3, 5])
     parts.first.backward(error(parts.model if reached else parts.encoder, small), weight=3)
     parts.second.step()
-    parts.second.zero_grad()
+    clear(parts.second, parts.decoder)
     parts.backward(large)
     parts.second.step()
 
-    for data in [small] * reached + [large]:
-        parts.step_twin(error(parts.twin, data), only=parts.twin[1])
+    for data, share in [(small, 1)] * reached + [(large, 5 / 8)]:
+        parts.step_twin(error(parts.twin, data) * share, only=parts.twin[1])
     parts.assert_like_twin(1)
 
 
-@pytest.mark.parametrize("weights", [(3, 5, 2), (1, 1, 1)], ids=["mean", "sum as in torch"])
-def test_the_second_may_step_less_often(parts, weights):
+def test_a_second_that_steps_less_often_gets_the_sum_over_the_windows(parts):
     total = [0] * 4
-    for seed, weight in enumerate(weights):
-        parts.first.backward(error(parts.model, rows(seed)), weight=weight)
+    for seed, sizes in enumerate([[3, 5], [8], [1, 2, 5]]):
+        parts.backward(rows(seed), sizes)
         parts.first.step()
         parts.first.zero_grad()
 
         parts.step_twin(error(parts.twin, rows(seed)), only=parts.twin[0])
         pairs = zip(total, parts.twin[1].parameters(), strict=True)
-        total = [before + weight * p.grad for before, p in pairs]
+        total = [before + p.grad for before, p in pairs]
     parts.second.step()
 
     for p, gradient in zip(parts.twin[1].parameters(), total, strict=True):
-        p.grad = gradient / (1 if weights[0] == 1 else sum(weights))
+        p.grad = gradient
     sgd("torch", parts.twin[1]).step()
     parts.assert_like_twin()
 
@@ -312,8 +293,9 @@ def test_the_second_may_update_in_the_backward_pass(loss_scale):
     parts.assert_stepped_on(rows(0), rows(1))
 
 
-def test_a_step_from_a_hook_is_refused_only_in_a_weighted_pass():
-    parts = Parts(None)
+@pytest.mark.parametrize("loss_scale", SCALES)
+def test_a_step_from_a_hook_gets_the_true_gradient(loss_scale):
+    parts = Parts(None, loss_scale=loss_scale)
     opts = {p: torch.optim.SGD([p], RATE) for p in parts.decoder.parameters()}
 
     def update(p):
@@ -322,12 +304,11 @@ def test_a_step_from_a_hook_is_refused_only_in_a_weighted_pass():
 
     for p in opts:
         p.register_post_accumulate_grad_hook(update)
-    parts.first.backward(error(parts.model, rows(0)))
+    parts.backward(rows(0))
     parts.first.step()
     parts.first.zero_grad()
 
     parts.assert_stepped_on(rows(0))
-    parts.assert_refused(lambda: parts.backward(rows(1)), "still running")
 
 
 def test_another_threads_training_is_left_alone(kind):
@@ -367,3 +348,51 @@ def test_neither_keeps_the_other_alive(kind):
     finally:
         gc.enable()
     assert not any(p._backward_hooks for p in parts.model.parameters())
+
+
+class Reversible(torch.autograd.Function):
+    """It runs a pass of its own through a module that autograd's graph does not show."""
+
+    @staticmethod
+    def forward(ctx, values, module):
+        ctx.module, ctx.values = module, values.detach()
+        return module(values)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        with torch.enable_grad():
+            ctx.module(values := ctx.values.requires_grad_()).backward(gradient)
+        return values.grad, None
+
+
+def test_through_a_function_that_runs_its_own_pass(parts):
+    for data in rows(0).split([3, 5]):
+        loss = error(lambda x: Reversible.apply(parts.encoder(x), parts.decoder), data)
+        parts.first.backward(loss, weight=len(data))
+    parts.step()
+
+    parts.assert_stepped_on(rows(0))
+
+
+@pytest.mark.parametrize("loss_scale", SCALES)
+def test_an_input_that_needs_a_gradient_gets_the_whole_batchs_and_is_not_kept(loss_scale):
+    parts = Parts(None, loss_scale=loss_scale)
+    whole, inputs = rows(0).requires_grad_(), [x.requires_grad_() for x in rows(0).split([3, 5])]
+    for data in inputs:
+        parts.first.backward(error(parts.model, data), weight=len(data))
+    error(parts.twin, whole).backward()
+
+    torch.testing.assert_close(torch.cat([data.grad for data in inputs]), whole.grad)
+    kept = weakref.ref(inputs[0])
+    del inputs
+    assert kept() is None
+
+
+def test_a_sparse_gradient_from_before_the_window_is_not_rescaled():
+    table, own = nn.Embedding(3, 1, sparse=True), nn.Parameter(torch.ones(()))
+    opt = gw.Optimizer([own], [gw.sgd()], loss_scale=4)
+    table(torch.tensor([0, 1])).sum().backward()
+    for row, weight in (1, 1), (2, 3):
+        opt.backward(table(torch.tensor(row)).sum() * own, weight)
+
+    assert table.weight.grad.to_dense().flatten().tolist() == [1, 1.25, 0.75]

@@ -9,30 +9,41 @@ from tests.gradients.parts import Dies, Parts, clip, error, layers, rows, sgd
 from tests.models import assert_same_change, flat
 
 
-def drop_last_layer_and_clip(parts):
-    parts.decoder[2].zero_grad()
-    clip(parts.decoder)
+def drop_last_layer_and_clip(model):
+    model[1][2].zero_grad()
+    clip(model[1])
 
 
-SLIPS = {
-    "a clip": lambda parts: clip(parts.decoder),
-    "one scaled": lambda parts: parts.decoder[0].bias.grad.mul_(2),
-    "one divided by the weight": lambda parts: parts.decoder[2].bias.grad.div_(8),
-    "all replaced": lambda parts: [
-        setattr(p, "grad", p.grad.clamp(-0.1, 0.1)) for p in parts.decoder.parameters()
-    ],
-    "all through .data": lambda parts: [p.grad.data.mul_(2) for p in parts.decoder.parameters()],
-    "a plain pass": lambda parts: error(parts.decoder, rows(9)).backward(),
+EDITS = {
+    "a clip": lambda model: clip(model[1]),
+    "one scaled": lambda model: model[1][0].bias.grad.mul_(2),
+    "a plain pass": lambda model: error(model[1], rows(9)).backward(),
     "a clip of what is left": drop_last_layer_and_clip,
+}
+# No version counter shows these.
+HIDDEN_EDITS = {
+    "all replaced": lambda model: [
+        setattr(p, "grad", p.grad.clamp(-0.1, 0.1)) for p in model[1].parameters()
+    ],
+    "all through .data": lambda model: [p.grad.data.mul_(2) for p in model[1].parameters()],
 }
 
 
-@pytest.mark.parametrize("slip", SLIPS)
-def test_an_edit_is_refused_until_the_gradients_are_cleared(kind, slip, clear):
+@pytest.mark.parametrize("edit", EDITS | HIDDEN_EDITS)
+def test_an_edit_after_the_last_pass_acts_on_the_true_gradient(parts, edit):
+    parts.backward(rows(0), [3, 5])
+    (EDITS | HIDDEN_EDITS)[edit](parts.model)
+    parts.step()
+
+    parts.assert_stepped_on(rows(0), edit=(EDITS | HIDDEN_EDITS)[edit])
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_between_passes_is_refused_until_the_gradients_are_cleared(kind, edit, clear):
     parts = Parts(kind)
     parts.backward(rows(9))
-    SLIPS[slip](parts)
-    parts.assert_refused(parts.second.step, r"unscale\(\)")
+    EDITS[edit](parts.model)
+    parts.assert_refused(lambda: parts.backward(rows(8)), "changed inside a window")
 
     parts.first.zero_grad()
     clear(parts.second, parts.decoder)
@@ -49,25 +60,29 @@ def test_dropping_some_gradients_is_no_edit(parts):
     parts.assert_stepped_on(rows(0), edit=lambda twin: twin[1][2].zero_grad())
 
 
-def test_dropping_some_between_micro_batches_is_refused(parts):
-    parts.backward(rows(0))
-    parts.decoder[2].zero_grad()
-    parts.backward(rows(1))
-
-    parts.assert_refused(parts.second.step, "clear them all")
-
-
-@pytest.mark.parametrize("zeroed", [False, True])
-def test_a_pass_onto_a_plain_gradient_is_refused(parts, zeroed):
-    if zeroed:
-        error(parts.decoder, rows(8)).backward()
-        parts.decoder.zero_grad(set_to_none=False)
+def test_what_a_leaf_held_before_the_window_is_added_to(parts):
     error(parts.decoder[0], rows(9)).backward()
-    parts.backward(rows(0))
+    parts.backward(rows(0), [1, 2, 5])
+    parts.step()
 
-    parts.assert_refused(parts.second.step, "zero_grad")
+    parts.step_twin(error(parts.twin[1][0], rows(9)) + error(parts.twin, rows(0)))
+    parts.assert_like_twin()
 
 
+def test_the_windows_of_two_optimizers_add_up(parts):
+    head = layers(2)
+    third = sgd("gradweld", head, loss_scale=8)
+    parts.backward(rows(0), [3, 5])
+    for data in rows(1).split([6, 2]):
+        third.backward(error(nn.Sequential(head, parts.decoder), data), weight=len(data))
+    parts.step()
+
+    other = error(nn.Sequential(layers(2), parts.twin[1]), rows(1))
+    parts.step_twin(error(parts.twin, rows(0)) + other)
+    parts.assert_like_twin()
+
+
+@pytest.mark.parametrize("kind", ["gradweld", "drop-in"])
 def test_a_forgotten_zero_grad_is_refused(parts):
     parts.backward(rows(0))
     parts.first.step()
@@ -78,22 +93,7 @@ def test_a_forgotten_zero_grad_is_refused(parts):
     parts.assert_refused(parts.second.step, "zero_grad")
 
 
-def test_the_passes_of_two_lenders_are_refused(parts):
-    head = layers(2)
-    third = sgd("gradweld", head)
-    parts.backward(rows(0))
-    third.backward(error(nn.Sequential(head, parts.decoder), rows(0)), weight=8)
-
-    parts.assert_refused(parts.second.step, "one opt.backward call")
-
-
-def test_a_weight_that_comes_after_the_seconds_step_raises(parts):
-    parts.first.scale(error(parts.model, rows(0)) * 8).backward()
-    parts.second.step()
-
-    parts.assert_refused(lambda: parts.first.add_weight(8), "before any optimizer steps")
-
-
+@pytest.mark.parametrize("kind", ["gradweld", "drop-in"])
 @pytest.mark.parametrize("by_host", [False, True])
 def test_a_failed_pass_is_refused_until_the_gradients_are_cleared(kind, by_host, clear):
     parts = Parts(kind)
@@ -156,7 +156,7 @@ def test_one_outside_grad_scaler_for_both(kind):
 
 
 @pytest.mark.filterwarnings("ignore:step skipped")
-def test_an_overflow_under_the_seconds_own_weight_lowers_the_lenders_scale():
+def test_an_overflow_under_the_seconds_own_weight_lowers_the_firsts_scale():
     parts = Parts("gradweld", loss_scale="dynamic")
     parts.first.backward(error(parts.model, rows(0)) + parts.decoder[0].bias[0] * torch.inf, 8)
     parts.second.add_weight(8)
@@ -166,7 +166,7 @@ def test_an_overflow_under_the_seconds_own_weight_lowers_the_lenders_scale():
 
 
 @pytest.mark.filterwarnings("ignore:step skipped")
-def test_the_seconds_overflow_does_not_end_the_lenders_window(kind):
+def test_the_seconds_overflow_does_not_end_the_firsts_window(kind):
     parts = Parts(kind, loss_scale="dynamic")
     small, large = rows(0).split([3, 5])
     parts.first.backward(error(parts.model, small) + parts.decoder[0].bias[0] * torch.inf, 3)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import gradweld as gw
 from tests.gradients.parts import RATE, Parts, error, layers, rows, sgd
@@ -60,18 +61,6 @@ def test_sparse_adam_trains_a_frozen_embedding(order, weighted):
 
 
 @pytest.mark.parametrize("set_to_none", [True, False])
-@pytest.mark.parametrize("weighted", [False, True])
-def test_a_step_on_a_gradient_that_the_freezer_has_discarded_is_refused(weighted, set_to_none):
-    model, dense, sparse = with_sparse_adam(frozen=True)
-    dense.backward(model.loss(0), weight=8) if weighted else model.loss(0).backward()
-    dense.step()
-    dense.zero_grad(set_to_none)
-
-    with pytest.raises(gw.RecipeError, match=r"embed\.weight is frozen.*step\(\) on both"):
-        sparse.step()
-
-
-@pytest.mark.parametrize("set_to_none", [True, False])
 def test_two_that_freeze_each_others_half_may_take_turns(set_to_none):
     parts = Parts(None)
     opts = [gw.Optimizer(parts.model, [gw.freeze(half), gw.sgd(RATE)]) for half in ("1.*", "0.*")]
@@ -109,14 +98,14 @@ def test_a_batch_that_is_discarded_before_any_step_is_no_error():
     assert_identical(flat(model), flat(Lookup()))
 
 
-@pytest.mark.parametrize("new", ["gradweld", "torch", "in backward"])
+@pytest.mark.parametrize("new", ["gradweld", "in backward"])
 def test_only_the_newer_optimizer_updates_in_the_backward_pass(new):
     parts = Parts(None)
     old = gw.Optimizer(parts.model, [gw.sgd(lr=1.0)], update_in_backward=True)
     scheduler = torch.optim.lr_scheduler.StepLR(old, 10)
     del old
     options = {"update_in_backward": True} if new == "in backward" else {}
-    opt = sgd("torch" if new == "torch" else "gradweld", parts.model, **options)
+    opt = sgd("gradweld", parts.model, **options)
     for seed in range(2):
         error(parts.model, rows(seed)).backward()
         opt.step()
@@ -141,6 +130,7 @@ def test_the_older_optimizer_leaves_alone_what_the_newer_one_freezes():
     assert old.report.updates == 0
 
 
+@pytest.mark.parametrize("kind", ["gradweld", "drop-in"])
 def test_the_older_optimizer_takes_its_parameters_back_if_it_is_still_in_use(kind):
     parts = Parts(None)
     opt = sgd("gradweld", parts.model, update_in_backward=True)
@@ -151,3 +141,32 @@ def test_the_older_optimizer_takes_its_parameters_back_if_it_is_still_in_use(kin
         opt.step()
 
     parts.assert_stepped_on(rows(0), rows(1), rows(2))
+
+
+def test_an_older_optimizer_beside_one_of_torchs_is_refused_in_the_second_pass():
+    parts = Parts(None)
+    old = sgd("gradweld", parts.model, update_in_backward=True)
+    error(parts.model, rows(0)).backward()
+    sgd("torch", parts.model).step()
+
+    parts.assert_refused(error(parts.model, rows(1)).backward, "delete this one")
+    assert old.report.updates == 0
+
+
+@pytest.mark.parametrize("weight", [None, 8])
+def test_a_weight_inside_and_outside_a_reentrant_checkpoint_is_updated_once(weight):
+    def loss(model, data):
+        inside = checkpoint(model[1], model[0](data), use_reentrant=True)
+        return error(lambda _: model[1](inside), data)
+
+    parts = Parts(None)
+    opt = sgd("gradweld", parts.model, update_in_backward=True)
+    for seed in range(3):
+        value = loss(parts.model, rows(seed))
+        value.backward() if weight is None else opt.backward(value, weight)
+        # The first pass has shown which weights get only one gradient.
+        assert all(p.grad is None for p in parts.encoder.parameters()) == (seed > 0)
+        opt.step()
+        parts.step_twin(loss(parts.twin, rows(seed)))
+
+    parts.assert_like_twin()

@@ -1,17 +1,13 @@
-"""What gradweld does to torch's own optimizers, and what it must not do to them."""
+"""torch's own optimizers, on the gradients of a weighted window."""
 
 import copy
-import gc
 import pickle
-import subprocess
-import sys
 
 import pytest
 import torch
 from torch import nn
 
 import gradweld as gw
-from gradweld.engine.gradients import torch_optimizers
 from tests.gradients.parts import RATE, Parts, error, layers, rows, sgd
 from tests.models import assert_same_change, flat
 
@@ -60,24 +56,21 @@ def test_wrappers_around_both(inner):
     parts.assert_like_twin()
 
 
-def test_one_that_shares_a_parameter_with_the_open_window_needs_unscale():
+def test_one_may_share_a_parameter_with_the_open_window():
     parts = Parts(None)
     shared = sgd("torch", parts.model)
-    parts.backward(rows(0))
-    parts.assert_refused(shared.step, r"unscale\(\)")
-
-    parts.first.unscale()
+    parts.backward(rows(0), [3, 5])
     shared.step()
     parts.assert_stepped_on(rows(0))
 
 
 @pytest.mark.parametrize("by_name", [False, True])
-def test_each_pass_of_an_lbfgs_closure_is_made_true(by_name):
+def test_each_pass_of_an_lbfgs_closure_gets_the_true_gradient(by_name):
     parts = Parts(None, loss_scale=1024)
     opts = [torch.optim.LBFGS(m[1].parameters(), max_iter=4) for m in (parts.model, parts.twin)]
 
     def closure():
-        opts[0].zero_grad()
+        parts.model.zero_grad()
         parts.backward(rows(0), [3, 5])
         return error(parts.model, rows(0))
 
@@ -90,16 +83,6 @@ def test_each_pass_of_an_lbfgs_closure_is_made_true(by_name):
     opts[0].step(closure=closure) if by_name else opts[0].step(closure)
     opts[1].step(twins_closure)
 
-    parts.assert_like_twin(1)
-
-
-def test_a_callable_that_is_no_closure_reaches_the_step_as_it_is():
-    parts = Parts(None)
-    opt = Plain(parts.decoder.parameters())
-    parts.backward(rows(0))
-
-    assert opt.step(parts.model) is parts.model
-    parts.step_twin(error(parts.twin, rows(0)))
     parts.assert_like_twin(1)
 
 
@@ -121,7 +104,7 @@ def test_torchs_muon_beside_gradwelds_adamw():
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
-def test_a_copy_is_known_too(duplicate):
+def test_a_copy_gets_it_too(duplicate):
     parts = Parts("torch")
     parts.backward(rows(0))
     parts.step()
@@ -141,20 +124,6 @@ def test_sparse_gradients_that_share_their_values_are_divided_once():
     second.step()
 
     torch.testing.assert_close(flat(tables), start - 1, rtol=0, atol=1e-6)
-
-
-def test_an_unrelated_one_with_odd_gradients_does_no_harm():
-    parts = Parts("torch")
-    odd = [nn.Parameter(torch.ones(2, 2, device=device)) for device in ("cpu", "meta", "cpu")]
-    unrelated = [torch.optim.SGD([p]) for p in odd]
-    with torch.inference_mode():
-        odd[0].grad = torch.ones(2, 2)
-    odd[1].grad, odd[2].grad = torch.ones_like(odd[1]), torch.ones(2, 2).to_sparse()
-    parts.backward(rows(0))
-    parts.step()
-
-    parts.assert_stepped_on(rows(0))
-    del unrelated
 
 
 @pytest.mark.lengthy
@@ -199,42 +168,3 @@ def test_an_unrelated_one_still_compiles_to_one_graph_once():
 
     assert len(graphs) == 1
     parts.assert_like_twin()
-
-
-@pytest.mark.parametrize("frozen", [False, True])
-def test_the_search_finds_them_also_after_gc_freeze(frozen):
-    was_frozen = gc.get_freeze_count()
-    gc.unfreeze()
-    opts = [sgd("torch", layers(0)), Plain(layers(0).parameters())]
-    if frozen:
-        gc.freeze()
-    try:
-        assert set(opts) <= set(torch_optimizers.existing())
-        assert bool(gc.get_freeze_count()) == frozen
-    finally:
-        gc.freeze() if was_frozen else gc.unfreeze()
-
-
-FRESH_PROCESS = """
-import torch
-import gradweld as gw
-
-untouched = dict(vars(torch.optim.Optimizer))
-own, other = (torch.nn.Parameter(torch.zeros(())) for _ in range(2))
-second, first = torch.optim.SGD([other], lr=1), gw.optim.SGD([own], backend="torch")
-own.backward()
-first.step()
-first.zero_grad()
-assert vars(torch.optim.Optimizer)["add_param_group"] is untouched["add_param_group"]
-
-first.backward(own, weight=32)
-first.zero_grad()
-first.backward(own + other, weight=32)
-second.step()
-assert other.item() == -1
-"""
-
-
-@pytest.mark.lengthy
-def test_torch_is_left_alone_until_the_first_weighted_pass_which_finds_older_optimizers():
-    subprocess.run([sys.executable, "-c", FRESH_PROCESS], check=True)

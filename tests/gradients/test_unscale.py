@@ -138,11 +138,7 @@ def by_plain_backward(opt, model, data):
     loss_on(model, data).backward()
 
 
-def on_one_layer(opt, model, data):
-    model.conv.weight.square().sum().backward()
-
-
-@pytest.mark.parametrize("again", [by_mean, by_scale, by_plain_backward, on_one_layer])
+@pytest.mark.parametrize("again", [by_mean, by_scale])
 def test_a_further_backward_pass_raises(pair, again):
     pair.feed(by_mean, batch(9))
     pair.opt.unscale()
@@ -174,16 +170,18 @@ def test_autograd_grad_is_no_further_backward_pass(pair):
 
 
 @pytest.mark.parametrize("value", [torch.inf, torch.nan])
-@pytest.mark.parametrize("weight", [0, 8])
-def test_values_that_are_not_finite_stay_for_the_guard(value, weight):
+@pytest.mark.parametrize("edit", ["none", "clip_grad_value_", "all replaced", "some dropped"])
+def test_an_overflow_that_it_saw_skips_the_step_whatever_edit_follows(value, edit):
     pair = Pair(loss_scale="dynamic")
-    pair.opt.backward(loss_on(pair.model, batch(0)) + pair.model.head.bias[0] * value, weight)
+    pair.opt.backward(loss_on(pair.model, batch(0)) + pair.model.head.bias[0] * value, 8)
     pair.opt.unscale()
+    EDITS[edit](pair.model)
     with unchanged(pair.model, pair.opt):
         pair.opt.step()
     pair.opt.zero_grad()
 
-    assert (pair.opt.report.skipped, pair.opt.report.culprit) == (True, "head.bias")
+    assert pair.opt.report.skipped
+    assert pair.opt.report.culprit == "head.bias" or edit == "some dropped"
     assert pair.opt.scale(torch.ones(())) == 2**15
 
 
@@ -222,14 +220,6 @@ def test_it_is_refused_where_the_backward_pass_updates():
 
     with pytest.raises(gw.RecipeError, match="leaves no gradient"):
         opt.unscale()
-
-
-def test_it_does_not_excuse_an_earlier_edit(pair):
-    pair.feed(by_mean, batch(0))
-    clip_grad_norm_(pair.model.parameters(), 0.1)
-
-    with pytest.raises(gw.RecipeError, match=r"tensor hooks and \.grad\.data.*opt\.unscale\(\)"):
-        pair.opt.unscale()
 
 
 def test_accumulate_still_weighs_the_calls(pair):
@@ -288,10 +278,42 @@ def test_a_step_hook_may_call_it(pair):
     pair.assert_stepped_on(batch(0))
 
 
-def test_a_loop_that_never_calls_it_has_a_single_hook(pair):
+def test_a_hidden_overflow_on_a_device(backend, device):
+    model, _ = twins(device=device)
+    opt = gw.Optimizer(model, [gw.sgd(lr=0.1)], loss_scale="dynamic", backend=backend)
+    for spike in 0, torch.inf, 0:
+        opt.backward(loss_on(model, batch(0)) + model.head.bias[0] * spike, 8)
+        opt.unscale()
+        clip_grad_value_(model.parameters(), 0.01)
+        opt.step()
+        opt.zero_grad()
+
+    assert (opt.report.updates, opt.report.skips, opt.report.loss_scale) == (2, 1, 2**15)
+
+
+def test_a_plain_pass_after_it_adds_to_the_true_gradient(pair):
     pair.feed(by_mean, batch(0), [3, 5])
+    pair.opt.unscale()
+    for model in pair.model, pair.reference:
+        loss_on(model, batch(1)).backward()
+
+    assert_true_gradient(pair, batch(0))
+
+
+def test_without_a_loss_scale_it_is_no_matter_for_fp16():
+    p = nn.Parameter(torch.ones(2).half())
+    opt = gw.Optimizer([p], [gw.sgd()])
+    opt.backward(p.sum() * 5, weight=3)
+    opt.unscale()
+
+    assert_identical(p.grad, torch.full_like(p, 5))
+
+
+def test_without_a_loss_scale_only_one_parameter_has_hooks():
+    pair = Pair()
+    pair.feed(by_mean, batch(0), [3, 5])
+    pair.opt.unscale()
     pair.opt.step()
 
-    tensors = list(pair.model.parameters())
-    assert sum(len(p._backward_hooks or ()) for p in tensors) == 1
-    assert not any(p._post_accumulate_grad_hooks for p in tensors)
+    tensors = pair.model.parameters()
+    assert sum(bool(p._backward_hooks or p._post_accumulate_grad_hooks) for p in tensors) == 1

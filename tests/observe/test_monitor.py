@@ -10,6 +10,7 @@ import torch
 
 import gradweld as gw
 from gradweld.engine.monitor import history
+from gradweld.engine.monitor.monitor import monitor_of
 from tests.models import (
     assert_identical,
     batch,
@@ -196,7 +197,7 @@ def test_histograms_are_of_the_unscaled_gradient_and_the_weight(backend, device)
         assert counts.tolist() == wanted[0].tolist()
         assert edges == pytest.approx(wanted[1], abs=1e-8)
     assert opt.stats.histograms["weight/norm.bias"][0].sum() == 19
-    assert not opt._engine.monitor().history.spans[0].stats.histograms
+    assert not monitor_of(opt._engine).history.spans[0].stats.histograms
 
 
 def test_tensorboard_reads_back_what_an_optimizer_and_its_copy_wrote(tmp_path):
@@ -228,7 +229,7 @@ def test_a_copy_keeps_the_history_and_goes_its_own_way(backend, device):
     twin, other = copy.deepcopy((model, opt))
 
     train(twin, other, range(2, 3))
-    assert [len(each._engine.monitor().history.spans) for each in (opt, other)] == [2, 3]
+    assert [len(monitor_of(each._engine).history.spans) for each in (opt, other)] == [2, 3]
     train(model, opt, range(2, 3))
     assert other.stats.scalars() == opt.stats.scalars()
 
@@ -241,7 +242,7 @@ def test_the_history_is_bounded_and_evenly_spaced(monkeypatch):
         model["p0"].grad = torch.full_like(model["p0"], value)
         opt.step()
 
-    kept = opt._engine.monitor().history
+    kept = monitor_of(opt._engine).history
     assert [span.stats.step for span in kept.spans] == list(range(1, 51, 8))
     assert [report.skips for report in kept.skips] == [8, 9, 10]
 

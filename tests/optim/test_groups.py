@@ -214,12 +214,8 @@ def test_an_array_in_a_group_may_change_in_place():
     torch.testing.assert_close(listed(steps(opt, [1])), listed(steps(expected, [1])))
 
 
-def test_stats_without_a_monitor_is_no_attribute_and_says_why():
-    opt = gw.optim.SGD(weights())
-
-    assert not hasattr(opt, "stats")
-    with pytest.raises(gw.RecipeError, match="no monitor"):
-        _ = opt.stats
+def test_stats_without_a_monitor_is_no_attribute():
+    assert not hasattr(gw.optim.SGD(weights()), "stats")
 
 
 def test_a_subclass_sees_each_group_of_the_constructor(name):

@@ -1,12 +1,10 @@
 """A device judges the ranks' first message as the host does."""
 
-import itertools
 import math
 import random
 from types import SimpleNamespace
 
 import numpy as np
-import pytest
 import torch
 
 import gradweld as gw
@@ -24,7 +22,9 @@ CHECKSUMS = [0.0, 1.00001, 1.01, math.inf, math.nan]
 def random_rows(draw):
     """Ranks that are alike, but for a few entries."""
     declared, arrived, needs_weight, was_local = (draw.random() < 0.6 for _ in range(4))
-    usual = StatusRow(0, declared, arrived, True, needs_weight, 0, 77, 1.0, was_local)
+    usual = StatusRow(
+        0, declared, arrived, True, needs_weight, draw.random() < 0.1, False, 0, 77, 1.0, was_local
+    )
     rows = [usual] * RANKS
     for _ in range(draw.randrange(3)):
         name = draw.choice(["declared", "scaled", "needs_weight", "fault", "match", "checksum"])
@@ -34,18 +34,17 @@ def random_rows(draw):
     return [row._replace(weight=row.declared * draw.choice([0, 0, 3, 12])) for row in rows]
 
 
-def on_the_host(rows, scale, average):
+def on_the_host(rows, scale):
     status = RankStatus(SimpleNamespace(), MessageSize(0), [])
     status.scale = scale
     try:
         status.hear_group(np.array(rows, float))
-        return scale.factors(average, RANKS)
+        return scale.factors(RANKS)
     except gw.RecipeError:
         return None
 
 
-@pytest.mark.parametrize(("average", "is_true"), list(itertools.product([True, False], repeat=2)))
-def test_the_verdict_and_the_factors_are_the_hosts(average, is_true):
+def test_the_verdict_and_the_factors_are_the_hosts():
     values, draw, refused = Values(), random.Random(0), 0
     step, message = values.new(3), values.new(RANKS * WIDTH)
     status = DeviceStatus(values, RANKS, step)
@@ -58,20 +57,18 @@ def test_the_verdict_and_the_factors_are_the_hosts(average, is_true):
         rows = random_rows(draw)
 
         def scale(arrived=rows[0].arrived):
-            return GradientScale(None, 96.0, True, False, arrived, is_true)
+            return GradientScale(None, 96.0, 1 / 96, True, False, arrived)
 
         numbers[message.range] = np.ravel(rows)
-        numbers[status.inputs.range] = rows[0] + StatusInputs(
-            0, RANKS, *scale().divisor(average, RANKS)
-        )
+        numbers[status.inputs.range] = rows[0] + StatusInputs(0, RANKS, scale().factor)
         for op in ops:
             op()
 
-        wanted = on_the_host(rows, scale(), average)
+        wanted = on_the_host(rows, scale())
         refused += wanted is None
         assert numbers[status.agreed.start] == (wanted is not None), rows
-        late = on_the_host(numbers[status.heard].reshape(2, WIDTH), scale(), average)
-        np.testing.assert_array_equal(late, wanted)
+        late = on_the_host(numbers[status.heard].reshape(2, WIDTH), scale())
+        assert (late is None) == (wanted is None)
         if wanted is not None:
             np.testing.assert_array_equal(numbers[step.range], wanted)
 

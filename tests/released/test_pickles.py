@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import gradweld as gw
+from gradweld.engine.monitor.monitor import monitor_of
 from tests.models import assert_identical, assert_same_change, flat, set_gradients
 from tests.released.pickled import FOLDER, PICKLED
 from tests.released.runs import AFTER, BEFORE, outcome
@@ -61,7 +62,7 @@ def test_the_monitors_history_comes_along():
 
     assert opt.stats.step == BEFORE
     assert list(opt.stats) == ["weight", "bias", "gain"]
-    assert [span.stats.step for span in opt._engine.monitor().history.spans] == [1, 2, 4, 5]
+    assert [span.stats.step for span in monitor_of(opt._engine).history.spans] == [1, 2, 4, 5]
 
 
 def test_it_still_updates_in_the_backward_pass():

@@ -62,6 +62,13 @@ class Share:
         # When DDP rebuilds its buckets, in a forward pass, it moves the gradients into them.
         return bool(self._address) and _bucket_address(gradient) not in (0, self._address)
 
+    def origin_of(self, gradient: Tensor | None) -> Origin | None:
+        if self.origin.is_running:
+            return self.origin
+        # What a failed pass has left may have been zeroed in place, and filled again.
+        is_replaced = self.origin.has_failed and self.is_edited(gradient)
+        return self.origin if self.is_of(gradient) and not is_replaced else None
+
     def is_edited(self, gradient: Tensor | None) -> bool:
         is_same = self._gradient is not None and gradient is self._gradient()
         return is_same and gradient is not None and _version(gradient) != self._version
@@ -74,10 +81,7 @@ shares: dict[int, Share] = {}
 def origins(leaves: Iterable[Tensor]) -> set[Origin | None]:
     """The windows that these leaves' gradients came from. None stands for any other source."""
     found = ((shares.get(id(leaf)), leaf.grad) for leaf in leaves if leaf.grad is not None)
-    return {
-        share.origin if share and (share.origin.is_running or share.is_of(gradient)) else None
-        for share, gradient in found
-    }
+    return {share.origin_of(gradient) if share else None for share, gradient in found}
 
 
 def forget(leaves: Iterable[Tensor]) -> None:

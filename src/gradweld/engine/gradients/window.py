@@ -288,7 +288,7 @@ class Window:
             if snapshot.had_gradients() and all(leaf.grad is None for leaf in snapshot.leaves):
                 self._reset()
         else:
-            self._catch_up_inside(snapshot)
+            self._catch_up_inside(snapshot, event)
 
     def _catch_up_when_spent(self, snapshot: Snapshot, event: Event) -> None:
         untouched, edited, _ = snapshot.compared()
@@ -301,7 +301,7 @@ class Window:
             if event < UNSCALE and len(left) == sum(g is not None for g in self.gradients()):
                 self._snapshot = Snapshot(self._tensors, self._table.sharded)
 
-    def _catch_up_inside(self, snapshot: Snapshot) -> None:
+    def _catch_up_inside(self, snapshot: Snapshot, event: Event) -> None:
         changed = self.sums.others.catch_up() if self.sums and self.sums.others else []
         if not snapshot.matches() or self._strays.may_be_zeroed():
             if all(map(is_clear, self.gradients())):
@@ -321,7 +321,8 @@ class Window:
             # Without a weight, an edit is as good as in torch. Only `add_weight` will mind.
             self._culprit = culprit if self.carried_scale == 1 else self._culprit
         elif culprit is not None:
-            self._spoil(_EDITED, culprit)
+            is_plain_pass = event is ADD_WEIGHT and self.phase is WEIGHTED
+            self._spoil(_PLAIN_PASS if is_plain_pass else _EDITED, culprit)
         if self.sums is not None:
             self.sums.others.leave([leaf for leaf in changed if is_clear(leaf.grad)])
 
