@@ -20,6 +20,7 @@ def run(device: str) -> None:
 
     _drop_in("SGD", [{}, {"fused": True}], device, target(1))
     _drop_in("Adam", [{"fused": True}], device, target(2))
+    _weighted_window(device, target(1))
     _missing_gradients(device, target(3))
     _construction(device, target(0.5))
     _torch_back_end(device, target(0.5))
@@ -85,3 +86,28 @@ def _torch_back_end(device: str, target: float | None) -> None:
         result.times(*result.seconds),
     )
     report(work, result.ratio("foreach", "gradweld"), "x", detail, at_least=target)
+
+
+def _weighted_window(device: str, target: float | None) -> None:
+    """The forward pass is not timed. torch's loop divides by a total that it knows in advance."""
+    ours, theirs = (list(workloads.parameters(TINY, device).values()) for _ in "ab")
+    opt, peer = gw.optim.AdamW(ours), torch.optim.AdamW(theirs, fused=True)
+    losses: list[torch.Tensor] = []
+    opt.zero_grad()
+    peer.zero_grad()
+
+    def forward() -> None:
+        losses[:] = (torch.stack([p.sum() for p in model]).sum() for model in (ours, theirs))
+
+    def our_window() -> None:
+        opt.backward(losses[0], weight=12)
+        opt.step()
+        opt.zero_grad()
+
+    def their_window() -> None:
+        (losses[1] * (12 / 12)).backward()
+        peer.step()
+        peer.zero_grad()
+
+    result = race({"gradweld": our_window, "torch": their_window}, 3000, device, before=forward)
+    report_speedup("6 tiny tensors, weighted backward, step and zero_grad", result, "torch", target)

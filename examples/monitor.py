@@ -26,7 +26,8 @@ def train(steps: int) -> gw.Optimizer:
         gw.adamw(lr=gw.schedules.warmup_cosine(1e-2, warmup=steps // 10, total=steps)),
         gw.override(lr_scale=0.3, on="embed.*"),
     ]
-    opt = gw.Optimizer(model, recipe, loss_scale=gw.DynamicScale(growth_interval=30))
+    # The scale starts too high and grows often, so that the plot has skips to show.
+    opt = gw.Optimizer(model, recipe, loss_scale=gw.DynamicScale(2.0**22, growth_interval=30))
 
     for window in islice(corpus.windows(training, seed=0, micro_batches=2), steps):
         for batch in window:

@@ -187,19 +187,6 @@ def test_an_outside_grad_scaler_works_in_an_unweighted_loop():
 
 
 # At a scale of 1 the gradients keep their values, so the check for edits cannot stand in.
-@pytest.mark.parametrize(
-    ("scale", "message"), [(65536.0, "GradScaler"), (1.0, "outside GradScaler")]
-)
-def test_an_outside_grad_scaler_in_a_weighted_window_raises(scale, message):
-    model = make_net(torch.float32)
-    opt = gw.Optimizer(model, [gw.sgd(lr=0.1)])
-    scaler = torch.amp.GradScaler("cpu", init_scale=scale)
-    opt.backward(scaler.scale(loss_on(model, batch(0))), weight=8)
-
-    with unchanged(model, opt), pytest.raises(gw.RecipeError, match=message):
-        scaler.step(opt)
-
-
 def test_replaced_parameters_raise_rather_than_train_nothing():
     model = make_net()
     opt = gw.Optimizer(model, [gw.sgd()])

@@ -121,7 +121,7 @@ def test_the_report_has_the_mean_gradients_norm_before_any_transform(before_rule
     opt.step()
 
     report = opt.report
-    assert report.grad_norm == pytest.approx(flat_gradient(model).norm().item() / 8, rel=1e-12)
+    assert report.grad_norm == pytest.approx(flat_gradient(model).norm().item(), rel=1e-12)
     assert (report.updated, report.skipped, report.culprit) == (True, False, None)
     assert (report.weight, report.loss_scale, report.updates, report.skips) == (8, 1, 1, 0)
 

@@ -32,6 +32,9 @@ def test_one_process_patches_only_the_move_to_shared_memory():
             model(torch.ones(2)).sum().backward()
             opt.step()
             opt.zero_grad()
+            opt.backward(model(torch.ones(2)).sum(), weight=3)
+            opt.step()
+            opt.zero_grad()
             opt.load_state_dict(opt.state_dict())
 
         after = functions()

@@ -19,6 +19,7 @@ from tests.models import (
     make_net,
     randn,
     snapshot,
+    split,
     through_disk,
     train,
     twins,
@@ -78,7 +79,7 @@ def test_the_clip_and_the_report_see_the_unscaled_gradient(loss_scale, backend, 
     assert norm > 1
     assert opt.report.loss_scale == factor
     assert opt.report.grad_norm == pytest.approx(norm, rel=1e-5)
-    assert flat_gradient(model).norm().item() == pytest.approx(8 * factor * norm, rel=1e-5)
+    assert flat_gradient(model).norm().item() == pytest.approx(factor * norm, rel=1e-5)
     assert_same_change(model, reference, start)
 
 
@@ -163,17 +164,14 @@ def test_unscaling_costs_no_pass_and_no_byte(clip, loss_scale, nonfinite):
 
 
 @pytest.mark.parametrize("loss_scale", [1024, "dynamic"])
-@pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("good_steps", [0, 1])
-def test_a_scale_that_was_never_applied_raises(good_steps, weighted, loss_scale):
+def test_a_scale_that_was_never_applied_raises(good_steps, loss_scale):
     model = make_net()
     opt = gw.Optimizer(model, [gw.sgd()], loss_scale=loss_scale)
     for step in range(good_steps):
         scaled_step(model, opt, step)
 
     loss_on(model, batch(0)).backward()
-    if weighted:
-        opt.add_weight(8)
 
     with unchanged(model, opt), pytest.raises(gw.RecipeError, match=r"loss_scale.*opt\.backward"):
         opt.step()
@@ -209,16 +207,27 @@ def test_an_outside_scalers_skip_holds_back_the_schedule_and_the_average(read, b
 
 
 @pytest.mark.parametrize("unscale_first", [False, True])
-def test_an_outside_scaler_is_refused_in_a_weighted_window(unscale_first):
-    model = make_net(torch.float32)
-    opt = gw.Optimizer(model, [gw.sgd()])
-    scaler = torch.amp.GradScaler("cpu")
-    opt.backward(scaler.scale(loss_on(model, batch(0))), weight=8)
-    if unscale_first:
-        scaler.unscale_(opt)
-
-    with unchanged(model, opt), pytest.raises(gw.RecipeError, match=r"GradScaler"):
+def test_an_outside_scaler_works_in_a_weighted_window(unscale_first):
+    model, reference = twins()
+    start, opt, scaler = (
+        flat(model),
+        gw.Optimizer(model, [gw.sgd(0.1)]),
+        torch.amp.GradScaler("cpu"),
+    )
+    for spike in torch.inf, 0:
+        for part in split(batch(0), [3, 5]):
+            loss = loss_on(model, part) + spike * model.head.bias[0]
+            opt.backward(scaler.scale(loss), weight=len(part[1]))
+        if unscale_first:
+            scaler.unscale_(opt)
         scaler.step(opt)
+        scaler.update()
+        opt.zero_grad()
+
+    loss_on(reference, batch(0)).backward()
+    torch.optim.SGD(reference.parameters(), lr=0.1).step()
+    assert (opt.report.updates, opt.report.skips) == (1, 1)
+    assert_same_change(model, reference, start)
 
 
 def test_an_fp16_model_trains_through_an_overflow(backend, device):
@@ -226,7 +235,7 @@ def test_an_fp16_model_trains_through_an_overflow(backend, device):
     inputs = randn((32, 6), 0, torch.float32, device)
     labels = inputs[:, :3].argmax(1)
     recipe = [gw.clip_norm(1.0), gw.adamw(lr=0.05)]
-    opt = gw.Optimizer(model, recipe, loss_scale="dynamic", backend=backend)
+    opt = gw.Optimizer(model, recipe, loss_scale=gw.DynamicScale(2.0**21), backend=backend)
     losses, reports = [], []
 
     for _ in range(40):
@@ -241,6 +250,6 @@ def test_an_fp16_model_trains_through_an_overflow(backend, device):
     first = next(i for i, report in enumerate(reports) if report.updated)
     assert first > 0, "nothing overflowed"
     assert losses[first] == losses[0]
-    assert reports[first].loss_scale == 2 ** (16 - first)
+    assert reports[first].loss_scale == 2 ** (21 - first)
     assert opt.report.updates + opt.report.skips == 40
     assert losses[-1] < losses[0] / 10

@@ -78,7 +78,7 @@ def test_clip_adamw_and_ema_are_one_collective_and_one_launch_more_than_in_one_p
     assert launch.call_count == 5
     assert [operation for operation, _ in seen.collectives] == [torch.ops.c10d.allreduce_.default]
     # One copy each way. The message is a view of the values.
-    assert aten == {torch.ops.aten.copy_: 2, torch.ops.aten.slice: 1, torch.ops.aten.select: 1}
+    assert aten == {torch.ops.aten.copy_: 2, torch.ops.aten.slice: 1}
 
 
 @pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
@@ -126,9 +126,12 @@ def unsynchronised(split, opt):
         opt.backward(mean_loss(split.model, split.share(batch(9))), 3)
 
 
-def partly_weighted(split, opt):
+def forgets_the_weight(split, opt):
     loss = mean_loss(split.model, split.share(batch(9)))
-    opt.backward(loss, 3) if dist.get_rank() else loss.backward()
+    opt.scale(loss).backward()
+    opt.add_weight(3)
+    opt.zero_grad()
+    mean_loss(split.model, split.share(batch(9))).backward()
 
 
 def other_rate(split, opt):
@@ -138,7 +141,7 @@ def other_rate(split, opt):
 
 MISTAKES = {
     "not synchronised": unsynchronised,
-    "some ranks declared": partly_weighted,
+    "no weight": forgets_the_weight,
     "out of step": other_rate,
 }
 

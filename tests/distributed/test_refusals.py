@@ -190,16 +190,6 @@ def test_a_step_that_fails_on_one_rank(layout, slip, message):
 
 
 @in_layouts("ddp", "fsdp")
-def test_a_gradient_that_is_edited_on_one_rank(layout):
-    split = spread(layout)
-    opt = split.optimizer(recipe())
-    edit_a_gradient(split, opt)
-
-    with unchanged(split.model), refused("changed after its weight", "another rank refused"):
-        opt.step()
-
-
-@in_layouts("ddp", "fsdp")
 def test_ranks_that_differ_in_a_rate_or_in_their_gradients(layout):
     split, odd = spread(layout), dist.get_rank() == 1
     opt = split.optimizer([gw.centralize(), gw.clip_norm(1.0), gw.adafactor(lr=0.1)])
@@ -230,17 +220,6 @@ def test_a_checkpoint_that_only_one_rank_loaded(layout, updates):
 
 
 @on_ranks(2)
-def test_a_weight_on_some_ranks_only():
-    split = spread("ddp")
-    opt = split.optimizer(recipe())
-    loss = mean_loss(split.model, batch(0))
-    opt.backward(loss, weight=3) if dist.get_rank() else loss.backward()
-
-    with refused("some ranks declared a weight"):
-        opt.step()
-
-
-@on_ranks(2)
 def test_stop_gradient_under_ddp():
     model = DistributedDataParallel(make_model())
 
@@ -251,35 +230,9 @@ def test_stop_gradient_under_ddp():
 
 
 @on_ranks(2)
-def test_fsdp2_that_sums():
-    split = spread("fsdp")
-    split.model.set_gradient_divide_factor(1)
-    split.model.set_force_sum_reduction_for_comms(True)
-    opt = split.optimizer(recipe())
-    # A rank without tokens must object as well.
-    split.backward(opt, batch(0, blank=slice(8)))
-
-    with refused("divide factor", "divide factor"):
-        opt.step()
-
-
-@on_ranks(2)
 def test_a_selector_that_matches_on_no_stage():
     with refused(r"nearest names are .*head\.weight"):
         spread("1f1b").optimizer([recipe(), gw.ema(0.9, on="haed.weight")])
-
-
-@on_ranks(2)
-def test_a_pipeline_without_a_weight_or_with_two():
-    split, data = spread("1f1b"), batch(0)
-    opt = split.optimizer(recipe())
-    split.schedule.step(*([data[0]] if split.first else []), target=data[1])
-
-    with refused("no weight"):
-        opt.step()
-    opt.add_weight(tokens(data) + dist.get_rank())
-    with refused("different weights"):
-        opt.step()
 
 
 @on_ranks(2)
@@ -314,3 +267,74 @@ def test_tied_copies_that_differ_in_one_element():
 
     with refused("hold different values"):
         opt.step()
+
+
+@on_ranks(2)
+def test_a_replicated_gradient_that_is_edited_on_one_rank():
+    split = spread("ddp")
+    opt = split.optimizer(recipe())
+    edit_a_gradient(split, opt)
+
+    with unchanged(split.model), refused("not synchronised"):
+        opt.step()
+
+
+@in_layouts("ddp", "fsdp")
+def test_a_gradient_that_is_edited_on_one_rank_between_passes(layout):
+    split = spread(layout)
+    opt = split.optimizer(recipe())
+    edit_a_gradient(split, opt)
+
+    with refused("changed inside a window", "another rank refused"):
+        opt.backward(mean_loss(split.model, batch(1)), weight=3)
+
+
+@on_ranks(2)
+def test_a_weight_on_some_ranks_only():
+    model = make_model()
+    opt = gw.Optimizer(model, recipe(), group=dist.group.WORLD)
+    loss = mean_loss(model, batch(0))
+    opt.backward(loss, weight=3) if dist.get_rank() else loss.backward()
+
+    with refused("some ranks declared a weight"):
+        opt.step()
+
+
+@pytest.mark.parametrize("other", ["backward", "add_weight", "unscale"])
+@on_ranks(2)
+def test_a_rank_that_steps_while_another_makes_a_different_call(other):
+    split = spread("ddp")
+    opt = split.optimizer(recipe())
+    split.backward(opt, batch(0))
+    calls = {
+        "backward": lambda: opt.backward(mean_loss(split.model.module, batch(1)), 3),
+        "add_weight": lambda: opt.add_weight(3),
+        "unscale": opt.unscale,
+    }
+
+    with unchanged(split.model), refused("out of step"):
+        opt.step() if dist.get_rank() else calls[other]()
+
+
+@on_ranks(2)
+def test_fsdp2_that_sums():
+    split = spread("fsdp")
+    split.model.set_gradient_divide_factor(1)
+    split.model.set_force_sum_reduction_for_comms(True)
+    opt = split.optimizer(recipe())
+
+    # A rank without tokens must object as well.
+    with refused("divide factor", "divide factor"):
+        split.backward(opt, batch(0, blank=slice(8)))
+
+
+@on_ranks(2)
+def test_a_pipeline_that_runs_without_run_schedule():
+    split, data = spread("1f1b"), batch(0)
+    opt = split.optimizer(recipe())
+    split.schedule.step(*([data[0]] if split.first else []), target=data[1])
+
+    with refused("no weight"):
+        opt.step()
+    with refused("run_schedule"):
+        opt.add_weight(tokens(data))

@@ -196,14 +196,6 @@ def test_a_second_optimizer(layout, second, order):
     first, other = two_optimizers(split, second, loss_scale=8.0)
     calls = {"first": first.step, "second": other.step, "unscale": first.unscale}
 
-    if (second, order) == ("torch", "second, first"):
-        # It has no way to ask for the other ranks' weights.
-        split.backward(first, batch(0))
-        if other.param_groups[0]["params"]:
-            with pytest.raises(gw.RecipeError, match=r"step\(\) or unscale\(\) on the opt"):
-                other.step()
-        torch.testing.assert_close(weights(split.model), make_model().state_dict(), rtol=0, atol=0)
-        return
     for data in BATCHES:
         split.backward(first, data)
         for name in order.split(", "):
@@ -223,11 +215,7 @@ def test_a_second_optimizer_on_a_stage_that_never_sees_the_weight(second, averag
 
     for data in BATCHES:
         split.backward(first, data)
-        if average and (split.first or second == "gradweld"):
-            with pytest.raises(gw.RecipeError, match="weight"):
-                other.step()
-        # A sum needs no weight, so torch's may come first.
-        for opt in (other, first) if second == "torch" and not average else (first, other):
+        for opt in other, first:
             opt.step()
         first.zero_grad()
         other.zero_grad()

@@ -19,7 +19,7 @@ class Sweeps(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.tensors = self.widest = 0
+        self.tensors, self.has_fp32 = 0, False
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
@@ -27,7 +27,7 @@ class Sweeps(TorchDispatchMode):
             large = [t for t in tree_leaves(args[:1]) if getattr(t, "shape", None) == (SIZE,)]
             self.tensors += len(large)
             made = [t for t in tree_leaves(result) if getattr(t, "shape", None) == (SIZE,)]
-            self.widest = max([self.widest, *(t.itemsize for t in made)])
+            self.has_fp32 |= any(t.dtype is torch.float32 for t in made)
         return result
 
 
@@ -65,9 +65,9 @@ def test_a_sum_needs_no_sweep():
     assert run_window(4, average=False).tensors == 0
 
 
-@pytest.mark.parametrize(("passes", "itemsize"), [(16, 2), (17, 4)])
-def test_only_more_than_16_passes_of_16_bits_take_an_fp32_buffer(passes, itemsize):
-    assert run_window(passes, dtype=torch.bfloat16).widest == itemsize
+@pytest.mark.parametrize(("passes", "wide"), [(16, False), (17, True)])
+def test_only_more_than_16_passes_of_16_bits_take_an_fp32_buffer(passes, wide):
+    assert run_window(passes, dtype=torch.bfloat16).has_fp32 == wide
 
 
 @pytest.mark.parametrize("weight", [int, torch.tensor])

@@ -570,3 +570,13 @@ def test_a_parameter_may_be_unfrozen_inside_a_scaled_window(pair, feed):
     pair.opt.step()
 
     pair.assert_stepped_on(batch(0))
+
+
+@pytest.mark.parametrize("total", [None, 1045])
+def test_small_passes_after_a_large_one_are_not_lost_in_16_bits(total):
+    p = torch.zeros(4, dtype=torch.bfloat16, requires_grad=True)
+    opt = gw.Optimizer([p], [gw.sgd()])
+    for weight in [1000] + [3] * 15:
+        opt.backward(p.float().sum() * 1.07, weight, total=total)
+
+    assert p.grad.tolist() == pytest.approx([1.07] * 4, rel=0.01)

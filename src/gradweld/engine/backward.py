@@ -87,6 +87,7 @@ def run(
         seed = sums.loss_scale * share / divisor
         is_plain = isinstance(seed, float) and seed == 1
         sums.others.origin.weight = so_far
+        sums.expect(weight, so_far if total is None else total)
         before = _begin_pass(engine, divisor, adds_nothing, reduces)
         try:
             sums.follow(loss, inputs and inputs.__contains__)
@@ -125,7 +126,7 @@ def scale(engine: Engine, loss: Tensor) -> Tensor:
             before = _begin_pass(engine, sums.divisor, False, reduces)
             after_backward(functools.partial(end, before, peers.is_wrapped and not reduces))
         sums.follow(loss, torch_private.will_accumulate)
-        return gradient * sweeps.beside(sums.loss_scale / factor / sums.divisor, gradient)  # type: ignore[no-any-return]
+        return scaled(gradient, sums.loss_scale / factor / sums.divisor)
 
     def end(before: Snapshot, is_unreduced: bool, failed: bool) -> None:
         if failed:
@@ -236,11 +237,11 @@ def unscale(engine: Engine) -> None:
             if sums.others.origin.is_local or window.is_unreduced:
                 sums.divide_by(nonzero(mean))
         window.is_unreduced = sums.others.origin.is_local = False
-        if sums.loss_scale != 1:
-            sweeps.separate(table.tensors)
-            sweeps.multiply(table.tensors, 1 / sums.loss_scale)
-        if table.settings.loss_scale is not None and table.settings.guarded:
-            window.overflows = collect.overflows(window.gradients())
+    if found.factor != 1:
+        sweeps.separate(table.tensors)
+        sweeps.multiply(table.tensors, found.factor)
+    if sums is not None and table.settings.loss_scale is not None and table.settings.guarded:
+        window.overflows = collect.overflows(window.gradients())
     if table.pipeline.ties:
         collect.share_ties(table)
     if found.arrived or sums is not None or table.pipeline.ties:
@@ -321,16 +322,10 @@ def _divisor(engine: Engine, so_far: Number, total: Number, completes: bool) -> 
     if not peers.is_wrapped:
         return nonzero(so_far) if completes or not sums.passes else sums.divisor
     divisor = sums.divisor
-    if is_first and _risks_overflow(engine):
+    # Under DDP this pass may be one rank's last and another's first, so both messages are needed.
+    if is_first and (engine.table.topology.wrappers.ddp or not completes):
         divisor = nonzero(peers.mean(b"first", so_far))
     return nonzero(peers.mean(b"so far", so_far)) if completes else divisor
-
-
-def _risks_overflow(engine: Engine) -> bool:
-    """Whether a pass may be in fp16, which a seed as large as the weight would overflow."""
-    table = engine.table
-    narrow = (tensor.dtype is torch.float16 for tensor in table.tensors)
-    return table.settings.loss_scale is not None or any(narrow)
 
 
 def _begin_pass(engine: Engine, divisor: Number, adds_nothing: bool, reduces: bool) -> Snapshot:

@@ -174,8 +174,10 @@ class Engine:
         for parameter in table.idle:
             if parameter.tensor.grad is not None:
                 raise uncovered(parameter)
+        if not table.settings.average:
+            self.peers.require("average=False")
         scale = self.window.for_step(event, table.progress.loss_scale)
-        if scale.weight is not None or not table.settings.average:
+        if scale.weight is not None:
             self.peers.require("a weight")
         return scale if self.begun is None else self.begun.scale
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from gradweld.engine.gradients import leaves, sweeps
 from gradweld.engine.gradients.others import OtherLeaves
 from gradweld.engine.gradients.sweeps import Number
-from gradweld.engine.gradients.wide import NARROW_PASSES, WideSums
+from gradweld.engine.gradients.wide import HALF_STEP, NARROW_PASSES, WideSums
 from gradweld.interop import torch_private
 from gradweld.interop.distributed import wrappers
 from gradweld.interop.tensors import dtensor
@@ -32,6 +32,8 @@ class Sums:
         self.is_fixed = False
         self._own, self._own_ids = own, own_ids
         self._wide: WideSums | None = None
+        # The share of the window that has come in passes too small for a 16-bit sum to notice.
+        self._unnoticed = 0.0
         # The parameters of FSDP2 that the window has reached, which hold gradients of their own.
         self._gathered: dict[int, tuple[Any, Any]] = {}
         # The rest lasts for one pass.
@@ -42,9 +44,18 @@ class Sums:
     def divide_by(self, divisor: Number) -> None:
         """Between two passes."""
         if self.passes and not _is_same(divisor, self.divisor):
-            sweeps.separate(self._leaves())
+            sweeps.separate(everyone := self._leaves())
+            if self._wide is not None:
+                self._wide.take(everyone)
             self._multiply(self.divisor / divisor)
+            if self._wide is not None:
+                self._wide.put_back()
         self.divisor = divisor
+
+    def expect(self, weight: Number, whole: Number) -> None:
+        """The coming pass has this weight, of `whole` that is known of the window's."""
+        if isinstance(weight, float) and isinstance(whole, float) and weight < whole * HALF_STEP:
+            self._unnoticed += weight / whole
 
     def begin_pass(self, divisor: Number, adds_nothing: bool, reduces_earlier: bool) -> None:
         """`reduces_earlier` says that DDP will average the local gradients of earlier passes."""
@@ -52,7 +63,7 @@ class Sums:
         if self.passes:
             everyone = self._leaves()
             sweeps.separate(everyone)
-            if self.passes >= NARROW_PASSES:
+            if self.passes >= NARROW_PASSES or self._unnoticed > HALF_STEP:
                 self._wide = self._wide or WideSums()
                 self._wide.take(everyone)
             if not _is_same(divisor, self.divisor):

@@ -208,6 +208,9 @@ class Window:
         if (sums := self.sums) is None or self.phase is EMPTY:
             scaled = table.settings.loss_scale is None or self.phase is UNSCALED
             scale = GradientScale(None, loss_scale, 1.0, scaled, needs_weight)
+            if not table.settings.average and self.phase is EMPTY:
+                # A plain pass has left the mean over the replicas.
+                scale.factor = float(table.topology.averaged_over)
             return self._from_another_window(scale) if others.shares else scale
         if self.is_partial:
             sums.divide_by(nonzero(self.weight))
@@ -338,7 +341,7 @@ class Window:
         if any(origin and origin.has_failed for origin in origins):
             raise RecipeError(_FAILED.format(self._name(None)))
         if origins and None not in origins:
-            scale.scaled, scale.needs_weight = True, False
+            scale.scaled, scale.needs_weight, scale.factor = True, False, 1.0
         if len(origins) == 1 and (origin := origins.pop()) is not None:
             scale.weight, scale.is_local = origin.weight, origin.is_local
         return scale
