@@ -6,7 +6,7 @@ import torch
 import gradweld as gw
 from gradweld.recipe.stages import Rule
 from tests.models import assert_identical, assert_same_change, flat
-from tests.released import write
+from tests.released import upgrades, write
 from tests.released.runs import AFTER, BEFORE, FOLDER, RUNS, outcome
 
 
@@ -31,7 +31,7 @@ def test_it_goes_on_as_it_did(name):
 
     found = outcome(parameters, opt)
     assert found.keys() == expected.keys()
-    assert found["counts"] == expected["counts"]
+    assert found["counts"] == upgrades.counts(name, saved["optimizer"], expected)
     for key in expected.keys() - {"counts"}:
         assert_same_change(found[key], expected[key], flat(saved["weights"]), run.tolerance)
 

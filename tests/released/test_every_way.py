@@ -6,7 +6,7 @@ import torch.distributed as dist
 from tests.distributed import language
 from tests.distributed.worlds import on_ranks as in_world
 from tests.models import assert_identical, assert_same_change, flat
-from tests.released import on_ranks, stored
+from tests.released import on_ranks, stored, upgrades
 from tests.released.runs import AFTER, BEFORE
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:.* leaves out norm")
@@ -25,7 +25,7 @@ def assert_goes_on(name, saved, parameters, opt):
 
     found = stored.full_outcome(parameters, opt)
     assert found.keys() == expected.keys()
-    assert found["counts"] == expected["counts"]
+    assert found["counts"] == upgrades.counts(name, saved["state_dict"], expected)
     for key in expected.keys() - {"counts"}:
         if flat(expected[key]).equal(starts[key]):
             assert flat(found[key]).equal(starts[key])
@@ -47,7 +47,7 @@ def test_a_pickle(name):
 
     parameters, opt = stored.from_pickle(saved["pickle"])
 
-    assert_identical(opt.state_dict(), saved["state_dict"])
+    assert_identical(opt.state_dict(), upgrades.state_dict(name, saved["state_dict"]))
     assert vars(opt.report) == saved["report"]
     assert_goes_on(name, saved, parameters, opt)
 

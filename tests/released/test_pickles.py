@@ -8,6 +8,7 @@ import torch
 import gradweld as gw
 from gradweld.engine.monitor.monitor import monitor_of
 from tests.models import assert_identical, assert_same_change, flat, set_gradients
+from tests.released import upgrades
 from tests.released.pickled import FOLDER, PICKLED
 from tests.released.runs import AFTER, BEFORE, outcome
 
@@ -28,7 +29,8 @@ def without_views(state_dict):
 def test_it_opens_whole_and_goes_on_as_it_did(name):
     saved, parameters, opt = opened(name)
     run, expected, start = PICKLED[name], saved["later"], flat(parameters)
-    assert_identical(without_views(opt.state_dict()), without_views(saved["state_dict"]))
+    recorded = upgrades.state_dict(name, saved["state_dict"])
+    assert_identical(without_views(opt.state_dict()), without_views(recorded))
     assert vars(opt.report) == saved["report"]
     assert set(saved["defaults"]) <= set(opt.defaults)
 
@@ -36,7 +38,7 @@ def test_it_opens_whole_and_goes_on_as_it_did(name):
 
     found = outcome(parameters, opt)
     assert found.keys() == expected.keys()
-    assert found["counts"] == expected["counts"]
+    assert found["counts"] == upgrades.counts(name, saved["state_dict"], expected)
     for key in expected.keys() - {"counts"}:
         assert_same_change(found[key], expected[key], start, run.tolerance)
 

@@ -1,0 +1,24 @@
+"""What CHANGELOG.md says that a stored run does differently, applied to what was recorded."""
+
+import copy
+
+# The `init_scale` of each run with a dynamic loss scale.
+FIRST_SCALES = {"dynamic_scale": 1024.0, "monitor": 2.0**16}
+
+
+def state_dict(name, recorded):
+    """A dynamic scale of format 1 resumes at no less than `init_scale`."""
+    expected = copy.deepcopy(recorded)
+    if name in FIRST_SCALES:
+        for progress in (group["gradweld"] for group in expected["param_groups"]):
+            progress.update(format=2, loss_scale=max(progress["loss_scale"], FIRST_SCALES[name]))
+    return expected
+
+
+def counts(name, recorded, later):
+    """The updates, the skips and the loss scale after the run has gone on."""
+    old, new = (
+        each["param_groups"][0]["gradweld"]["loss_scale"]
+        for each in (recorded, state_dict(name, recorded))
+    )
+    return [*later["counts"][:2], later["counts"][2] * new / old]
