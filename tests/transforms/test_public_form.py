@@ -26,6 +26,7 @@ INTERNAL = {
     # One weight is rounded earlier than `ops.lerp` would, to have torch's last bit.
     "muon": {"ir", "real", "Value"},
 }
+FORMULAS = ("gradweld.transforms.", "gradweld.compat", "gradweld.compiler.products")
 PUBLIC = [getattr(gw, name) for name in gw.__all__ if name != "Value"]
 
 
@@ -48,7 +49,7 @@ def internal_names(function, seen):
         home = thing.__name__ if inspect.ismodule(thing) else getattr(thing, "__module__", "")
         if thing is gw.ops:
             found |= {following.argval} - {*gw.ops.__all__}
-        elif home.startswith(("gradweld.transforms.", "gradweld.compat")):
+        elif home.startswith(FORMULAS):
             thing = getattr(thing, following.argval) if inspect.ismodule(thing) else thing
             if inspect.isfunction(helper := inspect.unwrap(thing)) and helper not in seen:
                 found |= internal_names(helper, seen | {helper})
