@@ -15,7 +15,7 @@ SIZE = 5000
 
 
 class Sweeps(TorchDispatchMode):
-    """Counts the ops outside autograd's engine that take a tensor as large as a gradient."""
+    """Counts the ops besides autograd's own that take a tensor as large as a gradient."""
 
     def __init__(self):
         super().__init__()
@@ -23,7 +23,8 @@ class Sweeps(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
-        if torch._C._current_graph_task_id() < 0 and not op.is_view:
+        is_autograds = torch._C._current_graph_task_id() >= 0 and "foreach" not in op.__name__
+        if not (is_autograds or op.is_view):
             large = [t for t in tree_leaves(args[:1]) if getattr(t, "shape", None) == (SIZE,)]
             self.tensors += len(large)
             made = [t for t in tree_leaves(result) if getattr(t, "shape", None) == (SIZE,)]
@@ -55,7 +56,7 @@ def run_window(passes, way="mean", dtype=torch.float32, weight=int, **options):
 
 @pytest.mark.parametrize(
     ("passes", "way", "expected"),
-    [(1, "mean", 0), (4, "total", 0), (4, "no_sync", 1), (4, "mean", 3), (4, "scale", 4)],
+    [(1, "mean", 0), (4, "total", 0), (4, "no_sync", 1), (4, "mean", 3), (4, "scale", 7)],
 )
 def test_the_sweeps_of_a_window(passes, way, expected):
     assert run_window(passes, way).tensors == 3 * expected

@@ -47,16 +47,18 @@ def run(
     *,
     is_last: bool = True,
     adds_weight: bool = True,
+    plan: tuple[Any, int] | None = None,
     **options: Any,
 ) -> None:
     """One weighted backward pass. `options` are those of `Tensor.backward`.
 
     `is_last=False` says that another pass is sure to follow. `adds_weight=False` is for a further
-    loss of the items that the last pass has counted.
+    loss of the items that the last pass has counted. `plan` is the total weight and the number of
+    passes that a trainer expects. Unlike a wrong `total`, a plan that fails only costs a sweep.
     """
     window, peers, topology = engine.window, engine.peers, engine.peers.require("a weight")
     is_wrapped = peers.is_wrapped
-    reduces = is_wrapped and topology.wrappers.will_reduce()
+    reduces = is_wrapped and topology.wrappers.will_reduce(window.forward_was_local)
     # A rank that has left `join()` answers only between DDP's passes, so the weight comes after.
     is_late = is_wrapped and bool(joins.entered)
     try:
@@ -74,33 +76,47 @@ def run(
             peers.withdraw(error)
         raise
 
-    is_last = is_last and not window.is_in_no_sync
-    if is_late:
-        divisor = _divisor_of_sum(engine) or sums.divisor
+    # Whether `.grad` is to be true after this pass.
+    completes = is_last and not window.is_in_no_sync and (reduces or not is_wrapped)
+    is_planned = plan is not None and (window.calls == 0 or sums.is_planned) and not is_late
+    is_as_planned = plan is not None and is_planned and window.calls + adds_weight == plan[1]
+    if is_late or not adds_weight or not engine.table.settings.average:
+        divisor = sums.divisor
+    elif total is not None:
+        divisor = _divisor_in_advance(engine, b"total", total)
+        sums.is_fixed = not sums.others.origin.is_local
+    elif plan is not None and is_planned and (is_as_planned or not completes):
+        divisor = _divisor_in_advance(engine, b"plan", checked_weight(plan[0]))
     else:
-        divisor = _divisor(engine, so_far, total, reduces if is_wrapped else is_last)
+        divisor, is_planned = _running_divisor(engine, so_far, completes), False
+    sums.is_planned = is_planned
     adds_nothing = isinstance(weight, float) and weight == 0
     if adds_nothing and topology.alone and not topology.wrappers.exist:
         sums.divide_by(divisor)
     else:
-        share = weight * 0 + (weight > 0) if summed else weight
+        # As a number, since a tensor of booleans times a float would be only fp32.
+        share = (weight * 0 + (weight > 0)) if summed else weight
         seed = sums.loss_scale * share / divisor
         is_plain = isinstance(seed, float) and seed == 1
         sums.others.origin.weight = so_far
-        sums.expect(weight, so_far if total is None else total)
+        sums.count_if_small(weight, divisor if total is not None or is_planned else so_far)
         before = _begin_pass(engine, divisor, adds_nothing, reduces)
         try:
-            sums.follow(loss, inputs and inputs.__contains__)
+            sums.follow(loss, None if inputs is None else inputs.__contains__)
+            if topology.wrappers.exist and inputs is None:
+                sums.follow_wrappers(topology.wrappers)
             (loss if is_plain else scaled(loss, seed)).backward(**options)  # type: ignore[no-untyped-call]
         except BaseException:
             _fail_pass(engine, before)
             raise
         _end_pass(engine, is_wrapped and not reduces)
-    if is_late and reduces and engine.table.settings.average:
+    if is_late and completes and engine.table.settings.average:
         sums.divide_by(nonzero(peers.mean(b"so far", so_far)))
     window.total = total
-    window.is_partial = not (is_last or is_wrapped or sums.is_fixed or total is not None)
-    _declare(engine, BACKWARD, so_far)
+    if adds_weight:
+        is_true = completes or is_as_planned or (total is not None and not is_late)
+        window.is_partial = engine.table.settings.average and not is_true
+    _declare(engine, BACKWARD, so_far, adds_weight)
     for observer in engine.observers:
         observer.passed(loss, weight, summed)
 
@@ -121,11 +137,18 @@ def scale(engine: Engine, loss: Tensor) -> Tensor:
         if (sums := window.sums) is None or not sums.others.origin.is_running:
             peers.find()
             sums = _admit(engine, SCALED_PASS)
-            reduces = peers.is_wrapped and engine.table.topology.wrappers.will_reduce()
-            sums.others.origin.weight = None
-            before = _begin_pass(engine, sums.divisor, False, reduces)
+            reduces = peers.is_wrapped and engine.table.topology.wrappers.will_reduce(
+                window.forward_was_local
+            )
+            if window.total is not None:
+                raise RecipeError("a window with total= takes only passes of opt.backward")
+            sums.others.origin.weight, sums.is_planned, sums.has_scaled_pass = None, False, True
+            # The loss may have terms beside this one, which no hook can divide.
+            before = _begin_pass(engine, _divisor_of_sum(engine) or 1.0, False, reduces)
             after_backward(functools.partial(end, before, peers.is_wrapped and not reduces))
         sums.follow(loss, torch_private.will_accumulate)
+        if engine.table.topology.wrappers.exist:
+            sums.follow_wrappers(engine.table.topology.wrappers)
         return scaled(gradient, sums.loss_scale / factor / sums.divisor)
 
     def end(before: Snapshot, is_unreduced: bool, failed: bool) -> None:
@@ -158,7 +181,8 @@ def add_weight(engine: Engine, weight: Any) -> None:
         sums.divide_by(divisor)
     elif is_last:
         sums.divide_by(nonzero(peers.mean(b"so far", so_far) if peers.is_wrapped else so_far))
-    window.is_partial = not (is_last or peers.is_wrapped or divisor)
+    window.is_partial = not (is_last or divisor)
+    sums.count_if_small(weight, so_far)
     window.expects_weight = True
     _declare(engine, ADD_WEIGHT, so_far)
 
@@ -179,6 +203,7 @@ def run_schedule(engine: Engine, schedule: Any, weight: Any, args: Any, kwargs: 
     divisor = _divisor_of_sum(engine) or nonzero(mean)
     seed = sums.loss_scale / divisor
     losses: list[Tensor] = []
+    sums.accumulates_by_hand = True
 
     def seeded(loss: Tensor) -> Tensor:
         # The stage's input is a leaf too, whose gradient goes to the stage before as it is.
@@ -205,7 +230,7 @@ def run_schedule(engine: Engine, schedule: Any, weight: Any, args: Any, kwargs: 
 @contextmanager
 def no_sync(engine: Engine) -> Iterator[None]:
     window, before = engine.window, engine.window.is_in_no_sync
-    window.is_in_no_sync = True
+    window.is_in_no_sync = window.forward_was_local = True
     try:
         with engine.table.topology.wrappers.no_sync():
             yield
@@ -233,10 +258,12 @@ def unscale(engine: Engine) -> None:
         raise
     mean = found.weight if table.topology.alone else peers.mean(b"unscale", found.weight)
     if (sums := window.sums) is not None:
-        if window.weight is not None and table.settings.average:
-            if sums.others.origin.is_local or window.is_unreduced:
+        if sums.others.origin.is_local or window.is_unreduced:
+            if window.weight is not None and table.settings.average:
                 sums.divide_by(nonzero(mean))
-        window.is_unreduced = sums.others.origin.is_local = False
+            if table.settings.loss_scale is not None and table.settings.guarded:
+                sums.others.drop_if_overflowed(peers.anywhere)
+        window.is_partial = window.is_unreduced = sums.others.origin.is_local = False
     if found.factor != 1:
         sweeps.separate(table.tensors)
         sweeps.multiply(table.tensors, found.factor)
@@ -304,28 +331,33 @@ def _divisor_of_sum(engine: Engine) -> float | None:
     return None if table.settings.average else 1 / table.topology.averaged_over
 
 
-def _divisor(engine: Engine, so_far: Number, total: Number, completes: bool) -> Number:
-    """For the coming pass. `completes` says that `.grad` must be true after it.
+def _divisor_in_advance(engine: Engine, topic: bytes, total: Number) -> Number:
+    window, peers = engine.window, engine.peers
+    assert window.sums is not None
+    if window.weight is not None:
+        return window.sums.divisor
+    return nonzero(peers.mean(topic, total) if peers.is_wrapped else total)
 
-    Under a wrapper all replicas have the same divisor, also inside `no_sync()`. A pass may mix
-    their gradients even there, as synchronised batch norm does.
+
+def _running_divisor(engine: Engine, so_far: Number, completes: bool) -> Number:
+    """Under a wrapper all replicas have the same divisor, also inside `no_sync()`.
+
+    A pass may mix their gradients even there, as synchronised batch norm does.
     """
-    sums, peers, is_first = engine.window.sums, engine.peers, engine.window.weight is None
-    assert sums is not None
-    if not engine.table.settings.average:
-        return sums.divisor
-    if total is not None:
-        sums.is_fixed = not sums.others.origin.is_local
-        if not is_first:
-            return sums.divisor
-        return nonzero(peers.mean(b"total", total) if peers.is_wrapped else total)
+    window, peers = engine.window, engine.peers
+    assert window.sums is not None
+    divisor = window.sums.divisor
     if not peers.is_wrapped:
-        return nonzero(so_far) if completes or not sums.passes else sums.divisor
-    divisor = sums.divisor
+        return nonzero(so_far) if completes or not window.sums.passes else divisor
     # Under DDP this pass may be one rank's last and another's first, so both messages are needed.
-    if is_first and (engine.table.topology.wrappers.ddp or not completes):
-        divisor = nonzero(peers.mean(b"first", so_far))
-    return nonzero(peers.mean(b"so far", so_far)) if completes else divisor
+    if window.weight is None and (engine.table.topology.wrappers.ddp or not completes):
+        if window.agreed_divisor is None:
+            window.agreed_divisor = nonzero(peers.mean(b"first", so_far))
+        divisor = window.agreed_divisor
+    if completes:
+        window.agreed_divisor = None
+        return nonzero(peers.mean(b"so far", so_far))
+    return divisor
 
 
 def _begin_pass(engine: Engine, divisor: Number, adds_nothing: bool, reduces: bool) -> Snapshot:
@@ -343,8 +375,9 @@ def _end_pass(engine: Engine, is_unreduced: bool) -> None:
     sums.passes += 1
     window.is_unreduced = is_unreduced
     # Until the ranks have averaged them, they might not agree on an overflow.
-    if sums.others and settings.loss_scale is not None and settings.guarded and not is_unreduced:
-        sums.others.drop_if_overflowed()
+    if sums.others and settings.loss_scale is not None and settings.guarded:
+        if not (is_unreduced or sums.others.origin.is_local):
+            sums.others.drop_if_overflowed()
 
 
 def _fail_pass(engine: Engine, before: Snapshot) -> None:
@@ -360,18 +393,20 @@ def _fail_pass(engine: Engine, before: Snapshot) -> None:
     # The window goes on without this pass, whose weight the divisor may have already.
     sums.others.origin.weight = window.weight
     if window.weight is not None and not sums.is_fixed and window.total is None:
-        if engine.peers.is_wrapped or engine.table.topology.pipelined:
+        if engine.table.topology.pipelined:
             window.is_unreduced = True
+        elif engine.peers.is_wrapped:
+            window.is_partial = True
         else:
             sums.divide_by(nonzero(window.weight))
     window.accept_edits()
 
 
-def _declare(engine: Engine, event: Event, so_far: Number) -> None:
+def _declare(engine: Engine, event: Event, so_far: Number, adds_weight: bool = True) -> None:
     window = engine.window
     assert window.sums is not None
     window.weight = window.sums.others.origin.weight = so_far
-    window.calls += 1
+    window.calls += adds_weight
     window.advance(event)
 
 
@@ -388,6 +423,11 @@ def _checked_total(engine: Engine, total: Any, so_far: Number) -> Number:
     if engine.window.weight is not None and (is_other or (total is None) != (earlier is None)):
         raise RecipeError(
             f"total= must be the same in each call of a window; got {total} after {earlier}"
+        )
+    if engine.table.settings.update_in_backward and isinstance(total, float) and total != so_far:
+        raise RecipeError(
+            "with update_in_backward=True a window is one backward pass, so total= must be its "
+            "weight. gw.accumulate(k) can sum several"
         )
     if isinstance(total, float) and isinstance(so_far, float) and so_far > total * (1 + 1e-6):
         raise RecipeError(

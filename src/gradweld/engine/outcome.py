@@ -153,7 +153,8 @@ class Outcomes:
             progress.held_calls = (progress.held_calls + 1) * holds
             progress.held_weight = (progress.held_weight + call_weight) * holds
         if (dynamic := settings.dynamic) is not None:
-            if verdict.skipped or scale.overflowed:
+            # Another leaf's gradient may be infinite at any scale, with nobody to skip for it.
+            if verdict.skipped or (scale.overflowed and progress.loss_scale > 1):
                 progress.shrink_scale(dynamic)
             elif verdict.clean:
                 progress.grow_scale(dynamic)

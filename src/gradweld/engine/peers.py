@@ -112,6 +112,10 @@ class Peers:
             self._heard.add(topic)
         return rows[:, 0].mean()
 
+    def anywhere(self, flag: bool) -> bool:
+        """Whether it is set on any rank of the group. It must follow a message that all heard."""
+        return bool(self._table.topology.group.reduce(np.array([float(flag)]))[0])
+
     def tell_stages(self, so_far: float | None, weight: float | None) -> tuple[float, float]:
         """From the last stage's two weights, the replicas' mean of the first, and the second."""
         status, sums = self._status_for(b"schedule", so_far), np.zeros(STAGE_SUMS)
@@ -135,6 +139,7 @@ class Peers:
 
     @staticmethod
     def _hear_at_once(status: RankStatus, rows: torch.Tensor) -> None:
+        """It waits, so that a loop which is wrong from the start fails at once."""
         status.hear_group(rows.tolist())
 
     # The step.

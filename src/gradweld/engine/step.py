@@ -98,7 +98,9 @@ class Engine:
         # Before `.grad` is read, since this brings torch's records into the cache.
         table.check_tensors(0, len(table.params))
         if fresh:
-            call = StepCall(self.variant(fresh), self.gradient_scale(STEP), window.gradients())
+            call = StepCall(
+                self.variant(fresh), self.gradient_scale(STEP), window.gradients_for_step()
+            )
         else:
             scale = GradientScale(None, table.progress.loss_scale, 1.0, True, False)
             call = StepCall(self.variant(fresh), scale, [None] * len(table.params))
@@ -176,10 +178,17 @@ class Engine:
                 raise uncovered(parameter)
         if not table.settings.average:
             self.peers.require("average=False")
+        if self.window.is_partial:
+            self.complete_window()
         scale = self.window.for_step(event, table.progress.loss_scale)
         if scale.weight is not None:
             self.peers.require("a weight")
         return scale if self.begun is None else self.begun.scale
+
+    def complete_window(self) -> None:
+        """Makes `.grad` true if the window's last pass was announced as not the last."""
+        peers = self.peers
+        self.window.complete(lambda own: peers.mean(b"so far", own) if peers.is_wrapped else own)
 
     def variant(self, fresh: bool) -> Variant:
         recipe, progress = self.table.recipe, self.table.progress

@@ -207,6 +207,7 @@ class Adapter:
 
     def show_true_gradient(self) -> None:
         """`unscale()` for the host's hooks, which may not need it, so it refuses nothing."""
+        self.engine.complete_window()
         if self._needs_unscale():
             self.optimizer.unscale()
 
@@ -235,6 +236,7 @@ class Adapter:
 
         def before() -> None:
             nonlocal loss_scale
+            self.engine.complete_window()
             if read_before:
                 self.show_true_gradient()
             loss_scale = self.engine.window.carried_scale

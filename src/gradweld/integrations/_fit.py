@@ -104,6 +104,7 @@ class Fit:
     def _step(self, optimizer: Any, model: Any, closure: Callable[[], Any], **kwargs: Any) -> Any:
         def closure_then_prepare() -> Any:
             loss = closure()
+            self.optimizers.complete_windows()
             prepare()
             return loss
 

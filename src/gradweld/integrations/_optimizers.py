@@ -76,6 +76,11 @@ class Optimizers:
                 "its parameters to one, such as gw.optim.AdamW in place of torch.optim.AdamW"
             )
 
+    def complete_windows(self) -> None:
+        """Call it when no more passes are coming, as the last may have been left out."""
+        for adapter in self.adapters:
+            adapter.engine.complete_window()
+
     def unscale(self, tensors: Iterable[Tensor] | None = None) -> None:
         """Takes the loss scale off the gradients of these parameters, or off those of all."""
         wanted = None if tensors is None else set(tensors)

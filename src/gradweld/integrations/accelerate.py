@@ -73,7 +73,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             optimizer = _Prepared(Adapter(optimizer), scaler)
         elif not isinstance(optimizer, AcceleratedOptimizer):
             placed = self.device_placement if device_placement is None else device_placement
-            optimizer = _Other(optimizer, placed)
+            optimizer = _Other(optimizer, placed, self)
         self.scaler, self._replaced_scaler, self._is_checked = None, scaler, False
         return super().prepare_optimizer(optimizer, device_placement)
 
@@ -105,6 +105,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 "with several optimizers, clip_grad_norm_ needs the whole window. Call it under "
                 "`if accelerator.sync_gradients`"
             )
+        if self.sync_gradients:
+            optimizers.complete_windows()
         limit = max_norm if self.sync_gradients else math.inf
         return optimizers.clip_norm(parameters, limit, norm_type)
 
@@ -113,6 +115,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         optimizers, parameters = self._ours(), _listed(parameters)
         optimizers.check_clip(parameters, "accelerator.clip_grad_value_")
         if self.sync_gradients:
+            optimizers.complete_windows()
             optimizers.clip_value(parameters, clip_value)
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
@@ -184,6 +187,15 @@ class _Other(AcceleratedOptimizer):  # type: ignore[misc]
     """An optimizer that is not gradweld's. It gets no scaler, as its gradients have no scale."""
 
     _is_accelerate_prepared = True
+
+    def __init__(self, optimizer: Any, device_placement: bool, accelerator: Accelerator) -> None:
+        super().__init__(optimizer, device_placement)
+        self._accelerator = weakref.ref(accelerator)
+
+    def step(self, closure: Any = None) -> None:
+        if (accelerator := self._accelerator()) and accelerator.sync_gradients:
+            accelerator._all().complete_windows()
+        super().step(closure)
 
 
 def _check_supported(accelerator: accelerate.Accelerator) -> None:

@@ -303,7 +303,8 @@ class Trainer(transformers.Trainer):
             return
         # A further loss of the same micro-batch adds to the gradient, and not to the weight.
         adds_weight, window.is_declared = not window.is_declared, True
-        known = {"total": window.own_total, "is_last": self.accelerator.sync_gradients}
+        plan = None if window.own_total is None else (window.own_total, window.count)
+        known = {"plan": plan, "is_last": self.accelerator.sync_gradients}
         adapter.backward(loss, weight, adds_weight=adds_weight, **known, **options)
 
     # The step.
@@ -315,6 +316,7 @@ class Trainer(transformers.Trainer):
     def _clip_grad_norm(self, model: nn.Module) -> Any:
         if (adapter := self._adapter) is None:
             return super()._clip_grad_norm(model)  # type: ignore[no-untyped-call]
+        adapter.engine.complete_window()
         # Callbacks come after Trainer's clip, so for them it cannot be fused into the step.
         has_hooks = torch_private.hooks(adapter.optimizer, "step_pre")
         is_read = has_hooks or self._has_callback("on_pre_optimizer_step", "on_optimizer_step")

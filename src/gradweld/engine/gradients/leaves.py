@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -47,10 +50,9 @@ class Hidden:
             if callable(function := getattr(node, "run_function", None)):
                 self._wrapped.append((node, function))
                 node.run_function = self._reporting(function)
-            # Reversible layers keep their modules.
-            for kept in vars(node).values():
-                if isinstance(kept, nn.Module):
-                    self._found([p for p in kept.parameters() if p.requires_grad])
+            else:
+                modules = _modules_in(list(vars(node).values()))
+                self._found([p for module in modules for p in module.parameters()])
 
     def restore(self) -> None:
         for node, function in reversed(self._wrapped):
@@ -69,3 +71,20 @@ class Hidden:
             return outputs
 
         return recompute
+
+
+def _modules_in(thing: Any, depth: int = 4) -> list[nn.Module]:
+    """Those that a function keeps for its backward pass: as they are, listed, or in a callable."""
+    if isinstance(thing, nn.Module):
+        return [thing]
+    inside: Iterable[Any] = ()
+    if isinstance(thing, list | tuple):
+        inside = thing
+    elif isinstance(thing, functools.partial):
+        inside = thing.func, *thing.args, *thing.keywords.values()
+    elif inspect.ismethod(thing):
+        inside = [thing.__self__]
+    elif inspect.isfunction(thing) and thing.__closure__:
+        with suppress(ValueError):
+            inside = [cell.cell_contents for cell in thing.__closure__]
+    return [module for each in inside for module in _modules_in(each, depth - 1)] if depth else []

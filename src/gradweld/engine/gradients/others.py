@@ -7,7 +7,7 @@ Any code can use that as it is. Only a `gw.Optimizer` asks here, for the weight 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -35,59 +35,88 @@ class Origin:
 
 
 class Share:
-    """One leaf's part in a window. It keeps neither the leaf nor its gradient alive."""
+    """One leaf's part in a window. It is a hook on the leaf, and so lives no longer than that."""
 
-    __slots__ = ("_address", "_gradient", "_version", "before", "origin")
+    # Tells torch.save that the hook is not meant to be saved.
+    __torch_unserializable__ = True
 
     def __init__(self, leaf: Tensor, origin: Origin, keeps_before: bool) -> None:
-        self.origin = origin
+        forget([leaf])
+        self.origin, self._key = origin, id(leaf)
+        # None once the window has ended, since a weak reference blocks `swap_tensors`.
+        self.leaf: Callable[[], Tensor | None] | None = weakref.ref(leaf)
         self.before: Tensor | None = None
         if keeps_before and leaf.grad is not None:
             with torch.enable_grad():
                 self.before = leaf.grad.clone()
+        # The gradient that overflowed, and was taken away from the leaf.
+        self.lost: Tensor | None = None
+        self.is_over = False
+        self._handle = leaf.register_hook(self)  # type: ignore[no-untyped-call]
+        shares[self._key] = weakref.ref(self, partial(_drop, self._key))
         self.note(leaf)
 
+    def __call__(self, _: Tensor) -> None:
+        """A pass is about to add to the leaf. Only now can a cleared gradient be told."""
+        if not self.origin.is_running:
+            leaf = self.leaf and self.leaf()
+            if leaf is None or sweeps.is_clear(leaf.grad):
+                self.retire()
+
+    def retire(self) -> None:
+        self.is_over, self.before, self.lost = True, None, None
+        self._handle.remove()
+        if share_of_id(self._key) is self:
+            del shares[self._key]
+
     def note(self, leaf: Tensor) -> None:
-        gradient, key = leaf.grad, id(leaf)
-        shares[key] = self
-        self._gradient = None if gradient is None else weakref.ref(gradient, partial(_drop, key))
+        gradient = leaf.grad
+        self._gradient = None if gradient is None else weakref.ref(gradient)
         self._version, self._address = _version(gradient), _bucket_address(gradient)
 
-    def is_of(self, gradient: Tensor | None) -> bool:
-        """Whether this is still the gradient that the window left, edited or not."""
+    def has_changed(self, gradient: Tensor | None) -> bool:
         if self._gradient is None or gradient is None:
-            return self._gradient is None and gradient is None
+            return self._gradient is not None or gradient is not None
         if gradient is self._gradient():
-            return True
+            return _version(gradient) != self._version
         # When DDP rebuilds its buckets, in a forward pass, it moves the gradients into them.
-        return bool(self._address) and _bucket_address(gradient) not in (0, self._address)
-
-    def origin_of(self, gradient: Tensor | None) -> Origin | None:
-        if self.origin.is_running:
-            return self.origin
-        # What a failed pass has left may have been zeroed in place, and filled again.
-        is_replaced = self.origin.has_failed and self.is_edited(gradient)
-        return self.origin if self.is_of(gradient) and not is_replaced else None
-
-    def is_edited(self, gradient: Tensor | None) -> bool:
-        is_same = self._gradient is not None and gradient is self._gradient()
-        return is_same and gradient is not None and _version(gradient) != self._version
+        return not self._address or _bucket_address(gradient) in (0, self._address)
 
 
-# The latest share of each leaf, by the leaf's id, for as long as its gradient lives.
-shares: dict[int, Share] = {}
+# The latest share of each leaf, by the leaf's id.
+shares: dict[int, weakref.ref[Share]] = {}
+
+
+def share_of_id(key: int) -> Share | None:
+    return reference() if (reference := shares.get(key)) else None
 
 
 def origins(leaves: Iterable[Tensor]) -> set[Origin | None]:
     """The windows that these leaves' gradients came from. None stands for any other source."""
-    found = ((shares.get(id(leaf)), leaf.grad) for leaf in leaves if leaf.grad is not None)
-    return {share.origin_of(gradient) if share else None for share, gradient in found}
+    found: set[Origin | None] = set()
+    for leaf in leaves:
+        share = share_of_id(id(leaf))
+        if leaf.grad is not None or (share and share.lost is not None):
+            is_cleared = share and share.origin.has_failed and share.has_changed(leaf.grad)
+            found.add(None if share is None or is_cleared else share.origin)
+    return found
+
+
+def with_lost(leaves: Iterable[Tensor]) -> list[Any]:
+    """Their gradients, with those that have overflowed, so that their owner's guard sees them."""
+    pairs = ((leaf.grad, share_of_id(id(leaf))) for leaf in leaves)
+    return [share.lost if gradient is None and share else gradient for gradient, share in pairs]
 
 
 def forget(leaves: Iterable[Tensor]) -> None:
-    """Their owner has cleared these gradients, so a window that is still open starts them anew."""
+    """Their gradients are no longer just what a window has left."""
     for leaf in leaves:
-        shares.pop(id(leaf), None)
+        if (share := share_of_id(id(leaf))) is not None:
+            if share.leaf is None or sweeps.is_clear(leaf.grad):
+                share.retire()
+            else:
+                # Its window is open, and will see at its next pass that the gradient has changed.
+                del shares[id(leaf)]
 
 
 class OtherLeaves:
@@ -96,83 +125,87 @@ class OtherLeaves:
     def __init__(self) -> None:
         self.origin = Origin()
         self.has_overflowed = False
-        self._overflowed: set[int] = set()
-        self._known: dict[int, tuple[weakref.ref[Tensor], Share]] = {}
+        self._shares: dict[int, Share] = {}
+        self._ended: list[weakref.ref[Share]] = []
+
+    def __del__(self) -> None:
+        for share in [*self._shares.values(), *(reference() for reference in self._ended)]:
+            if share is not None:
+                share.retire()
 
     def __bool__(self) -> bool:
-        return bool(self._known)
+        return bool(self._shares)
 
     def __iter__(self) -> Iterator[tuple[Tensor, Share]]:
-        for key, (reference, share) in list(self._known.items()):
-            if (leaf := reference()) is not None:
+        for key, share in list(self._shares.items()):
+            if not share.is_over and share.leaf and (leaf := share.leaf()) is not None:
                 yield leaf, share
-                continue
-            del self._known[key]
-            self._overflowed.discard(key)
-            if shares.get(key) is share:
-                del shares[key]
+            else:
+                self._shares.pop(key).retire()
 
     def leaves(self) -> list[Tensor]:
         return [leaf for leaf, _ in self]
 
     def join(self, leaf: Tensor, keeps_before: bool) -> None:
         """Call it before a pass adds to the leaf. `keeps_before` says that a rescaling may come."""
-        known = self._known.get(id(leaf))
-        if known is None or known[0]() is not leaf:
-            self._known[id(leaf)] = weakref.ref(leaf), Share(leaf, self.origin, keeps_before)
+        known = self._shares.get(id(leaf))
+        if known is None or known.is_over or not known.leaf or known.leaf() is not leaf:
+            self._shares[id(leaf)] = Share(leaf, self.origin, keeps_before)
 
     def leave(self, leaves: Iterable[Tensor]) -> None:
         for leaf in leaves:
-            if (known := self._known.pop(id(leaf), None)) and shares.get(id(leaf)) is known[1]:
-                del shares[id(leaf)]
+            if (share := self._shares.pop(id(leaf), None)) is not None:
+                share.retire()
 
     def catch_up(self) -> list[Tensor]:
-        """Lets go of the leaves whose gradient was dropped, and lists those with an edited one."""
-        for leaf, share in self:
-            is_taken = shares.get(id(leaf), share) is not share
-            if is_taken or not share.is_of(leaf.grad):
-                self.leave([leaf])
-            elif id(leaf) not in shares and share.is_edited(leaf.grad):
-                # Its own optimizer has cleared it, and may have filled it again.
-                self.leave([leaf])
-        return [leaf for leaf, share in self if share.is_edited(leaf.grad)]
+        """Lets go of the leaves whose gradient was dropped, and lists those with a changed one."""
+        changed = [leaf for leaf, share in self if share.has_changed(leaf.grad)]
+        # FSDP2 calls no hook before it adds, so a new gradient is taken to follow a cleared one.
+        self.leave(leaf for leaf in changed if leaf.grad is None or self._is_new_shard(leaf))
+        return [leaf for leaf in changed if id(leaf) in self._shares]
 
     def note(self) -> None:
         for leaf, share in self:
             share.note(leaf)
 
     def close(self) -> None:
-        """The window has ended, so nothing will be rescaled any more."""
+        """The window has ended. The shares stay for the leaves' owners while this object lives."""
         for leaf, share in self:
-            share.before = None
-            if leaf.grad is None:
-                self.leave([leaf])
-        self._known = {}
+            share.before = share.leaf = None
+            self._ended.append(weakref.ref(share))
+            if leaf.grad is None and share.lost is None:
+                share.retire()
+        self._shares = {}
 
-    def drop_if_overflowed(self) -> None:
-        """A torch optimizer skips what has no gradient, as it would skip under `GradScaler`."""
-        leaves = [leaf for leaf in self.leaves() if leaf.grad is not None]
-        if not leaves:
-            return
-        gradients: list[Any] = [leaf.grad for leaf in leaves]
-        finite = sweeps.sizes(gradients).isfinite().tolist()
-        failed = {leaf for leaf, is_finite in zip(leaves, finite, strict=True) if not is_finite}
+    def drop_if_overflowed(self, agree: Callable[[bool], bool] = bool) -> None:
+        """A torch optimizer skips what has no gradient, as it would skip under `GradScaler`.
+
+        `agree` says whether a parameter's gradient has overflowed on any rank that averages them.
+        """
+        present: dict[Tensor, Any] = {t: t.grad for t in self.leaves() if t.grad is not None}
+        finite = sweeps.sizes(list(present.values())).isfinite().tolist() if present else []
+        failed = {leaf for leaf, is_finite in zip(present, finite, strict=True) if not is_finite}
         # An input's gradient differs from rank to rank, so it must not decide for the parameters.
-        parameters = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter)]
-        if dtensor.anywhere(not failed.isdisjoint(parameters), parameters):
+        parameters = [leaf for leaf in present if isinstance(leaf, nn.Parameter)]
+        if agree(dtensor.anywhere(not failed.isdisjoint(parameters), parameters)):
             failed.update(parameters)
         self.has_overflowed |= bool(failed)
-        # A leaf that has lost one pass's gradient cannot have the whole batch's after a later one.
-        self._overflowed.update(map(id, failed))
-        for leaf in leaves:
-            if id(leaf) in self._overflowed:
-                leaf.grad = None
+        for leaf, gradient in present.items():
+            share = self._shares[id(leaf)]
+            if leaf in failed:
+                share.lost = gradient.detach() * torch.nan
+            # A leaf that has lost one pass's gradient cannot have the whole batch's afterwards.
+            if share.lost is not None:
+                leaf.grad = share.before = None
+
+    def _is_new_shard(self, leaf: Tensor) -> bool:
+        noted = self._shares[id(leaf)]._gradient
+        return dtensor.is_distributed(leaf) and (noted is None or noted() is not leaf.grad)
 
 
-def _drop(key: int, gradient: weakref.ref[Tensor]) -> None:
-    if (share := shares.get(key)) is not None and share._gradient is gradient:
-        if not share.origin.is_running:
-            del shares[key]
+def _drop(key: int, share: weakref.ref[Share]) -> None:
+    if shares.get(key) is share:
+        del shares[key]
 
 
 def _version(gradient: Tensor | None) -> int | None:

@@ -6,7 +6,7 @@ starts from wᵢ / divisor. With the weight so far as the divisor, `.grad` is a 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,9 +16,10 @@ from torch import Tensor
 from gradweld.engine.gradients import leaves, sweeps
 from gradweld.engine.gradients.others import OtherLeaves
 from gradweld.engine.gradients.sweeps import Number
-from gradweld.engine.gradients.wide import HALF_STEP, NARROW_PASSES, WideSums
+from gradweld.engine.gradients.wide import NARROW_PASSES, SMALL_PASSES, SMALL_SHARE, WideSums
 from gradweld.interop import torch_private
 from gradweld.interop.distributed import wrappers
+from gradweld.interop.distributed.wrappers import Wrappers
 from gradweld.interop.tensors import dtensor
 
 
@@ -30,16 +31,22 @@ class Sums:
         self.others = OtherLeaves()
         # The divisor is final, so what another leaf held before the window needs no copy.
         self.is_fixed = False
+        # The divisor is the total that a trainer expects.
+        self.is_planned = False
+        # Some pass came through `scale()`, so its loss is not known.
+        self.has_scaled_pass = False
         self._own, self._own_ids = own, own_ids
         self._wide: WideSums | None = None
-        # The share of the window that has come in passes too small for a 16-bit sum to notice.
-        self._unnoticed = 0.0
+        self._small_passes = 0
         # The parameters of FSDP2 that the window has reached, which hold gradients of their own.
         self._gathered: dict[int, tuple[Any, Any]] = {}
         # The rest lasts for one pass.
-        self._hooks: dict[int, Any] = {}
+        # By leaf: a hook's handle, and the node that must live for the hook to stay.
+        self._hooks: dict[int, tuple[Any, Any]] = {}
         self._hidden: leaves.Hidden | None = None
         self._adds_nothing = False
+        # A pipeline may take gradients with `autograd.grad`, and add them to `.grad` itself.
+        self.accumulates_by_hand = False
 
     def divide_by(self, divisor: Number) -> None:
         """Between two passes."""
@@ -52,10 +59,10 @@ class Sums:
                 self._wide.put_back()
         self.divisor = divisor
 
-    def expect(self, weight: Number, whole: Number) -> None:
-        """The coming pass has this weight, of `whole` that is known of the window's."""
-        if isinstance(weight, float) and isinstance(whole, float) and weight < whole * HALF_STEP:
-            self._unnoticed += weight / whole
+    def count_if_small(self, weight: Number, whole: Number) -> None:
+        """Several small passes call for fp32 sums. `whole` is what is known of the total."""
+        if isinstance(weight, float) and isinstance(whole, float):
+            self._small_passes += 0 < weight < whole * SMALL_SHARE
 
     def begin_pass(self, divisor: Number, adds_nothing: bool, reduces_earlier: bool) -> None:
         """`reduces_earlier` says that DDP will average the local gradients of earlier passes."""
@@ -63,7 +70,7 @@ class Sums:
         if self.passes:
             everyone = self._leaves()
             sweeps.separate(everyone)
-            if self.passes >= NARROW_PASSES or self._unnoticed > HALF_STEP:
+            if self.passes >= NARROW_PASSES or self._small_passes >= SMALL_PASSES:
                 self._wide = self._wide or WideSums()
                 self._wide.take(everyone)
             if not _is_same(divisor, self.divisor):
@@ -73,7 +80,7 @@ class Sums:
         self.divisor = divisor
         self.others.origin.is_running = True
         if adds_nothing:
-            self.reach([leaf for leaf in self._own if leaf.requires_grad])
+            self.reach(self._own)
 
     def follow(self, loss: Tensor, only: Any = None) -> None:
         """The running pass starts from this loss. `only` filters its graph's leaves."""
@@ -83,12 +90,25 @@ class Sums:
             self._hidden = self._hidden or leaves.Hidden(self.reach)
             self._hidden.search(in_python)
 
+    def follow_wrappers(self, own: Wrappers) -> None:
+        """Takes in the parameters that a wrapper may give a gradient though no graph shows them."""
+        for unit in own.units:
+            pairs = torch_private.gathered_parameters(unit)
+            self.reach([leaf for leaf, _ in pairs if id(leaf) not in self._gathered])
+        around = wrappers.ddp_around(self.others.leaves()) if self.others else []
+        for module in (*own.ddp, *around):
+            # Another rank may be the only one to use a parameter.
+            if module.find_unused_parameters or module.static_graph:
+                self.reach(torch_private.ddp_parameters(module))
+
     def reach(self, found: Sequence[Tensor]) -> None:
         """The running pass is about to add to these leaves."""
         if not self._adds_nothing and self._own_ids.issuperset(map(id, found)):
             return
         gathered = wrappers.gathered_parameters()
         for leaf in found:
+            if not leaf.requires_grad:
+                continue
             holder = leaf
             if (sharded := gathered.get(id(leaf))) is not None:
                 self._gathered[id(leaf)] = sharded
@@ -99,16 +119,27 @@ class Sums:
             if id(leaf) in self._hooks:
                 continue
             if self._adds_nothing:
-                self._hooks[id(leaf)] = leaf.register_hook(_zeros)  # type: ignore[no-untyped-call]
+                # A product with 0 would keep NaN, and the rows of a sparse gradient.
+                self._hook(leaf, torch.zeros_like)
             elif self.loss_scale != 1 and not is_own:
-                unscale = partial(_divided, self.loss_scale)
-                self._hooks[id(leaf)] = leaf.register_hook(unscale)  # type: ignore[no-untyped-call]
+                self._hook(leaf, partial(torch.div, other=self.loss_scale))
+
+    def _hook(self, leaf: Any, edit: Callable[[Tensor], Tensor]) -> None:
+        def edited(gradient: Tensor | None) -> Tensor | None:
+            return None if gradient is None else edit(gradient)
+
+        if self._adds_nothing or self.accumulates_by_hand:
+            self._hooks[id(leaf)] = leaf.register_hook(edited), None
+        else:
+            # A hook on the leaf would also change what `autograd.grad` gives inside the pass.
+            node = torch.autograd.graph.get_gradient_edge(leaf).node
+            self._hooks[id(leaf)] = node.register_prehook(lambda given: (edited(given[0]),)), node
 
     def end_pass(self) -> None:
         """Also after a pass that has failed."""
         self.others.origin.is_running = False
         while self._hooks:
-            self._hooks.popitem()[1].remove()
+            self._hooks.popitem()[1][0].remove()
         if self._hidden is not None:
             self._hidden.restore()
             self._hidden = None
@@ -134,20 +165,12 @@ def _multiply_share(leaf: Any, wide: Tensor | None, before: Tensor, factor: Numb
     """Multiplies only what the leaf has got on top of `before`."""
     if sweeps.is_rewritable(leaf.grad) and sweeps.is_rewritable(before):
         total = dtensor.local(leaf.grad) if wide is None else wide
-        total.lerp_(dtensor.local(before).to(total), 1 - factor)
+        held = dtensor.local(before).to(torch.promote_types(total.dtype, torch.float32))
+        total.copy_((total - held).mul_(factor).add_(held))
     else:
         with torch.enable_grad():
-            leaf.grad = leaf.grad * factor + before * (1 - factor)
+            leaf.grad = (leaf.grad - before) * factor + before
 
 
 def _is_same(a: Number, b: Number) -> bool:
     return a is b or (isinstance(a, float) and isinstance(b, float) and a == b)
-
-
-def _divided(divisor: float, gradient: Tensor | None) -> Tensor | None:
-    return None if gradient is None else gradient / divisor
-
-
-def _zeros(gradient: Tensor | None) -> Tensor | None:
-    """A product with 0 would keep NaN, and the rows of a sparse gradient."""
-    return None if gradient is None else torch.zeros_like(gradient)

@@ -15,8 +15,8 @@ from gradweld.interop.tensors import dtensor
 
 # bf16 loses about 0.5% over this many passes, and 13% over 512.
 NARROW_PASSES = 16
-# A bf16 number may not change at all when less than this share of it is added.
-HALF_STEP = 2.0**-8
+# A share of this size moves a bf16 number by a few steps at most, so its roundings do not cancel.
+SMALL_SHARE, SMALL_PASSES = 1 / 48, 2
 
 
 class WideSums:

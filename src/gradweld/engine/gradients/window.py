@@ -7,7 +7,7 @@ therefore looks whether they were cleared or edited, and `_NEXT` then says what 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any
@@ -51,6 +51,8 @@ class Event(IntEnum):
 
 EMPTY, UNWEIGHTED, WEIGHTED, WEIGHT_DUE, UNSCALED, SPENT = Phase
 BACKWARD, SCALED_PASS, ADD_WEIGHT, UNSCALE, STEP = Event
+# The events that come after a window's last pass.
+_ENDINGS = UNSCALE, STEP
 
 _TOO_LATE = "a backward pass or a weight came after unscale(). Call opt.zero_grad() first"
 # For each phase and event, the next phase or the error. A spent window has an error of its own.
@@ -93,10 +95,10 @@ class Window:
     # This rank's weight so far, and the total that was announced for it.
     weight: Number
     total: Number
-    # The calls of `backward` and `add_weight` so far.
+    # How many weights have been declared.
     calls: int
     sums: Sums | None = None
-    # The last pass was announced as not the last, so the divisor is not the window's weight.
+    # The divisor is not the window's weight yet, as the last pass was announced as not the last.
     is_partial: bool
     # A wrapper has kept the last pass's gradients on this rank.
     is_unreduced: bool
@@ -107,6 +109,10 @@ class Window:
     # What is wrong with a spent window's gradients, and a leaf to name in an error.
     _slip: str
     _culprit: Tensor | None
+    # A parameter whose gradient came without a weight. `scale()` may add to it, as in torch.
+    _unweighed: Tensor | None
+    # FSDP2 holds the gradients of a failed pass, where only `opt.zero_grad()` clears them.
+    _needs_zero_grad: bool
 
     def __init__(self, table: ParamTable) -> None:
         self._table, self._tensors = table, table.tensors
@@ -115,7 +121,14 @@ class Window:
         self.expects_weight = False
         # Inside `opt.no_sync()`, which says that the pass is not the window's last.
         self.is_in_no_sync = False
+        # No pass has run since `opt.no_sync()` was entered, so it enclosed only the forward pass.
+        self.forward_was_local = False
         self._strays = Strays()
+        # Those of an earlier window, whose owners may not have stepped yet.
+        self._last_others: others.OtherLeaves | None = None
+        # The divisor that the replicas have agreed on for a window that only this rank may have
+        # started again.
+        self.agreed_divisor: Number = None
         self._reset()
 
     def gradients(self) -> list[Any]:
@@ -137,7 +150,7 @@ class Window:
         return 1.0 if self.sums is None or self.phase is UNSCALED else self.sums.loss_scale
 
     def unit(self) -> Number:
-        """The ratio of `.grad` to the true gradient so far. On ranks it may be this rank's only."""
+        """The ratio of the optimizer's own `.grad` to the true gradient so far, on this rank."""
         is_final = not (self.is_partial or self.is_unreduced)
         if self.sums is None or self.weight is None or not self._table.settings.average or is_final:
             return self.carried_scale
@@ -153,16 +166,14 @@ class Window:
             raise RecipeError(self._slip.format(self._name(self._culprit)))
         if isinstance(refusal := _NEXT[self.phase][event], str):
             raise RecipeError(refusal)
-        if event < UNSCALE and self.phase is EMPTY:
-            self._culprit = self._left_over()
-        if self._culprit is None or event is SCALED_PASS:
+        if self.phase is EMPTY and event not in _ENDINGS:
+            self._unweighed = self._left_over()
+        if self._unweighed is None or event is SCALED_PASS:
             return
-        if event < UNSCALE:
-            raise RecipeError(
-                (_PLAIN_PASS if event else _LEFT_OVER).format(self._name(self._culprit))
-            )
-        if self._table.settings.loss_scale is not None and self.phase is UNWEIGHTED:
-            raise RecipeError(_LEFT_OVER.format(self._name(self._culprit)))
+        lacks_scale = self._table.settings.loss_scale is not None and self.phase is UNWEIGHTED
+        if event not in _ENDINGS or lacks_scale:
+            slip = _PLAIN_PASS if event is ADD_WEIGHT else _LEFT_OVER
+            raise RecipeError(slip.format(self._name(self._unweighed)))
 
     def begin(self, loss_scale: float) -> Sums:
         """The window's first pass, or its first weight, is about to come."""
@@ -173,7 +184,9 @@ class Window:
 
     def begin_pass(self) -> Snapshot:
         """Gives what `fail_pass` needs."""
-        self._strays.is_watching = False
+        self._strays.is_watching = self.forward_was_local = False
+        if self.sums is not None and self.sums.others:
+            self.sums.others.note()
         return Snapshot(self._tensors, self._table.sharded)
 
     def advance(self, event: Event) -> None:
@@ -191,7 +204,7 @@ class Window:
         """False if the pass has changed no gradient, so that the window can go on without it."""
         assert self.sums is not None
         reached, unseen = self.sums.others, self._table.topology.wrappers.holds_unreduced()
-        changed = any(not share.is_of(t.grad) or share.is_edited(t.grad) for t, share in reached)
+        changed = any(share.has_changed(leaf.grad) for leaf, share in reached)
         if before.matches() and not (changed or unseen):
             return False
         reached.note()
@@ -212,15 +225,26 @@ class Window:
                 # A plain pass has left the mean over the replicas.
                 scale.factor = float(table.topology.averaged_over)
             return self._from_another_window(scale) if others.shares else scale
-        if self.is_partial:
-            sums.divide_by(nonzero(self.weight))
-            self.is_partial = False
-            self.accept_edits()
         scale = GradientScale(
             self._checked_weight(), sums.loss_scale, 1 / self.carried_scale, True, needs_weight
         )
         scale.is_local, scale.overflowed = sums.others.origin.is_local, sums.others.has_overflowed
         return scale
+
+    def complete(self, mean: Callable[[Number], Number]) -> None:
+        """No more passes are coming. `mean` gives the replicas' mean of this rank's weight."""
+        if self.phase is WEIGHTED and self.is_partial:
+            self._catch_up(STEP)
+        if self.phase is WEIGHTED and self.is_partial and not self.is_unreduced:
+            assert self.sums is not None
+            self.sums.divide_by(nonzero(mean(self.weight)))
+            self.is_partial = False
+            self.accept_edits()
+
+    def gradients_for_step(self) -> list[Any]:
+        if others.shares and self.sums is None:
+            return others.with_lost(self._tensors)
+        return list(map(gradient_of, self._tensors))
 
     def for_running_pass(self) -> GradientScale:
         """The units of the gradients that a backward pass is giving just now."""
@@ -234,8 +258,10 @@ class Window:
 
     def end(self) -> None:
         """A step has used the gradients, and left them as they were."""
+        self.agreed_divisor = None
         if self.phase is EMPTY:
             if others.shares and others.origins(self._tensors) - {None}:
+                others.forget(self._tensors)
                 self._note(everywhere=False)
                 self._spend()
         elif self.weight is None and self._table.settings.loss_scale is None:
@@ -286,7 +312,7 @@ class Window:
             self._reset()
         elif self.phase is SPENT:
             self._catch_up_when_spent(snapshot, event)
-        elif event >= UNSCALE and not (strays.seen and self.carried_scale != 1):
+        elif event in _ENDINGS and not (strays.seen and self.carried_scale != 1):
             # After the last pass any edit is fine, so the values need no look.
             if snapshot.had_gradients() and all(leaf.grad is None for leaf in snapshot.leaves):
                 self._reset()
@@ -296,12 +322,12 @@ class Window:
     def _catch_up_when_spent(self, snapshot: Snapshot, event: Event) -> None:
         untouched, edited, _ = snapshot.compared()
         # After a step, a changed gradient may have been zeroed and filled again.
-        is_suspect = self._strays.seen or self._slip is not _USED or event < UNSCALE
+        is_suspect = self._strays.seen or self._slip is not _USED or event not in _ENDINGS
         left = untouched + edited * is_suspect
         self._culprit = next((leaf for leaf in left if not is_clear(leaf.grad)), None)
         if self._culprit is None:
             self._reset()
-            if event < UNSCALE and len(left) == sum(g is not None for g in self.gradients()):
+            if event not in _ENDINGS and len(left) == sum(g is not None for g in self.gradients()):
                 self._snapshot = Snapshot(self._tensors, self._table.sharded)
 
     def _catch_up_inside(self, snapshot: Snapshot, event: Event) -> None:
@@ -322,7 +348,7 @@ class Window:
             self._spoil(_UNSCALED_PASS, culprit)
         elif culprit is not None and self.phase is UNWEIGHTED:
             # Without a weight, an edit is as good as in torch. Only `add_weight` will mind.
-            self._culprit = culprit if self.carried_scale == 1 else self._culprit
+            self._unweighed = culprit if self.carried_scale == 1 else self._unweighed
         elif culprit is not None:
             is_plain_pass = event is ADD_WEIGHT and self.phase is WEIGHTED
             self._spoil(_PLAIN_PASS if is_plain_pass else _EDITED, culprit)
@@ -340,7 +366,8 @@ class Window:
         origins = others.origins(self._tensors)
         if any(origin and origin.has_failed for origin in origins):
             raise RecipeError(_FAILED.format(self._name(None)))
-        if origins and None not in origins:
+        origins.discard(None)
+        if origins:
             scale.scaled, scale.needs_weight, scale.factor = True, False, 1.0
         if len(origins) == 1 and (origin := origins.pop()) is not None:
             scale.weight, scale.is_local = origin.weight, origin.is_local
@@ -378,12 +405,12 @@ class Window:
     def _reset(self) -> None:
         if self.sums is not None and self.sums.others:
             self.sums.others.close()
+            self._last_others = self.sums.others
         self.phase, self.calls = EMPTY, 0
         self.weight = self.total = self.sums = self.overflows = None
         self.is_partial = self.is_unreduced = False
         self._snapshot, self._slip, self._culprit = None, _USED, None
-        # FSDP2 holds the gradients of a failed pass, where only `opt.zero_grad()` clears them.
-        self._needs_zero_grad = False
+        self._unweighed, self._needs_zero_grad = None, False
         self._strays.stop()
 
     def _name(self, leaf: Tensor | None) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import torch
@@ -17,14 +18,16 @@ class WindowLoss:
         self._window = window
         # Each backward pass's loss times its weight.
         self._terms: list[torch.Tensor] = []
-        self._calls = 0
+        # The gradients that those belong to.
+        self._sums: Any = lambda: None
         self._mean: cuda.Download | None = None
 
     def add(self, loss: torch.Tensor, weight: Any, summed: bool) -> None:
         """Call it once the window has counted the backward pass."""
-        if self._window.calls == 1:
-            self._terms, self._calls = [], 0
-        self._calls += 1
+        sums = self._window.sums
+        assert sums is not None
+        if sums is not self._sums():
+            self._terms, self._sums = [], weakref.ref(sums)
         term = scaled(dtensor.local(loss.detach()).reshape(()), 1.0 if summed else weight)
         # The mean over no items is NaN.
         if isinstance(weight, torch.Tensor):
@@ -35,7 +38,8 @@ class WindowLoss:
     def close(self) -> None:
         """Call it before the step's commands, whose outcome then arrives after the loss."""
         terms, self._terms, self._mean = self._terms, [], None
-        if terms and self._calls == self._window.calls:
+        sums = self._window.sums
+        if terms and sums is not None and sums is self._sums() and not sums.has_scaled_pass:
             total = torch.stack([term.to(terms[0].device) for term in terms]).sum()
             mean = total / self._window.weight
             self._mean = cuda.Download(mean if mean.is_cuda else mean.cpu())

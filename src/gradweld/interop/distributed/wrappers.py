@@ -79,11 +79,12 @@ class Wrappers:
     def exist(self) -> bool:
         return bool(self.ddp or self.units)
 
-    def will_reduce(self) -> bool:
+    def will_reduce(self, forward_was_local: bool) -> bool:
         """Whether the coming backward pass averages gradients over ranks."""
         # DDP decides in the forward pass, but a later one without gradients overwrites its note.
         return any(
-            module.require_backward_grad_sync or module.require_forward_param_sync
+            module.require_forward_param_sync
+            or (module.require_backward_grad_sync and not forward_was_local)
             for module in self.ddp
         ) or any(map(torch_private.unit_reduces, self.units))
 
