@@ -30,16 +30,38 @@ def test_a_state_dict_from_before_the_first_step_starts_the_run_over(name):
     both(name, run)
 
 
-def test_that_of_a_recipe_does_if_it_was_copied_and_is_refused_otherwise():
-    recipe = [gw.adamw(), gw.ema(0.9)]
-    opt = gw.Optimizer(weights(), recipe)
-    first, copied = opt.state_dict(), copy.deepcopy(opt.state_dict())
-    with pytest.raises(gw.CheckpointError, match=r"before the first step.*copy\.deepcopy"):
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda params: gw.Optimizer(params, [gw.adamw(), gw.ema(0.9)]),
+        lambda params: gw.optim.Adagrad(params, initial_accumulator_value=0.5),
+    ],
+    ids=["recipe", "Adagrad"],
+)
+def test_so_does_one_that_holds_state_already(make):
+    opt = make(weights())
+    first, kept = opt.state_dict(), copy.deepcopy(opt.state_dict())
+    for _ in range(2):
         steps(opt, 2).load_state_dict(first)
-    opt.load_state_dict(copied)
-    fresh = gw.Optimizer(copy.deepcopy(listed(opt)), recipe)
+    fresh = make(copy.deepcopy(listed(opt)))
 
     assert_identical(steps(opt, 2).state_dict(), steps(fresh, 2).state_dict())
+    assert_identical(first, kept)
+
+
+def test_a_first_state_dict_that_is_filled_and_loaded_costs_no_copy():
+    saved = through_disk(steps(gw.Optimizer(weights(), [gw.adamw()]), 2).state_dict())
+    opt = gw.Optimizer(weights(), [gw.adamw()])
+    template = opt.state_dict()
+    address = template["state"][0]["exp_avg"].data_ptr()
+    for number, entries in saved["state"].items():
+        for key, value in entries.items():
+            template["state"][number][key].copy_(value)
+
+    opt.load_state_dict(template | {"param_groups": saved["param_groups"]})
+
+    assert steps(opt, 1).state[listed(opt)[0]]["exp_avg"].data_ptr() == address
+    assert template["state"][0]["exp_avg"].data_ptr() == address
 
 
 def test_a_later_state_dict_follows_the_run_with_its_count(name):

@@ -28,6 +28,7 @@ def capture(engine: Engine) -> None:
             observer.restarted()
         engine.refresh(advance=False)
         _refuse_unfit(engine)
+        table.lent.recall()
     call = StepCall(engine.variant(True), engine.gradient_scale(STEP), engine.window.gradients())
     if engine.window.overflows:
         call.gradients = collect.with_overflow(call.gradients, engine.window.overflows)

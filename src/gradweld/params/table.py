@@ -25,6 +25,7 @@ from gradweld.interop.tensors.pairs import read_as_pairs
 from gradweld.params import agreement, like_torch, lr_scale
 from gradweld.params.blocks import Blocks
 from gradweld.params.groups import Group, TransformValues
+from gradweld.params.lent import Lent
 from gradweld.params.memory import Gradients, TensorTable
 from gradweld.params.param import TrainedParam
 from gradweld.params.progress import Progress
@@ -77,6 +78,7 @@ class ParamTable:
         self.state: Any = States(Entries)
         # Other code has been given state tensors, so a load must not overwrite them.
         self.state_is_shared = False
+        self.lent = Lent()
         # In the order of `param_groups`.
         self.groups: list[Group] = []
         self.params: list[TrainedParam] = []
@@ -127,6 +129,8 @@ class ParamTable:
         updates = self.progress.updates if advance else max(self.progress.updates - 1, 0)
         for other in self._varying:
             other.take({**other.declared, **other.at(updates)})
+        if advance and self.lent:
+            self.lent.recall()
         stale = self.cache.tensors is None or self.store.counters_moved()
         stale = stale or (self.cache.polled is not None and self.cache.polled.changed())
         for group, values, form in zip(groups, live, self._forms, strict=True):

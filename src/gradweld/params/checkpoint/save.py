@@ -13,6 +13,7 @@ from gradweld.compiler.plan import codecs
 from gradweld.params.checkpoint import views
 from gradweld.params.checkpoint.format import is_buffer_key
 from gradweld.params.checkpoint.sealed import Sealed
+from gradweld.params.lent import is_unused
 from gradweld.params.param import TrainedParam
 from gradweld.params.table import PROGRESS, RULE, ParamTable
 from gradweld.recipe.arguments import is_sequence
@@ -68,16 +69,20 @@ def plain(value: Any) -> Any:
 
 
 def _state(table: ParamTable, param: TrainedParam) -> dict[str, Any]:
-    """Shares the tensors with the optimizer, as torch does. Copies a recipe's counters."""
+    """Shares the tensors with the optimizer, as torch does, and a drop-in's used counters."""
     saved = dict(_shown(table, param))
     for key in saved.keys() & table.groups[param.group].definition.opaque_state:
         saved[key] = Sealed.of(saved[key])
     for key in filter(is_buffer_key, saved):
         # A view would be saved with all the others that share its memory.
         saved[key] = saved[key].clone()
-    if param.format is not None and not table.like_torch:
-        for key in saved.keys() & table.store.rows:
-            saved[key] = saved[key].clone()
+    if param.format is not None and not param.is_reserved:
+        unused = is_unused(param)
+        for key in param.format.specs.keys() & saved.keys():
+            if key in table.store.rows and (unused or not table.like_torch):
+                saved[key] = saved[key].clone()
+            elif unused:
+                saved[key] = table.lent.lend(param, key)
     return saved
 
 

@@ -49,7 +49,6 @@ class StatesToLoad:
         self.foreign = saved.progress is None
         self._findings = findings
         self._groups = groups
-        _refuse_outdated(table, saved, matched)
         self.traces, self.signatures = table.trace(table.groups, groups.forms)
         self.store = StateStore(self.traces, table.settings, 0)
         # While nobody else has the present state tensors, they take the saved values. Until
@@ -256,23 +255,6 @@ class StatesToLoad:
         writes = self.writes[param, key] = []
         reuse = None if self.table.state_is_shared else writes
         return self.store.fitted(param, format, key, source, copy, reuse)
-
-
-def _refuse_outdated(
-    table: ParamTable, saved: Saved, matched: Mapping[TrainedParam, Entry]
-) -> None:
-    """A dict from before the first update has counts of 0, but shares the trained tensors."""
-    if saved.progress is None or saved.progress.updates or not table.progress.updates:
-        return
-    for param, entry in matched.items():
-        state = entry.state or {}
-        if any(is_alias(value, param.state.get(key)) for key, value in state.items()):
-            if state.get(STEP.key) == 0 and param.state.get(STEP.key, 0) > 0:
-                raise CheckpointError(
-                    "this state dict is from before the first step, and training has since changed "
-                    "the tensors that it shares with the optimizer. To start over later, keep "
-                    "copy.deepcopy(opt.state_dict())"
-                )
 
 
 def _cast(value: Any, weight: torch.Tensor) -> Any:
