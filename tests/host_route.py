@@ -77,7 +77,7 @@ def enabled(prompt=False):
         (tasks, "problem", lambda device: None),
         (tasks, "launches", functools.partial(_small_ops, native.Stretch)),
         _wrapped(DeviceExecutor, "_steps", _steps),
-        _wrapped(prepare, "step", _excusing),
+        _wrapped(prepare.Executors, "step", _excusing),
         _wrapped(Executor, "_set_scale", _excusing),
         _wrapped(cuda.Download, "start", _start_download),
         _wrapped(cuda.Download, "wait", _wait_for_download),

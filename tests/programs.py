@@ -4,7 +4,7 @@ from gradweld.runtime.program.commands import Sweep
 
 
 def executors(opt):
-    return list(opt._engine.table.cache.executors.values())
+    return list(opt._engine.executors.kept.values())
 
 
 def commands(opt, kind=object):

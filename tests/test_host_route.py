@@ -34,7 +34,7 @@ def test_values_are_apart_from_the_hosts_and_outcomes_are_late(trained):
     _, opt = trained
 
     assert isinstance(executors(opt)[0], device.DeviceExecutor)
-    assert opt._engine.table.progress.updates == 1
+    assert opt._engine.progress.updates == 1
     assert opt.report.updates == 2
 
 

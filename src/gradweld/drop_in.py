@@ -12,7 +12,7 @@ from gradweld.errors import RecipeError
 from gradweld.interop.distributed import checkpoints
 from gradweld.optimizer import Optimizer
 from gradweld.params.construction import before_ranks
-from gradweld.params.like_torch import FLAGS
+from gradweld.params.like_torch.groups import FLAGS
 from gradweld.recipe.transform import Definition
 
 
@@ -51,7 +51,7 @@ class DropIn(Optimizer):
             torch.optim.Optimizer.add_param_group(self, param_group)
             return
         if isinstance(param_group, dict):
-            self._engine.table.topology.together(lambda: _refuse_unsupported(param_group))
+            self._engine.team.topology.together(lambda: _refuse_unsupported(param_group))
             (rule,) = self._engine.table.recipe.rules.values()
             for key, value in self.defaults.items():
                 spec = rule.definition.arguments.get(key)
@@ -62,7 +62,7 @@ class DropIn(Optimizer):
     @property
     def state(self) -> defaultdict[torch.Tensor, Any]:
         """As in torch: the state of each parameter that has had a gradient."""
-        if not self._engine.table.state:
+        if not self._engine.store.state:
             self._complete_for_distributed_checkpoint()
         return super().state
 
@@ -83,12 +83,12 @@ class DropIn(Optimizer):
         """
         if checkpoints.is_caller():
             self._engine.refresh(advance=False)
-            self._engine.table.publish_state(self._engine.table.require_trainable())
+            self._engine.store.publish(self._engine.store.require_trainable())
 
     def explain(self, *, program: bool = False, ranks: int | None = None) -> str:
         """What a step will do with each parameter, whether or not it has had a gradient."""
         self._engine.refresh(advance=False)
-        self._engine.table.require_trainable()
+        self._engine.store.require_trainable()
         return super().explain(program=program, ranks=ranks)
 
 

@@ -176,7 +176,8 @@ class Adagrad(DropIn):
 
     def share_memory(self) -> None:
         """Moves the sums to shared memory, for training in several processes at once."""
-        self._engine.share_memory()
+        self._engine.refresh(advance=False)
+        self._engine.store.share_memory()
 
 
 class Adadelta(DropIn):

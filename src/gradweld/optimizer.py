@@ -6,14 +6,14 @@ import functools
 import pkgutil
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, Literal, Self, TypeVar, overload
 
 import torch
 
-from gradweld.engine import backward, grad_scaler, graphs
-from gradweld.engine.assembly import assemble
+from gradweld.engine import backward, changes, grad_scaler, graphs
+from gradweld.engine.assembly import add_observers
 from gradweld.engine.averages import averaging
 from gradweld.engine.monitor.monitor import monitor_of
 from gradweld.engine.monitor.stats import Stats
@@ -24,16 +24,13 @@ from gradweld.engine.text import explain, listing, summary
 from gradweld.engine.text.ranks import described
 from gradweld.errors import RecipeError
 from gradweld.interop import collector, cuda, torch_private
-from gradweld.params import adding, construction
+from gradweld.params import construction
 from gradweld.params.agreement import checked_ties
 from gradweld.params.checkpoint.findings import Loaded
-from gradweld.params.checkpoint.format import Saved
-from gradweld.params.checkpoint.load import load
 from gradweld.params.checkpoint.save import save
 from gradweld.params.groups import Group
 from gradweld.params.settings import DynamicScale, Settings
 from gradweld.params.table import PROGRESS, ParamTable
-from gradweld.params.tracked import Entries, States
 from gradweld.recipe import parameters
 from gradweld.recipe.resolve import Recipe, RecipeLike
 from gradweld.recipe.selectors import On, select
@@ -115,19 +112,19 @@ class Optimizer(torch.optim.Optimizer):
             )
             if not average:
                 topology.check_replicas()
-            table = ParamTable(Recipe(recipe), settings, module, topology, self._rule is not None)
+            table = ParamTable(Recipe(recipe), settings, module)
             ties = checked_ties(tied, topology)
-            self._engine = engine = assemble(table)
-            state = table.state
+            self._engine = engine = Engine(table, topology, like_torch=self._rule is not None)
+            add_observers(engine)
             # torch's constructor insists on adding a group. The recipe makes the real ones below.
             vars(self)["add_param_group"] = lambda _: None
             super().__init__([{}], {})
             del vars(self)["add_param_group"]
             # torch's constructor has set a plain `state`, and kept no reference to it.
-            table.state, table.state_is_shared = state, False
+            engine.store.replace({}, is_shared=False)
             with engine.relisting():
                 self._admit(sources)
-                adding.add(table, sources, ties)
+                engine.roster.add(sources, ties)
             for observer in engine.observers:
                 observer.refreshed(advance=False)
             for position, rule in reversed(table.recipe.rules.items()):
@@ -147,22 +144,17 @@ class Optimizer(torch.optim.Optimizer):
 
     @param_groups.setter
     def param_groups(self, groups: list[dict[str, Any]]) -> None:
-        self._engine.table.param_groups = groups
+        self._engine.table.replace_param_groups(groups)
 
     @property
     def state(self) -> defaultdict[torch.Tensor, Any]:
         """As in torch: each parameter's state, which may be read and edited between steps."""
         self._engine.outcomes.settle()
-        self._engine.table.state_is_shared = True
-        state: defaultdict[torch.Tensor, Any] = self._engine.table.state
-        return state
+        return self._engine.store.hand_out()
 
     @state.setter
     def state(self, state: Mapping[torch.Tensor, Any]) -> None:
-        kept = isinstance(state, defaultdict)
-        self._engine.table.state = state if kept else States(Entries, state)
-        self._engine.table.state_is_shared = True
-        self._engine.table.cache.clear()
+        self._engine.store.replace(state)
 
     @property
     def report(self) -> Report:
@@ -237,9 +229,9 @@ class Optimizer(torch.optim.Optimizer):
         DDP and FSDP2 then keep its gradients local. It also spares the pass a sweep over them.
         """
         self._engine.peers.find()
-        table = self._engine.table
-        is_single = table.topology.known and table.topology.group.size == 1
-        if table.model is None and not (is_single or table.topology.wrappers.ddp):
+        topology = self._engine.team.topology
+        is_single = topology.known and topology.group.size == 1
+        if self._engine.table.model is None and not (is_single or topology.wrappers.ddp):
             raise RecipeError(
                 "no_sync() needs the wrapped model. Give the optimizer the model itself"
             )
@@ -285,7 +277,7 @@ class Optimizer(torch.optim.Optimizer):
         def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
             watched = torch_private.is_step_watched(self)
             call = wrapped if watched else func
-            if self._engine.table.topology.alone:
+            if self._engine.team.topology.alone:
                 return call(self, *args, **kwargs)
             return eagerly(self._engine.peers.around_step)(call, self, args, kwargs)
 
@@ -306,12 +298,12 @@ class Optimizer(torch.optim.Optimizer):
 
         A group of parameters that the recipe has frozen unfreezes them.
         """
-        with self._adding("add_param_group()") as table:
+        with changes.adding(self._engine, "add_param_group()") as roster:
             if not isinstance(param_group, Mapping):
                 raise RecipeError(f"a parameter group is a dict; got {type(param_group).__name__}")
-            (source,) = parameters.collect([param_group], len(table.parameters))
+            (source,) = parameters.collect([param_group], len(self._engine.table.parameters))
             self._admit([source])
-            adding.add_group(table, source)
+            roster.add_group(source)
 
     def _admit(self, new: Sequence[parameters.Source]) -> None:
         added = [parameter for source in new for parameter in source.parameters]
@@ -324,18 +316,8 @@ class Optimizer(torch.optim.Optimizer):
         They join the groups that they would have been in, schedulers and all. With `values`, such
         as `lr=1e-5`, they get groups of their own. A checkpoint remembers the call.
         """
-        with self._adding("unfreeze()") as table:
-            adding.unfreeze(table, select(on), values)
-
-    @contextmanager
-    def _adding(self, action: str) -> Iterator[ParamTable]:
-        if (topology := self._engine.table.topology).pipelined:
-            raise RecipeError("a pipeline's stages agree on their parameters once, at the start")
-        with topology.all_or_none():
-            self._engine.refuse_if_swapped(action)
-            self._engine.refresh(advance=False)
-            with self._engine.relisting():
-                yield self._engine.table
+        with changes.adding(self._engine, "unfreeze()") as roster:
+            roster.unfreeze(select(on), values)
 
     def explain(self, *, program: bool = False, ranks: int | None = None) -> str:
         """Which parameters get which transforms, and what a step costs in passes and bytes.
@@ -347,12 +329,12 @@ class Optimizer(torch.optim.Optimizer):
         if ranks is not None and (type(ranks) is not int or ranks < 1):
             raise RecipeError(f"ranks must be a whole number above 0; got {ranks!r}")
         self._engine.refresh(advance=False)
-        table = self._engine.table
-        parts: list[str] = [explain.explain(table)]
-        if ranks is not None or len(table.topology.group.axes) == 1:
-            parts.append("\n".join(described(table, ranks)))
+        store = self._engine.store
+        parts: list[str] = [explain.explain(store)]
+        if ranks is not None or len(self._engine.team.topology.group.axes) == 1:
+            parts.append("\n".join(described(store, ranks)))
         if program:
-            parts.append(listing.listing(table))
+            parts.append(listing.listing(self._engine))
         return explain.Explanation("\n\n".join(parts))
 
     def __repr__(self) -> str:
@@ -361,7 +343,7 @@ class Optimizer(torch.optim.Optimizer):
             lines = super().__repr__().splitlines()
             return "\n".join(line for line in lines if not line.lstrip().startswith(PROGRESS))
         self._engine.outcomes.settle_before_step()
-        return summary.summary(self._engine.table, type(self).__name__)
+        return summary.summary(self._engine.table, self._engine.progress, type(self).__name__)
 
     def averaged(self, name: str | None = None) -> AbstractContextManager[None]:
         """A context in which the model holds the averaged weights. It restores the live ones.
@@ -387,7 +369,7 @@ class Optimizer(torch.optim.Optimizer):
                 stacklevel=2,
             )
         self._engine.refresh(advance=False)
-        saved = save(self._engine.table)
+        saved = save(self._engine.store, self._engine.progress)
         for after in torch_private.hooks(self, "state_dict_post"):
             saved = after(self, saved) or saved
         return saved
@@ -405,13 +387,7 @@ class Optimizer(torch.optim.Optimizer):
         for before in torch_private.hooks(self, "load_state_dict_pre"):
             state_dict = dict(state_dict)
             state_dict = before(self, state_dict) or state_dict
-        table = self._engine.table
-        with self._engine.loading(), ExitStack() as stack:
-            saved = Saved(state_dict, table.like_torch)
-            if released := saved.released(table):
-                stack.enter_context(self._engine.relisting())
-                stack.enter_context(adding.releasing(table, released))
-            loaded = load(table, saved, strict, hyperparameters)
+        loaded = changes.load_checkpoint(self._engine, state_dict, strict, hyperparameters)
         for after in torch_private.hooks(self, "load_state_dict_post"):
             after(self)
         return loaded

@@ -12,7 +12,7 @@ from torch import nn
 
 import gradweld as gw
 from gradweld.interop.distributed import failures
-from gradweld.params.state import StateStore
+from gradweld.params.allocation import Allocator
 from tests.distributed.language import (
     assert_same_change,
     batch,
@@ -256,7 +256,7 @@ def test_the_constructor_fails_on_one_rank(layout):
         with raises(kind, built):
             split.optimizer([gw.sgd(lr=lambda _, kind=kind: fail(kind) or 0.1)])
     # After the ranks have compared their recipes.
-    no_memory = mock.patch.object(StateStore, "_zeros", side_effect=MemoryError)
+    no_memory = mock.patch.object(Allocator, "_zeros", side_effect=MemoryError)
     with no_memory if odd else nullcontext(), raises(MemoryError, built):
         split.optimizer(recipe())
     with raises(gw.RecipeError, built):

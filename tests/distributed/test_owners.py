@@ -196,7 +196,7 @@ def test_the_planned_state_and_traffic_are_what_the_ranks_hold_and_receive(kind,
     placement = Shard(0) if kind == "FSDP2" else None
     ours = Matrices(shapes, recipe, placement, shard_state="shard_state" in kind)
     alone = Matrices(shapes, recipe, "alone").opt
-    planned, received, wait = ranks.loads(alone._engine.table, 4, kind), [], exchange._arrival
+    planned, received, wait = ranks.loads(alone._engine.store, 4, kind), [], exchange._arrival
 
     def counted(work, parts, items):
         others = (each for rank, each in enumerate(items) if rank != dist.get_rank())

@@ -54,18 +54,18 @@ def test_nothing_is_allocated_before_the_first_gradient():
 @pytest.mark.parametrize("duplicate", [lambda x: x, lambda x: pickle.loads(pickle.dumps(x))])
 def test_a_new_experts_gradient_needs_no_new_program(duplicate):
     train_expert(opt := duplicate(gw.optim.Adam(weights())), 0)
-    prepared = dict(opt._engine.table.cache.executors)
+    prepared = dict(opt._engine.executors.kept)
 
     for number in range(1, EXPERTS):
         train_expert(opt, number)
 
     assert prepared
-    assert opt._engine.table.cache.executors == prepared
+    assert opt._engine.executors.kept == prepared
 
 
 def test_nor_does_a_wrapper_that_makes_the_entry_first():
     train_expert(opt := gw.optim.Adam(weights()), 0)
-    prepared = dict(opt._engine.table.cache.executors)
+    prepared = dict(opt._engine.executors.kept)
     entry = opt.state[listed(opt)[1]]
     entry["old_p"] = 3
     assert opt.state_dict()["state"][1] == {"old_p": 3}
@@ -73,7 +73,7 @@ def test_nor_does_a_wrapper_that_makes_the_entry_first():
     train_expert(opt, 1)
 
     assert entry.keys() == {"old_p", "step", "exp_avg", "exp_avg_sq"}
-    assert opt._engine.table.cache.executors == prepared
+    assert opt._engine.executors.kept == prepared
 
 
 def test_state_that_is_given_before_the_first_gradient_is_used():

@@ -128,10 +128,10 @@ def test_a_wrappers_own_keys_are_saved_and_loaded(recipe):
 
 def test_a_wrappers_keys_do_not_make_the_step_prepare_anew():
     opt = steps(Lookahead(gw.optim.Adam(weights())), 1)
-    prepared = opt.inner._engine.table.cache.executors
+    prepared = opt.inner._engine.executors.kept
 
     assert prepared
-    assert steps(opt, 4).inner._engine.table.cache.executors is prepared
+    assert steps(opt, 4).inner._engine.executors.kept is prepared
 
 
 def test_a_wrapper_that_builds_the_optimizer_on_its_own_groups(name):

@@ -1,4 +1,4 @@
-"""An engine with the observers that its recipe and settings ask for."""
+"""The observers that an engine's recipe and settings ask for."""
 
 from __future__ import annotations
 
@@ -6,12 +6,14 @@ from gradweld.engine.averages.followers import Followers
 from gradweld.engine.in_backward import InBackward
 from gradweld.engine.monitor.monitor import Monitor
 from gradweld.engine.step import Engine
-from gradweld.params.table import ParamTable
 
 
-def assemble(table: ParamTable) -> Engine:
-    engine = Engine(table)
+def add_observers(engine: Engine) -> None:
+    table = engine.table
     in_backward = InBackward(engine) if table.settings.update_in_backward else None
-    found = Followers.of(table), Monitor.of(table, engine.window), in_backward
+    found = (
+        Followers.of(table, engine.team),
+        Monitor.of(table, engine.progress, engine.window),
+        in_backward,
+    )
     engine.observers += [observer for observer in found if observer is not None]
-    return engine

@@ -121,7 +121,7 @@ def scale(engine: Engine, loss: Tensor) -> Tensor:
         if (sums := window.sums) is None or not sums.others.origin.is_running:
             peers.find()
             sums = _admit(engine, SCALED_PASS)
-            reduces = peers.is_wrapped and engine.table.topology.wrappers.will_reduce()
+            reduces = peers.is_wrapped and engine.team.topology.wrappers.will_reduce()
             sums.others.origin.weight = None
             before = _begin_pass(engine, sums.divisor, False, reduces)
             after_backward(functools.partial(end, before, peers.is_wrapped and not reduces))
@@ -165,7 +165,7 @@ def add_weight(engine: Engine, weight: Any) -> None:
 
 def run_schedule(engine: Engine, schedule: Any, weight: Any, args: Any, kwargs: Any) -> Any:
     window, peers, has_loss = engine.window, engine.peers, pipeline.has_loss(schedule)
-    if not engine.table.topology.pipelined:
+    if not engine.team.topology.pipelined:
         raise RecipeError("run_schedule needs an optimizer that was built with stages=")
     peers.require("a weight")
     try:
@@ -207,7 +207,7 @@ def no_sync(engine: Engine) -> Iterator[None]:
     window, before = engine.window, engine.window.is_in_no_sync
     window.is_in_no_sync = True
     try:
-        with engine.table.topology.wrappers.no_sync():
+        with engine.team.topology.wrappers.no_sync():
             yield
     finally:
         window.is_in_no_sync = before
@@ -231,7 +231,7 @@ def unscale(engine: Engine) -> None:
     except BaseException as error:
         peers.withdraw(error)
         raise
-    mean = found.weight if table.topology.alone else peers.mean(b"unscale", found.weight)
+    mean = found.weight if engine.team.topology.alone else peers.mean(b"unscale", found.weight)
     if (sums := window.sums) is not None:
         if window.weight is not None and table.settings.average:
             if sums.others.origin.is_local or window.is_unreduced:
@@ -242,9 +242,9 @@ def unscale(engine: Engine) -> None:
         sweeps.multiply(table.tensors, found.factor)
     if sums is not None and table.settings.loss_scale is not None and table.settings.guarded:
         window.overflows = collect.overflows(window.gradients())
-    if table.pipeline.ties:
-        collect.share_ties(table)
-    if found.arrived or sums is not None or table.pipeline.ties:
+    if engine.team.pipeline.ties:
+        collect.share_ties(table, engine.team)
+    if found.arrived or sums is not None or engine.team.pipeline.ties:
         window.advance(UNSCALE)
 
 
@@ -257,7 +257,7 @@ def zero_grad(engine: Engine, set_to_none: bool) -> None:
         elif tensor.grad is not None:
             # A gradient that is part of a graph, as after create_graph=True, must leave it.
             (tensor.grad.detach_() if tensor.grad.requires_grad else tensor.grad).zero_()
-    table.topology.wrappers.discard_unreduced()
+    engine.team.topology.wrappers.discard_unreduced()
     engine.window.discard(zeroed=not set_to_none)
 
 
@@ -289,7 +289,7 @@ def _admit(engine: Engine, event: Event) -> Sums:
     window.admit(event)
     if window.phase is not EMPTY and window.sums is not None:
         return window.sums
-    sums, topology = window.begin(engine.loss_scale()), engine.table.topology
+    sums, topology = window.begin(engine.loss_scale()), engine.team.topology
     if divisor := _divisor_of_sum(engine):
         sums.divisor, sums.is_fixed = divisor, True
     elif not topology.alone:
@@ -301,7 +301,7 @@ def _admit(engine: Engine, event: Event) -> Sums:
 def _divisor_of_sum(engine: Engine) -> float | None:
     """With `average=False`, what undoes the mean that the replicas take. Otherwise None."""
     table = engine.table
-    return None if table.settings.average else 1 / table.topology.averaged_over
+    return None if table.settings.average else 1 / engine.team.topology.averaged_over
 
 
 def _divisor(engine: Engine, so_far: Number, total: Number, completes: bool) -> Number:
@@ -323,7 +323,7 @@ def _divisor(engine: Engine, so_far: Number, total: Number, completes: bool) -> 
         return nonzero(so_far) if completes or not sums.passes else sums.divisor
     divisor = sums.divisor
     # Under DDP this pass may be one rank's last and another's first, so both messages are needed.
-    if is_first and (engine.table.topology.wrappers.ddp or not completes):
+    if is_first and (engine.team.topology.wrappers.ddp or not completes):
         divisor = nonzero(peers.mean(b"first", so_far))
     return nonzero(peers.mean(b"so far", so_far)) if completes else divisor
 
@@ -360,7 +360,7 @@ def _fail_pass(engine: Engine, before: Snapshot) -> None:
     # The window goes on without this pass, whose weight the divisor may have already.
     sums.others.origin.weight = window.weight
     if window.weight is not None and not sums.is_fixed and window.total is None:
-        if engine.peers.is_wrapped or engine.table.topology.pipelined:
+        if engine.peers.is_wrapped or engine.team.topology.pipelined:
             window.is_unreduced = True
         else:
             sums.divide_by(nonzero(window.weight))
@@ -425,7 +425,7 @@ def _check_unscale(engine: Engine) -> None:
                     f"the gradient of {param.name} is fp16, in which unscale() would lose small "
                     "values. Keep the weights in fp32 or bf16, or put the edit in the recipe"
                 )
-    if table.topology.wrappers.holds_unreduced():
+    if engine.team.topology.wrappers.holds_unreduced():
         raise RecipeError(
             "unscale() needs the whole batch's gradient, but FSDP2 still holds a part. Run the "
             "last micro-batch outside no_sync()"

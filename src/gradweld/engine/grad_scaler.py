@@ -33,7 +33,7 @@ def notice_skip(engine: Engine, is_clearing: bool = False) -> None:
     present = [(param, gradient) for param, gradient in pairs if gradient is not None]
     culprit = next((p.name for p, g in present if not g.to_dense().isfinite().all()), None)
     if culprit or not present:
-        engine.table.progress.skips += 1
+        engine.progress.skips += 1
         engine.outcomes.reset_report(skipped=True, culprit=culprit)
     if culprit or not present or is_clearing:
         engine.observers.remove(due)

@@ -14,13 +14,13 @@ from gradweld.engine.replays import Replays
 from gradweld.engine.step import Engine, release
 from gradweld.errors import RecipeError
 from gradweld.interop import cuda
-from gradweld.runtime.execute import prepare
 from gradweld.runtime.execute.captured import refusal
 from gradweld.runtime.program.commands import Call
 
 
 def capture(engine: Engine) -> None:
-    table, outcomes, followers = engine.table, engine.outcomes, engine.observer(Followers)
+    table, store, executors = engine.table, engine.store, engine.executors
+    outcomes, followers = engine.outcomes, engine.observer(Followers)
     with cuda.outside_capture():
         engine.refuse_if_swapped("step()")
         engine.refresh(advance=False)
@@ -28,23 +28,24 @@ def capture(engine: Engine) -> None:
             observer.restarted()
         engine.refresh(advance=False)
         _refuse_unfit(engine)
-        table.lent.recall()
+        store.lent.recall()
     call = StepCall(engine.variant(True), engine.gradient_scale(STEP), engine.window.gradients())
     if engine.window.overflows:
         call.gradients = collect.with_overflow(call.gradients, engine.window.overflows)
     with cuda.outside_capture():
-        table.check_tensors(0, len(table.params))
-        gradients = table.bind(call.gradients)
-        if not (arrived := table.cache.tensors.gradients.found):
+        store.check_tensors(0, len(table.params))
+        gradients = engine.binder.bind(call.gradients)
+        if not (arrived := store.tensors.gradients.found):
             raise refusal("a step without gradients", "Capture the backward pass before it")
         call.scale.arrived = True
         outcomes.tell_graphs()
-        traced = table.traces.of(engine.with_idle(call.variant, arrived))
-        program = prepare.program(table, table.params, traced, table.settings.backend)
+        traced = store.traces.of(engine.absences.with_idle(call.variant, arrived, None))
+        program = executors.program(table.params, traced, table.settings.backend)
         if program.device is None:
             raise refusal("a step unless all parameters are on one CUDA device, and use Triton")
-        replays = outcomes.replays or Replays(table, program)
-        call.executors.append(replays.prepare(program, gradients, call.scale.weight is not None))
+        replays = outcomes.replays or Replays(store, engine.progress, program)
+        sources, has_weight = executors.sources(table.params), call.scale.weight is not None
+        call.executors.append(replays.prepare(program, sources, gradients, has_weight))
     _record(call)
     # A gradient may be a copy that only this call holds.
     replays.kept += [copy for copy in gradients if copy is not None and engine.window.overflows]
@@ -60,7 +61,7 @@ def _refuse_unfit(engine: Engine) -> None:
     table, recipe = engine.table, engine.table.recipe
     if table.settings.update_in_backward:
         raise refusal("update_in_backward=True", "Turn that off")
-    if not table.topology.alone or table.sharded:
+    if not engine.team.topology.alone or table.sharded:
         raise refusal("a step on several ranks, which agree on it through the host")
     if table.settings.dynamic is not None:
         advice = "Give loss_scale a number, or compute in bf16"
@@ -72,7 +73,7 @@ def _refuse_unfit(engine: Engine) -> None:
         raise refusal(f"{transform!r}, whose steps differ")
     if engine.observer(Monitor) is not None:
         raise refusal("gw.monitor(), which records each step on the host")
-    if table.store.shared:
+    if engine.store.allocator.shared:
         raise refusal("counters in shared memory, which other processes change")
     for param, gradient in zip(table.params, engine.window.gradients(), strict=True):
         if gradient is not None and (gradient.layout is not torch.strided or gradient.is_conj()):

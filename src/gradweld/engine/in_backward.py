@@ -25,14 +25,13 @@ from gradweld.interop import cuda
 from gradweld.interop.autograd import after_backward
 from gradweld.interop.signals import uninterrupted
 from gradweld.interop.tensors import sharing
-from gradweld.params.table import ParamTable
 from gradweld.runtime.execute.captured import refusal
 from gradweld.runtime.execute.executor import Executor
 
 
-def _refuse_unfit(table: ParamTable) -> None:
+def _refuse_unfit(engine: Engine) -> None:
     """Refuses whatever needs all the gradients before the first update."""
-    reason, topology = None, table.topology
+    reason, table, topology = None, engine.table, engine.team.topology
     if not topology.alone or topology.wrappers.replicas is not None or not topology.known:
         reason = (
             "DDP, FSDP2 and pipelines finish a gradient only later, across ranks "
@@ -44,7 +43,7 @@ def _refuse_unfit(table: ParamTable) -> None:
         if param.partner is not None:
             rule = table.groups[param.group].definition.__name__
             reason = f"{rule} updates {param.name} only after {param.partner.name}"
-        for node in ir.walk(table.traces.of(Variant()).programs[param.signature][0].roots):
+        for node in ir.walk(engine.store.traces.of(Variant()).programs[param.signature][0].roots):
             if node.op == "call" and node.attr.joint:
                 reason = f"{node.attr.name} may look at all its parameters at once"
             if node.op == "total" and node.attr != guard.NORM:
@@ -74,6 +73,9 @@ class InBackward(Observer):
         self._handles: dict[torch.Tensor, Any] = {}
         self._is_paused = False
         self._waiting: _Waiting | None = None
+        # Each parameter's bucket, and the table's version when they were found.
+        self._buckets: list[range] = []
+        self._bucketed_at = -1
         # The buckets that this step has opened. Each runs once, so a latecomer is updated alone.
         self._opened: set[range] = set()
         self._repeats = Repeats()
@@ -83,7 +85,7 @@ class InBackward(Observer):
 
     def relisted(self) -> None:
         """Hooks the parameters anew. `step()` updates any that are missed."""
-        _refuse_unfit(self._table)
+        _refuse_unfit(self._engine)
         _remove(self._handles)
         if self._is_paused:
             return
@@ -120,9 +122,9 @@ class InBackward(Observer):
                 raise RecipeError(f"{param.name} got a second gradient. {SECOND_PASS}{_OR_ELSE}")
             if param.tensor.grad is None:
                 return
-            cache = self._table.cache
-            cache.buckets = cache.buckets or buckets(self._table)
-            bucket = cache.buckets[number]
+            if self._bucketed_at != self._table.version.number:
+                self._buckets, self._bucketed_at = buckets(self._table), self._table.version.number
+            bucket = self._buckets[number]
             is_open = waiting is not None and waiting.bucket == bucket
             is_late = bucket in self._opened and not is_open
             # Only on one stream are a bucket's gradients sure to be ready when it runs.
@@ -160,7 +162,7 @@ class InBackward(Observer):
         call = StepCall(step.variant, step.scale, gradients, bucket.start)
         try:
             with sharing.held():
-                table.check_tensors(bucket.start, bucket.stop)
+                engine.store.check_tensors(bucket.start, bucket.stop)
                 engine.bind(call)
                 call.executors[0].measure(call.scale, 1, None)
                 with uninterrupted():

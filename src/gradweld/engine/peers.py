@@ -22,7 +22,8 @@ from gradweld.interop.distributed import failures, joins, wrappers
 from gradweld.interop.distributed.collectives import Vector
 from gradweld.interop.distributed.topology import Topology
 from gradweld.params.memory import Gradients
-from gradweld.params.table import ParamTable
+from gradweld.params.progress import Progress
+from gradweld.params.state import StateStore
 from gradweld.runtime.consensus import MessageSize, RankStatus
 from gradweld.runtime.program.commands import STAGE_SUMS
 from gradweld.runtime.program.status import Fault, checksum_weights
@@ -31,9 +32,10 @@ T = TypeVar("T")
 
 
 class Peers:
-    def __init__(self, table: ParamTable) -> None:
-        self._table = table
-        self.size = MessageSize(len(table.params) if table.parameters else None)
+    def __init__(self, store: StateStore, progress: Progress) -> None:
+        self._table, self._team = store.table, store.team
+        self._store, self._progress = store, progress
+        self.size = MessageSize(None)
         # `step()` has been called, and its hooks or its closure are still running.
         self._before_step = False
         self._has_closure = False
@@ -46,7 +48,7 @@ class Peers:
     @property
     def is_wrapped(self) -> bool:
         """Whether a wrapper averages the gradients of several replicas in a backward pass."""
-        topology = self._table.topology
+        topology = self._team.topology
         return topology.group.size > 1 and topology.averaged_over > 1 and topology.wrappers.exist
 
     def follow_table(self) -> None:
@@ -56,21 +58,22 @@ class Peers:
 
     def find(self) -> None:
         """Takes on the ranks of a DDP module that the optimizer was not built with."""
-        table = self._table
-        if table.topology.group.size > 1 and not table.topology.wrappers.exist:
+        table, topology = self._table, self._team.topology
+        if topology.group.size > 1 and not topology.wrappers.exist:
             # The user has named the ranks, but a DDP decides when their gradients are averaged.
-            table.topology.wrappers.ddp = wrappers.ddp_around(table.tensors)
-        if not table.topology.may_lack_ddp() or table.sharded:
+            topology.wrappers.ddp = wrappers.ddp_around(table.tensors)
+        if not topology.may_lack_ddp() or table.sharded:
             return
-        if (found := table.topology.with_ddp_around(table.tensors)) is not None:
+        if (found := topology.with_ddp_around(table.tensors)) is not None:
             if table.settings.update_in_backward:
                 raise RecipeError(
                     "update_in_backward=True cannot wait for all the gradients, but DDP has "
                     "wrapped the model, and finishes a gradient only later. Turn it off"
                 )
-            table.topology, self.size.agreed = found, len(table.params)
-            table.rebuild()
-        elif table.topology.known and table.topology.alone and not self._warned:
+            self._team.adopt(found)
+            self.size.agreed = len(table.params)
+            self._store.rebuild()
+        elif topology.known and topology.alone and not self._warned:
             self._warned = True
             warnings.warn(
                 "this optimizer is older than the process group, and no DDP wraps its parameters, "
@@ -83,7 +86,7 @@ class Peers:
     def require(self, what: str) -> Topology:
         """Raises unless the ranks that average gradients with this one are known."""
         self.find()
-        topology = self._table.topology
+        topology = self._team.topology
         topology.check_known(what)
         if topology.wrappers.units and topology.wrappers.sums():
             raise RecipeError(
@@ -93,17 +96,16 @@ class Peers:
         return topology
 
     def new_status(self) -> RankStatus:
-        table = self._table
-        return RankStatus(table.topology, self.size, table.pipeline.names)
+        return RankStatus(self._team.topology, self.size, self._team.pipeline.names)
 
     # Messages between steps.
 
     def mean(self, topic: bytes, weight: Any) -> Any:
         """The replicas' mean weight. On a device it is a tensor, and only a first call waits."""
         table, status = self._table, self._status_for(topic, weight)
-        device, count = table.topology.group.device, len(table.params)
+        device, count = self._team.topology.group.device, len(table.params)
         is_on_device = bool(table.tensors) and not table.tensors[0].is_cpu and device.type != "mps"
-        if not is_on_device or table.topology.pipelined or joins.entered:
+        if not is_on_device or self._team.topology.pipelined or joins.entered:
             self._tell(status, np.zeros(STAGE_SUMS))
             return status.scale.weight
         rows = status.tell_group_from(device, count)
@@ -159,20 +161,22 @@ class Peers:
         """The hooks and the closure are over."""
         table = self._table
         self._before_step = False
-        self._owes_sums = fresh and bool(table.sharded or table.has_split or table.pipeline.ties)
+        self._owes_sums = fresh and bool(
+            table.sharded or table.has_split or self._team.pipeline.ties
+        )
         # The process group may have been destroyed, and made anew.
         self.find()
         if fresh and self._has_closure:
             self._has_closure = False
-            failures.arrive(table.topology.axes, "closure")
+            failures.arrive(self._team.topology.axes, "closure")
 
     def local_sums(self, gradients: Gradients, shared: bool) -> Gradients:
         self._owes_sums = False
-        return collect.local_sums(self._table, gradients, shared)
+        return collect.local_sums(self._table, self._team, gradients, shared)
 
     def describe(self, call: StepCall, window: Window) -> RankStatus:
         """Gives the other ranks what they need to tell whether they are making the same step."""
-        table, progress, status = self._table, self._table.progress, self.new_status()
+        table, progress, status = self._table, self._progress, self.new_status()
         scale, executor, gradients = call.scale, call.executors[0], call.gradients
         program = executor.program
         position = np.array([progress.updates, progress.held_calls, progress.loss_scale]).tobytes()
@@ -190,14 +194,14 @@ class Peers:
         else:
             status.checksum = lambda _: collect.checksum(gradients, program.replicated)
         is_unreduced = window.is_unreduced and window.weight is not None
-        if call.variant.fresh and (is_unreduced or table.topology.wrappers.holds_unreduced()):
+        if call.variant.fresh and (is_unreduced or self._team.topology.wrappers.holds_unreduced()):
             status.fault = Fault.UNSYNCHRONISED
         return status
 
     def withdraw(self, error: BaseException, status: RankStatus | None = None) -> None:
         """Makes the other ranks raise too."""
         table, sums_owed, self._owes_sums = self._table, self._owes_sums, False
-        if table.topology.alone:
+        if self._team.topology.alone:
             return
         # An `unscale()` inside a hook or a closure has then ended the step on all ranks.
         self._before_step = False
@@ -210,17 +214,17 @@ class Peers:
         try:
             if sums_owed:
                 with suppress(RecipeError):
-                    collect.local_sums(table, [tensor.grad for tensor in table.tensors])
+                    collect.local_sums(table, self._team, [tensor.grad for tensor in table.tensors])
             status.withdraw()
         except Exception:
             self._close(error)
 
     def _meet(self, point: str, error: BaseException) -> bool:
-        if failures.meet(self._table.topology.axes, point):
+        if failures.meet(self._team.topology.axes, point):
             return True
         self._close(error)
         return False
 
     def _close(self, error: BaseException) -> None:
         self._before_step = False
-        failures.close(self._table.topology.all_groups(self._table.tensors), error)
+        failures.close(self._team.topology.all_groups(self._table.tensors), error)

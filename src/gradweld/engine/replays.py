@@ -13,11 +13,12 @@ from gradweld.engine.report import Report
 from gradweld.interop import cuda
 from gradweld.params import varying
 from gradweld.params.memory import Gradients
-from gradweld.params.table import ParamTable
+from gradweld.params.progress import Progress
+from gradweld.params.state import StateStore
 from gradweld.runtime import counting
 from gradweld.runtime.consensus import worst
-from gradweld.runtime.execute import prepare
 from gradweld.runtime.execute.captured import CapturedExecutor, Carried, Varying
+from gradweld.runtime.execute.executor import Sources
 from gradweld.runtime.program.commands import StepProgram
 
 
@@ -32,11 +33,12 @@ class News(NamedTuple):
 class Replays:
     """All the graphs that have captured a step over one set of weights and state tensors."""
 
-    def __init__(self, table: ParamTable, program: StepProgram) -> None:
+    def __init__(self, store: StateStore, progress: Progress, program: StepProgram) -> None:
         assert program.device is not None
-        self._table, self._device = table, program.device
+        self._table, self._store, self._progress = store.table, store, progress
+        self._device = program.device
         self._measures_norm, self._has_weight = program.measures_norm, False
-        self._layout = _layout(table)
+        self._captured = self._layout()
         self._carried = Carried(program, program.device)
         # The same, on the host.
         self._seen = Carried(program, "cpu")
@@ -48,16 +50,15 @@ class Replays:
         self.push()
 
     def prepare(
-        self, program: StepProgram, gradients: Gradients, has_weight: bool
+        self, program: StepProgram, sources: Sources, gradients: Gradients, has_weight: bool
     ) -> CapturedExecutor:
         """Call it outside the capture."""
-        table, progress = self._table, self._table.progress
+        table, progress = self._table, self._progress
         if self._schedules is None:
             places, values = varying.scheduled(table)
             self._schedules = places, cuda.upload(values, self._device)
         places, rows = self._schedules
         found = Varying(rows, places, varying.tensors(table, self._device))
-        sources = prepare.sources(table, table.params)
         executor = CapturedExecutor(
             program, table.params, sources, table.settings, found, self._carried
         )
@@ -69,7 +70,7 @@ class Replays:
 
     def pull(self) -> News | None:
         """Waits for the device, and takes its counts. None if there has been no replay."""
-        table, progress, seen = self._table, self._table.progress, self._seen
+        table, progress, seen = self._table, self._progress, self._seen
         before, counters = seen.replays.item(), seen.counters.numpy().copy()
         cuda.wait_for(self._device)
         with cuda.outside_capture():
@@ -80,8 +81,8 @@ class Replays:
         has_skipped = seen.skips.item() > progress.skips
         progress.updates, progress.skips = int(seen.updates), int(seen.skips)
         progress.skips_in_a_row = int(seen.skips_in_a_row)
-        if table.store.counters.size == len(counters):
-            table.store.counters.flat[:] = seen.counters.numpy()
+        if self._store.allocator.counters.size == len(counters):
+            self._store.allocator.counters.flat[:] = seen.counters.numpy()
         for group, values in zip(table.groups, table.param_groups, strict=False):
             group.advance(values, max(progress.updates - 1, 0))
 
@@ -110,14 +111,14 @@ class Replays:
 
     def push(self) -> bool:
         """Sends the host's counts. False if the graphs no longer fit, and are switched off."""
-        table, progress, seen = self._table, self._table.progress, self._seen
-        fits = self._layout == _layout(table)
+        progress, seen = self._progress, self._seen
+        fits = self._captured == self._layout()
         seen.is_valid.fill_(fits)
         if fits:
             seen.updates.fill_(progress.updates)
             seen.skips.fill_(progress.skips)
             seen.skips_in_a_row.fill_(progress.skips_in_a_row)
-            seen.counters.numpy()[:] = table.store.counters.ravel()
+            seen.counters.numpy()[:] = self._store.allocator.counters.ravel()
         with cuda.outside_capture():
             self._carried.everything.copy_(seen.everything)
         return fits
@@ -127,13 +128,14 @@ class Replays:
             has_tensor = isinstance(old.value, torch.Tensor) or isinstance(new.value, torch.Tensor)
             if old.value is not new.value and (has_tensor or old.value != new.value):
                 return str(old)
-        same = np.array_equal(counters, self._table.store.counters.ravel(), equal_nan=True)
+        same = np.array_equal(counters, self._store.allocator.counters.ravel(), equal_nan=True)
         return None if same else "a counter in opt.state"
 
-
-def _layout(table: ParamTable) -> tuple[Any, ...]:
-    """What a captured step relies on."""
-    table.refresh(advance=False)
-    table.check_tensors(0, len(table.params))
-    forms = [(group.form, group.places) for group in table.groups]
-    return table.cache.tensors.pointers.tobytes(), table.store.rows, forms
+    def _layout(self) -> tuple[Any, ...]:
+        """What a captured step relies on."""
+        table, store = self._table, self._store
+        table.read_groups(self._progress.updates, advance=False)
+        store.refresh()
+        store.check_tensors(0, len(table.params))
+        forms = [(group.form, group.places) for group in table.groups]
+        return store.tensors.pointers.tobytes(), store.allocator.rows, forms

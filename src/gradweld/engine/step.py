@@ -6,23 +6,28 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-import numpy as np
-
 from gradweld.compiler.trace.frame import Variant
+from gradweld.engine.absences import Absences
 from gradweld.engine.gradients import collect
 from gradweld.engine.gradients.window import STEP, UNSCALED, Event, Window
 from gradweld.engine.observer import BegunStep, Observer, StepCall
-from gradweld.engine.outcome import Outcomes, was_applied
+from gradweld.engine.outcome import Outcomes
 from gradweld.engine.peers import Peers
 from gradweld.engine.updating import take_over
 from gradweld.errors import RecipeError
+from gradweld.interop.distributed.topology import Topology
 from gradweld.interop.signals import uninterrupted
 from gradweld.interop.tensors import sharing
-from gradweld.params import edits, relist, state
+from gradweld.params.binding import Binder
+from gradweld.params.like_torch.roster import DropInRoster
+from gradweld.params.like_torch.state import DropInStore
+from gradweld.params.progress import Progress
+from gradweld.params.roster import Roster
+from gradweld.params.state import StateStore
 from gradweld.params.table import ParamTable
+from gradweld.params.team import Team
 from gradweld.recipe.resolve import uncovered
 from gradweld.runtime.execute import prepare
-from gradweld.runtime.program.commands import ALREADY_UPDATED
 from gradweld.runtime.scaling import GradientScale
 
 _USUAL = Variant()
@@ -32,12 +37,20 @@ Kind = TypeVar("Kind", bound=Observer)
 class Engine:
     """All that changes in an optimizer. Trainers wrap and copy the outer object, but share this."""
 
-    def __init__(self, table: ParamTable) -> None:
+    def __init__(self, table: ParamTable, topology: Topology, like_torch: bool) -> None:
+        """`like_torch` is true for a drop-in, whose groups and state mean what torch's do."""
         self.table = table
-        self.window = Window(table)
-        self.peers = Peers(table)
+        self.team = team = Team(topology)
+        self.progress = progress = Progress.first(table.settings)
+        self.store = store = (DropInStore if like_torch else StateStore)(table, team)
+        self.roster = (DropInRoster if like_torch else Roster)(store, progress)
+        self.executors = prepare.Executors(store)
+        self.binder = Binder(store, self.executors.drop)
+        self.absences = Absences(store, progress)
+        self.window = Window(table, team, progress)
+        self.peers = Peers(store, progress)
         self.observers: list[Observer] = []
-        self.outcomes = Outcomes(table.settings, table.progress, self.observers)
+        self.outcomes = Outcomes(table.settings, progress, self.observers)
         self.begun: BegunStep | None = None
         # Inside `averaged()`, and the name of the average that the model then holds.
         self.swapped = False
@@ -69,24 +82,27 @@ class Engine:
 
     def settle(self, fresh: bool) -> None:
         """Meets the other ranks. The last step's outcome is taken in by `refresh`."""
-        if not self.table.topology.alone:
+        if not self.team.topology.alone:
             self.peers.begin_step(fresh)
         if self.swapped:
             self.refuse_if_swapped("step()")
 
     def refresh(self, advance: bool) -> None:
-        """Takes in the last step's outcome, and outside edits. See `ParamTable.refresh`."""
-        table, outcomes = self.table, self.outcomes
+        """Takes in the last step's outcome, and outside edits. See `ParamTable.read_groups`."""
+        table, store, outcomes = self.table, self.store, self.outcomes
         if outcomes.pending is not None or outcomes.replays is not None:
             (outcomes.settle_before_step if advance else outcomes.settle)()
         if not table.lists_its_groups():
             self.follow_groups()
+        table.read_groups(self.progress.updates, advance)
         if advance:
-            table.refresh(advance)
+            if store.lent:
+                store.lent.recall()
+            store.refresh()
         else:
             # Checking new state touches its memory. A step has the other threads waiting already.
             with sharing.held():
-                table.refresh(advance)
+                store.refresh()
         for observer in self.observers:
             observer.refreshed(advance)
 
@@ -94,17 +110,17 @@ class Engine:
         """Checks the weights, the state and the window, and gives this rank's gradients."""
         table, window = self.table, self.window
         if table.sharded:
-            table.topology.wrappers.reshard()
+            self.team.topology.wrappers.reshard()
         # Before `.grad` is read, since this brings torch's records into the cache.
-        table.check_tensors(0, len(table.params))
+        self.store.check_tensors(0, len(table.params))
         if fresh:
             call = StepCall(self.variant(fresh), self.gradient_scale(STEP), window.gradients())
         else:
-            scale = GradientScale(None, table.progress.loss_scale, 1.0, True, False)
+            scale = GradientScale(None, self.progress.loss_scale, 1.0, True, False)
             call = StepCall(self.variant(fresh), scale, [None] * len(table.params))
         for observer in self.observers:
             observer.checked(call)
-        if fresh and (table.sharded or table.has_split or table.pipeline.ties):
+        if fresh and (table.sharded or table.has_split or self.team.pipeline.ties):
             call.gradients = self.peers.local_sums(call.gradients, window.phase is UNSCALED)
         if fresh and window.overflows:
             call.gradients = collect.with_overflow(call.gradients, window.overflows)
@@ -112,27 +128,27 @@ class Engine:
 
     def bind(self, call: StepCall) -> None:
         """Finds the executor for this kind of call, and gives it the step's inputs."""
-        table, progress, first = self.table, self.table.progress, call.first
+        store, progress, first = self.store, self.progress, call.first
         whole = bool(self.observers) and any(o.needs_whole_gradients for o in self.observers)
-        call.gradients = gradients = table.bind(call.gradients, first or 0, whole)
-        arrived = table.cache.tensors.gradients.found
+        call.gradients = gradients = self.binder.bind(call.gradients, first or 0, whole)
+        arrived = store.tensors.gradients.found
         is_complete = arrived == len(gradients)
-        if first is None and (not is_complete or table.traces.is_staggered):
-            call.variant = self.with_idle(call.variant, arrived)
-        executor = table.cache.executors.get((call.variant, first, len(gradients)))
+        if first is None and (not is_complete or store.traces.is_staggered):
+            call.variant = self.absences.with_idle(call.variant, arrived, self.begun)
+        executor = self.executors.kept.get((call.variant, first, len(gradients)))
         if executor is None:
-            executor = prepare.step(table, call.variant, first, len(gradients))
+            executor = self.executors.step(call.variant, first, len(gradients))
         call.executors.append(executor)
         call.scale.arrived |= arrived > 0
         executor.start(gradients, progress.updates, progress.held_weight)
         if not is_complete:
-            self._mark_absent(call, executor.has_gradient)
-        elif first is None:
-            table.cache.had_gradient = b""
+            self.absences.mark(call, executor.has_gradient, self.begun)
+        elif first is None and self.absences.seen:
+            self.absences.forget()
 
     def measure(self, call: StepCall) -> None:
         """Runs all that comes before the first write, with the ranks' first message."""
-        topology = self.table.topology
+        topology = self.team.topology
         if not topology.alone:
             call.status = self.peers.describe(call, self.window)
         call.executors[0].measure(call.scale, topology.averaged_over, call.status)
@@ -144,7 +160,7 @@ class Engine:
 
     def count(self, call: StepCall) -> None:
         """Counts the update or the skip, and ends the window."""
-        outcomes, held_weight = self.outcomes, self.table.progress.held_weight
+        outcomes, held_weight = self.outcomes, self.progress.held_weight
         if self.begun is not None:
             call.executors += self.begun.executors
             self.begun = None
@@ -176,45 +192,17 @@ class Engine:
                 raise uncovered(parameter)
         if not table.settings.average:
             self.peers.require("average=False")
-        scale = self.window.for_step(event, table.progress.loss_scale)
+        scale = self.window.for_step(event, self.progress.loss_scale)
         if scale.weight is not None:
             self.peers.require("a weight")
         return scale if self.begun is None else self.begun.scale
 
     def variant(self, fresh: bool) -> Variant:
-        recipe, progress = self.table.recipe, self.table.progress
+        recipe, progress = self.table.recipe, self.progress
         if recipe.holder is None and not recipe.periodic:
             return _USUAL
         hold = fresh and progress.held_calls + 1 < recipe.calls_per_update
         return Variant(fresh, hold, recipe.due(progress.updates))
-
-    def with_idle(self, variant: Variant, arrived: int) -> Variant:
-        """Usual steps have a gradient for every parameter, and so do without the idle programs."""
-        table, begun = self.table, self.begun
-        absent = table.cache.tensors.ready - arrived - (len(begun.done) if begun else 0)
-        may_sit_out = table.traces.is_staggered or (absent > 0 and not variant.hold)
-        if not (table.recipe.averages and may_sit_out):
-            return variant
-        applied = begun is not None and bool(
-            was_applied(variant, begun.executors, table.settings, table.progress.held_weight)
-        )
-        return variant._replace(idle=True, applied=applied)
-
-    def _mark_absent(self, call: StepCall, has_gradient: np.ndarray) -> None:
-        """Looks at why parameters have no gradient, and marks those to leave alone."""
-        table = self.table
-        if call.first is not None:
-            # In a bucket of the backward pass, a later hook or `step()` handles these.
-            has_gradient[has_gradient == 0] = ALREADY_UPDATED
-        elif call.variant.fresh:
-            pattern = has_gradient.tobytes()
-            if pattern != table.cache.had_gradient and table.model is not None:
-                absent = np.flatnonzero(has_gradient == 0).tolist()
-                edits.refuse_replaced(table.model, [table.params[number] for number in absent])
-                table.cache.had_gradient = pattern
-            if self.begun is not None:
-                done = list(self.begun.done)
-                has_gradient[done] = np.where(has_gradient[done], 1, ALREADY_UPDATED)
 
     # Between steps.
 
@@ -227,10 +215,10 @@ class Engine:
                     "flush() would leave out the gradients in .grad. Call step() first"
                 )
         except BaseException as error:
-            if self.table.progress.held_calls:
+            if self.progress.held_calls:
                 self.peers.withdraw(error)
             raise
-        if self.table.progress.held_calls:
+        if self.progress.held_calls:
             self.step(fresh=False)
         else:
             self.outcomes.reset_report()
@@ -239,7 +227,7 @@ class Engine:
         """That of the next window."""
         if self.table.settings.dynamic is not None:
             self.outcomes.settle_before_step()
-        return self.table.progress.loss_scale
+        return self.progress.loss_scale
 
     def observer(self, kind: type[Kind]) -> Kind | None:
         return next((each for each in self.observers if isinstance(each, kind)), None)
@@ -248,7 +236,7 @@ class Engine:
         """Takes on the tensors that are in `param_groups` now."""
         if not self.table.lists_its_groups():
             with self.relisting():
-                relist.follow(self.table)
+                self.roster.follow()
 
     @contextmanager
     def relisting(self) -> Iterator[None]:
@@ -264,24 +252,12 @@ class Engine:
             observer.relisted()
         self.outcomes.tell_graphs()
 
-    @contextmanager
-    def loading(self) -> Iterator[None]:
-        """Surrounds a load, after which no step is under way."""
-        self.refresh(advance=False)
-        with uninterrupted():
-            yield
-            self.begun = None
-            self.outcomes.reset_report()
-            for observer in self.observers:
-                observer.restarted()
-        self.outcomes.tell_graphs()
-
-    def share_memory(self) -> None:
-        self.refresh(advance=False)
-        self.table.require([param for param in self.table.params if param.tensor.requires_grad])
-        # Other processes will hold the tensors, so a load must not overwrite them.
-        self.table.state_is_shared = True
-        state.share_memory(self.table.params)
+    def restart(self) -> None:
+        """Forgets the last step, since the state is new."""
+        self.begun = None
+        self.outcomes.reset_report()
+        for observer in self.observers:
+            observer.restarted()
 
     def refuse_saving(self, action: str) -> None:
         self.refuse_if_swapped(action)

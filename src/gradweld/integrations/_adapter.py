@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from gradweld.engine import backward
+from gradweld.engine import backward, changes
 from gradweld.engine.gradients import others, sweeps
 from gradweld.engine.gradients.window import EMPTY, SPENT
 from gradweld.engine.step import Engine
@@ -125,15 +125,13 @@ class Adapter:
         self._follow_frozen()
         own = set(tensors_of(self.optimizer))
         ours = [model for model in models if not own.isdisjoint(model.parameters())]
-        self._table.join(nn.ModuleList(ours))
-        for observer in self.engine.observers:
-            observer.relisted()
+        changes.join(self.engine, nn.ModuleList(ours))
         self._joined = models
 
     def _follow_frozen(self) -> None:
         """When Accelerate shards a model, it replaces only the tensors in `param_groups`."""
         if (model := self._table.model) is not None:
-            self._table.topology.wrappers.reshard()
+            self.engine.team.topology.wrappers.reshard()
             for parameter in self._table.frozen + self._table.idle:
                 tensor = parameters.find(model, parameter.name)
                 if tensor is not None and dtensor.is_distributed(tensor):
@@ -150,7 +148,7 @@ class Adapter:
                 {key: value for key, value in group.items() if key not in (PROGRESS, RULE)}
             )
         for group in live if appended else ():
-            group[PROGRESS] = vars(self._table.progress)
+            group[PROGRESS] = vars(self.engine.progress)
 
     def replace_scaler(self, scaler: Any, setting: str) -> None:
         """Raises unless the host's GradScaler can be dropped for the optimizer's loss scale."""
@@ -199,7 +197,7 @@ class Adapter:
     def leaves(self) -> list[Tensor]:
         """Its parameters as autograd's graph has them. Under FSDP2 those are gathered copies."""
         own = set(tensors := tensors_of(self.optimizer))
-        units = self._table.topology.wrappers.units
+        units = self.engine.team.topology.wrappers.units
         pairs = (pair for unit in units for pair in torch_private.gathered_parameters(unit))
         return tensors + [
             t for t, record in pairs if torch_private.sharded_parameter(record) in own
@@ -259,7 +257,7 @@ class Adapter:
     def show_next_rate(self) -> None:
         """Writes the next update's rate into the groups, as a torch scheduler would have."""
         # A step whose outcome is still on the device counts. The next one corrects that if need be.
-        updates = self._table.progress.updates + (self.engine.outcomes.pending is not None)
+        updates = self.engine.progress.updates + (self.engine.outcomes.pending is not None)
         for group, live in self._scheduling("lr"):
             group.advance(live, updates)
 

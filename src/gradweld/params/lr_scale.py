@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import numbers
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from gradweld.params.groups import Group
 
@@ -15,15 +13,12 @@ TWICE = (
 )
 
 
-def is_applied_twice(groups: Sequence[Group], live: Sequence[Mapping[str, Any]]) -> bool:
+def is_applied_twice(groups: Sequence[Group]) -> bool:
     """Whether two groups of one rule have different scales, and rates in proportion to them."""
-    scales = [values.get("lr_scale", 1) for values in live]
-    if all(not isinstance(scale, numbers.Real) or scale == 1 for scale in scales):
-        return False
     # For each rule and rate before scaling, the scales of the groups that have it.
     bases: dict[tuple[int, str], set[float]] = {}
-    for group, scale in zip(groups, scales, strict=True):
-        rate = group.numbers["lr", 0]
-        if isinstance(scale, numbers.Real) and scale and rate > 0:
-            bases.setdefault((group.position, f"{rate / scale:.4e}"), set()).add(float(scale))
+    for group in groups:
+        rate, scale = group.numbers["lr", 0], group.numbers["lr_scale", 0]
+        if scale and rate > 0:
+            bases.setdefault((group.position, f"{rate / scale:.4e}"), set()).add(scale)
     return any(len(each) > 1 for each in bases.values())

@@ -23,7 +23,7 @@ Gradients = list[Any]
 class TensorTable:
     """This rank's part of every weight and state tensor, in one list, by parameter.
 
-    Build the table right after `StateStore.conform`: the tensors count as checked. Any later
+    Build the table right after `Allocator.conform`: the tensors count as checked. Any later
     change shows in `unchanged`, and needs a new table.
     """
 

@@ -95,7 +95,7 @@ class TrainedParam:
     is_split: bool = False
     # The dict in `optimizer.state`, or with `is_reserved`, a dict that only the optimizer has.
     state: dict[str, Any] = field(default_factory=dict)
-    # A drop-in's parameter before its first gradient. See `ParamTable.publish_state`.
+    # A drop-in's parameter before its first gradient. See `DropInStore.publish`.
     is_reserved: bool = False
     # What a joint call keeps between steps, and no checkpoint holds.
     scratch: dict[Any, Any] = field(default_factory=dict)

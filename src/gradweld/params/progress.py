@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -33,6 +35,10 @@ class Progress:
     def first(cls, settings: Settings) -> Progress:
         # Only a dynamic loss scale differs in format 2. Without one, older releases can load it.
         return cls(1 if settings.dynamic is None else FORMAT, settings.first_scale)
+
+    def take(self, counters: Mapping[str, Any]) -> None:
+        """In place, since the groups hold this object's dict."""
+        vars(self).update(counters)
 
     def upgrade(self, settings: Settings) -> None:
         """Call it on the counters of a checkpoint or a pickle."""

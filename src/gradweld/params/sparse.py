@@ -15,16 +15,22 @@ from gradweld.params.traces import Traces
 
 
 class RowProofs:
-    """Remembers, for the programs of `traces`, which leave idle rows alone."""
+    """Remembers, which of the latest programs leave idle rows alone."""
 
-    def __init__(self, traces: Traces) -> None:
-        self._traces = traces
+    def __init__(self) -> None:
+        self._traces: Traces | None = None
         self._known: dict[tuple[int, int, bytes], bool] = {}
 
     def rows_suffice(
-        self, param: TrainedParam, owners: Mapping[int, TransformValues], arguments: np.ndarray
+        self,
+        traces: Traces,
+        param: TrainedParam,
+        owners: Mapping[int, TransformValues],
+        arguments: np.ndarray,
     ) -> bool:
         """`owners` has the transforms by position. A decay of 0 may decide the answer."""
+        if traces is not self._traces:
+            self._traces, self._known = traces, {}
         signs = np.sign(arguments)
 
         def sign_of(argument: Node) -> float:
@@ -32,7 +38,7 @@ class RowProofs:
             return float(signs[owners[position].places[name, index]])
 
         if (key := (id(param.signature), param.group, signs.tobytes())) not in self._known:
-            programs = self._traces.programs_of(param.signature)
+            programs = traces.programs_of(param.signature)
             self._known[key] = all(idle_rows.stay(program, sign_of) for program in programs)
         return self._known[key]
 

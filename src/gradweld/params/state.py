@@ -1,288 +1,216 @@
-"""Each parameter's state: allocating it, and keeping it in the form that kernels need."""
+"""An optimizer's state, kept in step with outside edits.
+
+Trainers, wrappers and users all write into `state` and the tensors themselves. Nothing here trusts
+that either is as the last step left it.
+"""
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, ClassVar
 
-import numpy as np
 import torch
 
-from gradweld.compiler.ir.node import ELEMENT, SCALAR
+from gradweld.compiler import views
+from gradweld.compiler.ir.node import SCALAR
 from gradweld.compiler.ir.program import TracedState
-from gradweld.compiler.plan import codecs, formats
+from gradweld.compiler.plan import codecs
 from gradweld.errors import RecipeError
-from gradweld.interop.tensors import checks, dtensor, layout, sharing
-from gradweld.interop.tensors.arena import Arena
-from gradweld.interop.tensors.pairs import read_as_pairs
-from gradweld.params import state_dtypes
-from gradweld.params.param import ParamFormat, StateSpec, TrainedParam
-from gradweld.params.settings import Settings
+from gradweld.interop.tensors import dtensor
+from gradweld.params.allocation import Allocator
+from gradweld.params.lent import Lent
+from gradweld.params.memory import TensorTable
+from gradweld.params.param import ParamFormat, TrainedParam
+from gradweld.params.signatures import trace
+from gradweld.params.table import ParamTable
+from gradweld.params.team import Team
 from gradweld.params.traces import Traces
+from gradweld.params.tracked import Entries, Polled, States
 from gradweld.recipe.chain import Signature
-
-# Copies that are left for later: (target, tensor or number).
-Writes = list[tuple[torch.Tensor, Any]]
 
 
 class StateStore:
-    """Counters such as `step` are 0-d views into one fp64 table on the host, with a row for each
-    key, so that a step reads and advances thousands of them at once. A counter in shared memory
-    stays there, and each step copies it to the table and back."""
+    """Every parameter that requires a gradient has its state from the start."""
 
-    def __init__(self, traces: Traces, settings: Settings, count: int) -> None:
-        self._traces = traces
-        self._settings = settings
-        states = (state for each in traces.states.values() for state in each)
-        keys = dict.fromkeys(state.key for state in states if state.extent == SCALAR)
-        self.rows = {key: row for row, key in enumerate(keys)}
-        self.counters = np.zeros((len(keys), count))
-        self._address: int = self.counters.ctypes.data
-        # By key and parameter: each view with its address, and each counter in shared memory.
-        self._views: dict[tuple[str, int], tuple[torch.Tensor, int]] = {}
-        self.shared: dict[tuple[str, int], torch.Tensor] = {}
-        self._last_view: tuple[torch.Tensor, int] | None = None
-        sharing.watch()
-        self._moves = sharing.moves
-        self._formats: dict[tuple[Any, ...], ParamFormat] = {}
-        # One for each key, so that a kernel walks through each kind of state in a straight line.
-        self._arenas: defaultdict[str, Arena] = defaultdict(Arena)
+    # True for a drop-in, whose state means what torch's does.
+    like_torch: ClassVar[bool] = False
+    # A parameter has no entry in `state` until its first gradient.
+    defers = False
+    # The programs decide what state there is, so `rebuild` makes these three together.
+    traces: Traces
+    allocator: Allocator
+    # The keys of a parameter's state that programs use. Any others are other code's.
+    keys: set[str]
 
-    def counters_moved(self) -> bool:
-        """Whether a view has left the table, by `.data =` or `share_memory_()`.
+    def __init__(self, table: ParamTable, team: Team) -> None:
+        self.table, self.team = table, team
+        # The optimizer's public dict, which any code may edit.
+        self.state: Any = States(Entries)
+        # Other code has been given state tensors, so a load must not overwrite them.
+        self.is_shared = False
+        self.lent = Lent()
+        self._on_edit = table.version.advance
+        table.version.listen(self._let_go)
+        self._let_go()
 
-        Code that assigns `.data` loops over all state, so checking one counter is enough.
-        """
-        if self._moves != sharing.moves:
-            if any(view.data_ptr() != address for view, address in self._views.values()):
-                return True
-            self._moves = sharing.moves
-        return self._last_view is not None and self._last_view[0].data_ptr() != self._last_view[1]
+    def _let_go(self) -> None:
+        # The `TensorTable`. It is None from an edit until the next `conform`.
+        self.tensors: Any = None
+        self._polled: Polled | None = None
 
-    def format_of(
-        self, param: TrainedParam, signature: Signature, extra: tuple[TracedState, ...] = ()
-    ) -> ParamFormat:
-        """Checks the weight, and describes it. `extra` is state beyond what the programs use."""
-        weight, local = param.tensor, param.local
-        checks.check_trainable(local, param.name)
-        part = (local.shape, param.counted) if local is weight else (param.placement, param.mesh)
-        key = id(signature), extra, part, local.dtype, local.device, local.stride(), local.is_neg()
-        if (found := self._formats.get(key)) is None:
-            placement, strides = param.placement, layout.dense(local)
-            states = self._traces.states[signature] + extra
-            specs = state_dtypes.specs(param, strides, states, self._settings)
-            dense = layout.lies_as(local, strides)
-            found = ParamFormat(
-                signature,
-                local.dtype,
-                local.device,
-                placement,
-                strides,
-                dense,
-                param.is_split or dtensor.is_distributed(weight),
-                weight.is_complex(),
-                specs,
-            )
-            self._formats[key] = found
-        return found
+    def hand_out(self) -> defaultdict[Any, Any]:
+        """The state, for other code to keep."""
+        self.is_shared = True
+        return self.state  # type: ignore[no-any-return]
 
-    def still_fits(self, param: TrainedParam, old: ParamFormat | None) -> bool:
-        """Whether the state that was made for the format `old` is what the parameter needs now."""
-        return old is not None and old.specs == self.format_of(param, param.signature).specs
+    def replace(self, state: Mapping[Any, Any], is_shared: bool = True) -> None:
+        self.state = state if isinstance(state, defaultdict) else States(Entries, state)
+        self.is_shared = is_shared
+        self._on_edit()
 
-    def conform(
-        self, param: TrainedParam, initial: Callable[[TrainedParam, Signature], dict[str, Any]]
-    ) -> None:
-        """Allocates what is missing, and moves the rest to the weight's device, type and layout."""
-        format, held = self.format_of(param, param.signature), param.state
-        if not held or any(key not in held and not codecs.is_blocked(key) for key in format.specs):
-            held = initial(param, param.signature) | held
-        new: dict[str, Any] = {}
-        for key, spec in format.specs.items():
-            if spec.extent == SCALAR:
-                self.shared.pop((key, param.number), None)
-                if _is_shared_counter(held.get(key)):
-                    self.counters[self.rows[key], param.number] = count_in(held, key, param)
-                    self.shared[key, param.number] = held[key]
-                elif key not in held or not self._is_counter(key, param.number, held[key]):
-                    new[key] = self._counter(key, param.number, count_in(held, key, param))
-            elif not (held or format.is_complex):
-                new[key] = self._zeros(param, format, spec)
-            elif key not in new:
-                new |= self.fitted(param, format, key, held)
-        # Not through the dict's own methods: this is no outside edit.
-        if param.state:
-            # A codec's own state has no meaning without the codec.
-            for key in (*map(codecs.scale_key, new), *(key for key, _ in codecs.RESTS.values())):
-                if key not in new:
-                    dict.pop(param.state, key, None)
-        dict.update(param.state, new)
-        param.format = format
+    def refresh(self) -> None:
+        """Catches up with edits of the table and of `state`."""
+        stale = self.tensors is None or self.allocator.counters_moved()
+        if stale or (self._polled is not None and self._polled.changed()):
+            self.rebuild()
 
-    def fitted(
-        self,
-        param: TrainedParam,
-        format: ParamFormat,
-        key: str,
-        source: Mapping[str, Any],
-        copy: bool = False,
-        writes: Writes | None = None,
-    ) -> dict[str, Any]:
-        """The state tensor `key`, with its scales if it has any, from `source` or else zero.
+    def check_tensors(self, first: int, stop: int) -> None:
+        """Follows changes in the memory of these parameters' weights and state."""
+        if self.tensors is None or not self.tensors.unchanged(first, stop):
+            self.conform(needed=())
 
-        Unless `copy`, a tensor that fits already is used as it is. With `writes`, the parameter's
-        present tensor takes the place of a new one, and filling it is added to that list.
-        """
-        spec, weight, scale_key = format.specs[key], param.distributed, codecs.scale_key(key)
-        value, scales = source.get(key, 0.0), source.get(scale_key, 0.0)
-        if format.is_complex:
-            if isinstance(value, torch.Tensor) and not value.is_complex():
-                raise RecipeError(f"{param.name} is complex, but its {key} is not")
-            pairs = read_as_pairs(value)
-            _check(pairs, spec.placement.shape, key, param)
-            part = self._placed(param, format, spec, pairs, copy)
-            is_kept = part is pairs and not value.is_conj()
-            return {key: value if is_kept else torch.view_as_complex(part)}
-        _check(value, spec.placement.shape, key, param)
-        coded = getattr(value, "dtype", None) is torch.int8 and spec.extent is ELEMENT
-        if coded:
-            if not isinstance(scales, torch.Tensor):
-                raise RecipeError(f"{key} of {param.name} is int8, but its {scale_key} is missing")
-            _check(scales, formats.scales_shape(spec.placement.shape), scale_key, param)
-        if coded and spec.dtype is not torch.int8:
-            value = state_dtypes.dequantized(dtensor.whole(value), dtensor.whole(scales))
-        elif spec.dtype is torch.int8 and not coded and (isinstance(value, torch.Tensor) or value):
-            wide = self._placed(param, format, spec._replace(dtype=torch.float32), value)
-            codes, blocks = state_dtypes.quantized(dtensor.local(wide))
-            value = dtensor.like(weight, codes)
-            scales = dtensor.like(weight, blocks, format.specs[scale_key].placement.shape)
-        result = {key: self._placed(param, format, spec, value, copy, writes)}
-        if scale_key in format.specs:
-            spec = format.specs[scale_key]
-            result[scale_key] = self._placed(param, format, spec, scales, copy, writes)
-        return result
+    def require(self, params: Collection[TrainedParam]) -> None:
+        """Raises unless these parameters can take part in a step."""
+        fit = self.tensors is not None and self.tensors.unchanged(0, len(self.table.params))
+        if not fit or any(param.format is None for param in params):
+            self.conform(params)
 
-    def _placed(
-        self,
-        param: TrainedParam,
-        format: ParamFormat,
-        spec: StateSpec,
-        value: Any,
-        copy: bool = False,
-        writes: Writes | None = None,
-    ) -> torch.Tensor:
-        """`value`, a tensor or a number, in the spec's type, layout and placement."""
-        like, part = _model(param, spec), value
-        if isinstance(value, torch.Tensor):
-            part = dtensor.part_for(like, value, spec.placement.region)
-            # A view would keep the whole tensor alive.
-            copy = copy or part.numel() < dtensor.local(value).numel()
-        if not copy and _fits(part, spec, format.device):
-            alike = dtensor.is_distributed(value) == dtensor.is_distributed(like)
-            return value if alike and part is dtensor.local(value) else _like(param, spec, part)
-        present = param.state.get(spec.key)
-        if writes is not None and _fits(dtensor.local(present), spec, format.device):
-            if isinstance(part, torch.Tensor):
-                # A copy that cannot be made must fail now, while nothing has changed.
-                sample = part[(slice(1),) * part.ndim]
-                torch.empty(sample.shape, dtype=spec.dtype, device=format.device).copy_(sample)
-            writes.append((dtensor.local(present), part))
-            return present  # type: ignore[return-value]
-        fresh = self._zeros(param, format, spec)
-        if isinstance(part, torch.Tensor) or part:
-            fill([(dtensor.local(fresh), part)])
-        return fresh
+    def require_trainable(self) -> list[TrainedParam]:
+        """Makes sure that every parameter that may get a gradient has state, and lists them."""
+        self.require(params := list(filter(is_trainable, self.table.params)))
+        return params
 
-    def _zeros(self, param: TrainedParam, format: ParamFormat, spec: StateSpec) -> torch.Tensor:
-        arena = self._arenas[spec.key]
-        part = arena.zeros(spec.placement.sizes, spec.strides, spec.dtype, format.device)
-        return _like(param, spec, part) if format.is_distributed else part
+    def publish(self, params: Collection[TrainedParam]) -> None:
+        """Makes the state of these parameters show in `state`. A recipe's always does."""
 
-    def _counter(self, key: str, number: int, value: float) -> torch.Tensor:
-        self.counters[self.rows[key], number] = value
-        view = torch.from_numpy(self.counters[self.rows[key], number, ...])
-        self._last_view = self._views[key, number] = view, view.data_ptr()
-        return view
-
-    def _is_counter(self, key: str, number: int, value: Any) -> bool:
-        """Whether `value` is still the view of its own entry in the table."""
-        address = self._address + 8 * (self.rows[key] * self.counters.shape[1] + number)
-        plain = type(value) is torch.Tensor and value.layout is torch.strided
-        return plain and value.data_ptr() == address and value.dtype is torch.float64
-
-
-def share_memory(params: Sequence[TrainedParam]) -> None:
-    """Moves the state to shared memory, but not the counters, as torch's Adagrad does."""
-    for param in params:
-        if param.format is None:
-            continue
-        for key, spec in param.format.specs.items():
-            if spec.extent != SCALAR:
+    def share_memory(self) -> None:
+        """Moves the state to shared memory, but not the counters, as torch's Adagrad does."""
+        self.require_trainable()
+        # Other processes will hold the tensors.
+        self.is_shared = True
+        for param in self.table.params:
+            specs = param.format.specs if param.format else {}
+            for key in (key for key, spec in specs.items() if spec.extent != SCALAR):
                 dtensor.local(param.state[key]).share_memory_()  # type: ignore[no-untyped-call]
 
+    def rebuild(self, traced: tuple[Traces, list[Signature]] | None = None) -> None:
+        """Traces the programs, and gives each parameter the state that they need."""
+        table = self.table
+        self._on_edit()
+        self.traces, signatures = traced or trace(table, self.team, table.groups)
+        self.allocator = Allocator(self.traces, table.settings, len(table.params))
+        table.lay_out(self.team.blocks)
+        keys = {state.key for states in self.traces.states.values() for state in states}
+        keys |= {*map(codecs.scale_key, keys), *(key for key, _ in codecs.RESTS.values())}
+        self.keys = keys
+        if isinstance(self.state, States):
+            self._listen(self.state)
+        for param, signature in zip(table.params, signatures, strict=True):
+            param.signature = signature
+            self._attach(param)
+        self.conform(needed=list(filter(self._wants_state, table.params)))
 
-def _is_shared_counter(value: Any) -> bool:
-    plain = type(value) is torch.Tensor and value.layout is torch.strided and value.is_cpu
-    return bool(plain and value.is_shared() and value.is_floating_point() and not value.ndim)
+    def conform(self, needed: Collection[TrainedParam]) -> TensorTable:
+        """Fits all state to the weights as they are now.
+
+        A parameter whose state does not fit is left out of steps. The error is raised only for a
+        `needed` parameter, or for one that accumulates and so may be updated without a gradient.
+        """
+        self._on_edit()
+        params, needed = self.table.params, set(needed)
+        formats = {param: param.format for param in self._choose(needed)}
+        for param in params:
+            param.format = None
+        # State that is made in inference mode could never be written outside it.
+        with torch.inference_mode(False):
+            for param, old in formats.items():
+                try:
+                    self._fit(param, old)
+                except RecipeError:
+                    if param in needed or self.table.recipe.holder in param.chain:
+                        raise
+        self.tensors = tensors = TensorTable(params)
+        self._poll_plain_dicts()
+        return tensors
+
+    def initial(self, param: TrainedParam, signature: Signature) -> dict[str, Any]:
+        """The values of the state that does not start at zero."""
+        starts: dict[str, Any] = {}
+        if not (self.table.recipe.with_initial or self.traces.special_starts):
+            return starts
+        for position in self.table.recipe.with_initial.keys() & param.chain:
+            link = next(link for link in self.traces.links(signature) if link.position == position)
+            values = self.table.others.get(position) or self.table.groups[param.group]
+            arguments = {**values.declared, **values.at(0)}
+            found = link.definition.initial(arguments, param.source, self.table.settings.seed)
+            starts |= {link.states[name].key: value for name, value in found.items()}
+        for state in self.traces.special_starts.get(signature, ()):
+            starts[state.key] = self._start(param, state)
+        return starts
+
+    def _start(self, param: TrainedParam, state: TracedState) -> Any:
+        if state.shared:
+            # A parameter that joins later takes the value that the others have.
+            rule = self.table.groups[param.group].position
+            for group in (group for group in self.table.groups if group.position == rule):
+                for other in (other for other in group.params if state.key in other.state):
+                    return float(other.state[state.key])
+        if state.shaped is not None and callable(state.start):
+            return views.filled(state.shaped, tuple(param.tensor.shape), state.start)
+        return float(state.start)
+
+    def _choose(self, needed: set[TrainedParam]) -> list[TrainedParam]:
+        """The parameters that are to have state."""
+        return [param for param in self.table.params if param in needed or self._wants_state(param)]
+
+    def _wants_state(self, param: TrainedParam) -> bool:
+        """Whether a parameter gets its state now, without waiting for a gradient."""
+        return param.tensor.requires_grad or not self.keys.isdisjoint(param.state)
+
+    def _fit(self, param: TrainedParam, old: ParamFormat | None) -> None:
+        for each in param.partner, param:
+            if each is not None and each.format is None:
+                self.allocator.conform(each, self.initial)
+
+    def _attach(self, param: TrainedParam) -> None:
+        """Gives a parameter its dict in `state`."""
+        # Not through the dict's own method: this is no outside edit.
+        dict.setdefault(self.state, param.tensor, Entries())
+        param.state = self._watched_entries(param)
+
+    def _watched_entries(self, param: TrainedParam) -> dict[str, Any]:
+        """The parameter's dict in `state`, whose edits are noticed from now on."""
+        entries: dict[str, Any] = self.state[param.tensor]
+        if type(entries) not in (Entries, dict):
+            if not isinstance(entries, Mapping):
+                raise RecipeError(f"the state of {param.name} must be a dict; got {entries!r}")
+            self.state[param.tensor] = entries = Entries(entries)
+        if isinstance(entries, Entries):
+            self._listen(entries)
+        return entries
+
+    def _listen(self, tracked: Any) -> None:
+        # Another optimizer may have been the listener until now, and must look again.
+        tracked.changed()
+        tracked.changed, tracked.watched = self._on_edit, self.keys
+
+    def _poll_plain_dicts(self) -> None:
+        entries = map(self.state.get, self.table.tensors)
+        dicts: list[Any] = [(each, self.keys) for each in entries if type(each) is dict]
+        dicts += [] if isinstance(self.state, States) else [(self.state, self.table.tensors)]
+        self._polled = Polled(dicts) if dicts else None
 
 
-def _model(param: TrainedParam, spec: StateSpec) -> torch.Tensor | None:
-    """A tensor that is distributed as this state is."""
-    if spec.extent is ELEMENT:
-        return param.distributed
-    if spec.placement.parts == 1:
-        return None
-    return dtensor.by_rows(param.mesh, torch.empty(0, device="meta"), (0,))
-
-
-def _like(param: TrainedParam, spec: StateSpec, part: torch.Tensor) -> torch.Tensor:
-    """This rank's part of a state tensor, as a DTensor if the state is distributed."""
-    own = spec.extent is ELEMENT and spec.placement.shape == param.tensor.shape
-    return dtensor.like(_model(param, spec), part, None if own else spec.placement.shape)
-
-
-def fill(writes: Sequence[tuple[torch.Tensor, Any]]) -> None:
-    for target, value in writes:
-        if isinstance(value, torch.Tensor):
-            target.copy_(value.detach().reshape(target.shape))
-        else:
-            target.fill_(value)
-
-
-def count_in(source: Mapping[str, Any], key: str, param: TrainedParam) -> float:
-    """The counter `key` of a state dict, checked. A missing one is 0."""
-    if key not in source:
-        return 0.0
-    _check(value := source[key], (), key, param)
-    counts = key.endswith(("step", "calls"))
-    if not math.isfinite(value) or (counts and value < 0):
-        wanted = "0 or more" if counts else "a finite number"
-        raise RecipeError(f"{key} of {param.name} is {float(value)}, and not {wanted}")
-    return float(value)
-
-
-def _fits(value: Any, spec: StateSpec, device: torch.device) -> bool:
-    return (
-        isinstance(value, torch.Tensor)
-        and (value.dtype, value.device, value.shape) == (spec.dtype, device, spec.placement.sizes)
-        and layout.lies_as(value, spec.strides)
-        and checks.is_writable(value)
-    )
-
-
-def _check(value: Any, shape: tuple[int, ...], key: str, param: TrainedParam) -> None:
-    if type(value) is float:
-        return
-    if dtensor.is_distributed(value) and (share := dtensor.foreign_share(value)):
-        raise RecipeError(
-            f"{key} of {param.name} holds {share}. Save sharded state from all ranks, with "
-            "torch.distributed.checkpoint"
-        )
-    checks.check_state(dtensor.local(value), f"{key} of {param.name}")
-    if isinstance(value, torch.Tensor) and value.shape != shape and (shape or value.numel() != 1):
-        raise RecipeError(
-            f"{key} of {param.name} has shape {tuple(value.shape)}, where the parameter, "
-            f"of shape {tuple(param.tensor.shape)}, needs {shape}"
-        )
+def is_trainable(param: TrainedParam) -> bool:
+    return param.tensor.requires_grad and not torch.nn.parameter.is_lazy(param.tensor)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
@@ -80,24 +81,23 @@ class Polled:
         return not all(all(map(operator.is_, map(get, keys), old)) for get, keys, old in self._seen)
 
 
-class Cache:
-    """What was built on the state as it stood.
+class Version:
+    """Counts the edits of a table's parameters, groups and state.
 
-    It empties as soon as the state is edited, so that state which a trainer moves off a device is
-    really freed.
+    Whatever holds state tensors listens, and lets go of them at once. State that a trainer moves
+    off a device is then really freed. Other caches compare `number`.
     """
 
     def __init__(self) -> None:
-        self.clear()
+        self.number = 0
+        # Weak, since the state refers to this object: a cycle would keep it until a collection.
+        self._listeners: list[weakref.WeakMethod[Callable[[], None]]] = []
 
-    def clear(self) -> None:
-        # The `TensorTable`, and an executor for each kind of call.
-        self.tensors: Any = None
-        self.executors: dict[Any, Any] = {}
-        self.polled: Polled | None = None
-        # The shardings of the last gradients, if each was that of its parameter.
-        self.fitting_specs: list[Any] = []
-        # Which parameters had a gradient in the last step, if not all of them had.
-        self.had_gradient = b""
-        # With `update_in_backward`, each parameter's bucket.
-        self.buckets: list[range] = []
+    def listen(self, method: Callable[[], None]) -> None:
+        self._listeners.append(weakref.WeakMethod(method))
+
+    def advance(self) -> None:
+        self.number += 1
+        for listener in self._listeners:
+            if (method := listener()) is not None:
+                method()

@@ -61,7 +61,7 @@ def plot(opt: Optimizer, path: str | os.PathLike[str] | None = None) -> Figure:
     layers, ratios = _ratios([span.stats for span in history.spans])
     panels: list[tuple[Callable[[Axes, History], None], float]] = []
     if any(span.loss.size for span in history.spans):
-        is_shared = table.topology.group.size > 1
+        is_shared = engine.team.topology.group.size > 1
         panels.append(
             (functools.partial(_draw_loss, title="Loss" + " on this rank" * is_shared), 1.7)
         )

@@ -30,8 +30,10 @@ CASES = {
 
 def walks(recipe, dtype, options):
     weight = torch.nn.Parameter(torch.ones(512, 512, dtype=dtype))
-    table = gw.Optimizer([weight], recipe, backend="torch", **options)._engine.table
-    route, *_ = Router(table.traces.of(Variant()), "torch").routes(table.params[0], None)
+    engine = gw.Optimizer([weight], recipe, backend="torch", **options)._engine
+    route, *_ = Router(engine.store.traces.of(Variant()), "torch").routes(
+        engine.table.params[0], None
+    )
     return [route.walk(sweep.kernel) for sweep in route.plan.passes]
 
 

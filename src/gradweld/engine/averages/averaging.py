@@ -17,7 +17,6 @@ from gradweld.interop.signals import uninterrupted
 from gradweld.interop.tensors import dtensor, pairs
 from gradweld.interop.tensors.checks import is_freed
 from gradweld.recipe.resolve import Recipe
-from gradweld.runtime.execute import prepare
 from gradweld.runtime.scaling import GradientScale
 
 Values = dict[torch.Tensor, torch.Tensor]
@@ -62,7 +61,7 @@ def swapped_in(engine: Engine, name: str | None = None) -> Iterator[None]:
 
 def model_state(engine: Engine, name: str | None = None, wide: bool = False) -> dict[str, Any]:
     table = engine.table
-    table.topology.wrappers.reshard()
+    engine.team.topology.wrappers.reshard()
     if table.model is not None:
         state = table.model.state_dict(keep_vars=True)
     elif table.named:
@@ -99,14 +98,14 @@ def _chosen(recipe: Recipe, name: str | None) -> str | None:
 
 def _of_parameters(engine: Engine, name: str | None, wide: bool) -> Values:
     table = engine.table
-    views = table.traces.views(name)
+    views = engine.store.traces.views(name)
     params = [param for param in table.params if views.programs[param.signature] and param.state]
     if engine.swapped:
         return {param.tensor: dtensor.local(param.tensor).detach().clone() for param in params}
-    table.require(params)
-    program = prepare.program(table, table.params, views, "torch", alone=True)
-    executor = prepare.executor(table, table.params, program)
-    executor.start([None] * len(table.params), table.progress.updates, table.progress.held_weight)
+    engine.store.require(params)
+    program = engine.executors.program(table.params, views, "torch", alone=True)
+    executor = engine.executors.executor(table.params, program)
+    executor.start([None] * len(table.params), engine.progress.updates, engine.progress.held_weight)
     # The program only exports, so there is nothing to write.
     executor.measure(GradientScale(None, 1.0, 1.0, scaled=True, needs_weight=False), 1, None)
     found = {}
@@ -151,7 +150,7 @@ def _warn_of_statistics(engine: Engine, name: str | None, averaged: Values) -> N
 
 def _swap(engine: Engine, values: Values, swapped: bool) -> None:
     with uninterrupted(), torch.no_grad():
-        engine.table.topology.wrappers.reshard()
+        engine.team.topology.wrappers.reshard()
         unfit = {t for t, v in values.items() if is_freed(t) or dtensor.local(t).shape != v.shape}
         for tensor, value in values.items():
             if tensor not in unfit:

@@ -14,6 +14,7 @@ from gradweld.engine.averages.buffers import BufferAverage
 from gradweld.engine.averages.teacher import Teacher
 from gradweld.engine.observer import Observer, StepCall
 from gradweld.params.table import ParamTable
+from gradweld.params.team import Team
 from gradweld.recipe import parameters
 from gradweld.recipe.parameters import Parameter
 from gradweld.recipe.stages import Average
@@ -22,7 +23,7 @@ from gradweld.runtime.program.inputs import STEP
 
 
 class Followers(Observer):
-    def __init__(self, table: ParamTable) -> None:
+    def __init__(self, table: ParamTable, team: Team) -> None:
         self._table = table
         averages = table.recipe.averages
         self.buffers = [
@@ -33,16 +34,16 @@ class Followers(Observer):
             if (module := transform.arguments["into"]) is not None:
                 positions.setdefault(module, []).append(position)
         self._teachers = [
-            Teacher(table, module, own, [each for each in self.buffers if each.position in own])
+            Teacher(table, team, module, own, [b for b in self.buffers if b.position in own])
             for module, own in positions.items()
         ]
         # Until the first step, modules may still be loaded, converted or wrapped.
         self._has_stepped = False
 
     @classmethod
-    def of(cls, table: ParamTable) -> Followers | None:
+    def of(cls, table: ParamTable, team: Team) -> Followers | None:
         """None for a recipe without any, whose steps then pay nothing."""
-        made = cls(table)
+        made = cls(table, team)
         return made if made.buffers or made._teachers else None
 
     def check_parameters(self, parameters: Sequence[Parameter]) -> None:

@@ -6,7 +6,6 @@ memory, and the step's kernel writes it. Any other parameter gets a copy after t
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +21,7 @@ from gradweld.interop.tensors.pairs import as_pairs
 from gradweld.params.param import TrainedParam
 from gradweld.params.placement import Placement
 from gradweld.params.table import ParamTable
+from gradweld.params.team import Team
 from gradweld.params.watch import watch
 from gradweld.recipe import parameters
 from gradweld.recipe.parameters import Buffer, Parameter
@@ -57,13 +57,14 @@ class Teacher:
     def __init__(
         self,
         table: ParamTable,
+        team: Team,
         module: nn.Module,
         positions: Sequence[int],
         buffers: Sequence[BufferAverage],
     ) -> None:
         self.module = module
         self.buffers = buffers
-        self._table = table
+        self._table, self._team = table, team
         self._transforms = {position: table.recipe.transforms[position] for position in positions}
         self._wrappers = Wrappers((), ())
         self._attributes: parameters.Attributes | None = None
@@ -71,9 +72,9 @@ class Teacher:
         self._tensors: list[torch.Tensor] = []
         self._target_buffers: dict[str, Buffer] = {}
         self._buffer_parts: dict[BufferAverage, list[torch.Tensor]] = {}
-        # The pairs that need a copy after each step, and the `TensorTable` they were found for.
+        # The pairs that need a copy after each step, and the table's version when they were found.
         self._copied: list[_Pair] = []
-        self._sorted_for: weakref.ref[Any] | None = None
+        self._sorted_for: int | None = None
         # The parameters that never change need a copy too. Every rank must agree on this.
         self._is_new = True
 
@@ -113,12 +114,12 @@ class Teacher:
 
     def write(self) -> None:
         """Brings what no kernel writes up to date. It may be repeated, as after a skipped step."""
-        tensors, known = self._table.cache.tensors, self._sorted_for
-        is_sorted = tensors is not None and known is not None and known() is tensors
+        version = self._table.version.number
+        is_sorted = self._sorted_for == version
         if not is_sorted:
             pairs = [p for p in self._pairs() if not is_alias(p.target.detach(), p.average)]
             self._copied = [p for p in pairs if self._is_new or p.changes]
-            self._sorted_for = None if tensors is None or self._is_new else weakref.ref(tensors)
+            self._sorted_for = None if self._is_new else version
             self._is_new = False
         self._fill(self._copied)
         if not is_sorted:
@@ -157,7 +158,7 @@ class Teacher:
             copies.append((target, pair.source.tensor if average is None else average))
         self._copy(copies)
         if split:
-            weights.share_rows(split, self._table.topology.group)
+            weights.share_rows(split, self._team.topology.group)
 
     def _copy(self, copies: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
         targets, sources = [], []

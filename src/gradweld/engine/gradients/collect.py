@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,26 +15,29 @@ from gradweld.interop.tensors.sparse import dense
 from gradweld.params.memory import Gradients
 from gradweld.params.param import TrainedParam
 from gradweld.params.table import ParamTable
+from gradweld.params.team import Team
 
 _UNEQUAL = "{} are tied, but hold different values. Start every stage from the same weights"
 
 
-def local_sums(table: ParamTable, gradients: Gradients, shared: bool = False) -> Gradients:
+def local_sums(
+    table: ParamTable, team: Team, gradients: Gradients, shared: bool = False
+) -> Gradients:
     """Every rank must call this, since it may take collectives.
 
     `shared` says that `share_ties` has given each copy of a tied weight the sum already.
     """
     if table.sharded:
-        gradients = _local_parts(table, gradients)
+        gradients = table.local_parts(gradients)
     if table.has_split:
         gradients = list(map(_own_rows, table.params, gradients))
-    return _summed_over_ties(table, gradients, shared) if table.pipeline.ties else gradients
+    return _summed_over_ties(table, team, gradients, shared) if team.pipeline.ties else gradients
 
 
-def share_ties(table: ParamTable) -> None:
+def share_ties(table: ParamTable, team: Team) -> None:
     """Puts the sum over all copies of a tied weight into the `.grad` of each."""
-    sums = local_sums(table, [tensor.grad for tensor in table.tensors])
-    for number in (number for tie in table.pipeline.ties for number in tie.copies):
+    sums = local_sums(table, team, [tensor.grad for tensor in table.tensors])
+    for number in (number for tie in team.pipeline.ties for number in tie.copies):
         if sums[number] is not None:
             param = table.params[number]
             total = dtensor.like(param.distributed, sums[number].to(param.tensor.dtype, copy=True))
@@ -83,31 +85,12 @@ def _own_rows(param: TrainedParam, gradient: Any) -> Any:
     return gradient.detach().narrow(*rows)
 
 
-def _local_parts(table: ParamTable, gradients: Gradients) -> Gradients:
-    specs = torch_private.specs(gradients)
-    # FSDP2 uses the same objects in every step, so thousands of tensors need no second look.
-    known = table.cache.fitting_specs
-    if not (len(known) == len(specs) and all(map(operator.is_, specs, known))):
-        if not all(map(_sharded_alike, specs, table.params)):
-            return [
-                g if spec is None else dtensor.part_for(param.tensor, g, param.placement.region)
-                for param, spec, g in zip(table.params, specs, gradients, strict=True)
-            ]
-        table.cache.fitting_specs = specs
-    return dtensor.locals_of(gradients)
-
-
-def _sharded_alike(spec: Any, param: TrainedParam) -> bool:
-    if spec is None:
-        return True
-    (own,) = torch_private.specs([param.tensor])
-    return own is not None and spec.placements == own.placements and spec.mesh is own.mesh
-
-
-def _summed_over_ties(table: ParamTable, gradients: Gradients, shared: bool) -> Gradients:
+def _summed_over_ties(
+    table: ParamTable, team: Team, gradients: Gradients, shared: bool
+) -> Gradients:
     """Gives each copy of a tied weight the sum of the gradients of all."""
     result, errors = list(gradients), list[BaseException]()
-    for tie in table.pipeline.ties:
+    for tie in team.pipeline.ties:
         weight, own = table.params[tie.copies[0]].local, []
         try:
             own = [
@@ -115,7 +98,7 @@ def _summed_over_ties(table: ParamTable, gradients: Gradients, shared: bool) -> 
             ]
         except BaseException as error:
             errors.append(error)
-        total, equal = tie.summed(table.topology.stages, weight, own, mean=shared)
+        total, equal = tie.summed(team.topology.stages, weight, own, mean=shared)
         for number in tie.copies:
             result[number] = total
         if not equal:

@@ -23,7 +23,9 @@ from gradweld.engine.gradients.sums import Sums
 from gradweld.engine.gradients.sweeps import Number, gradient_of, is_clear
 from gradweld.errors import RecipeError
 from gradweld.interop import torch_private
+from gradweld.params.progress import Progress
 from gradweld.params.table import ParamTable
+from gradweld.params.team import Team
 from gradweld.runtime.scaling import NO_WEIGHT, WRONG_TOTAL, GradientScale
 
 
@@ -108,8 +110,9 @@ class Window:
     _slip: str
     _culprit: Tensor | None
 
-    def __init__(self, table: ParamTable) -> None:
+    def __init__(self, table: ParamTable, team: Team, progress: Progress) -> None:
         self._table, self._tensors = table, table.tensors
+        self._team, self._progress = team, progress
         self._ids = set(map(id, table.tensors))
         # `add_weight` has been used, so a window without a weight is a slip.
         self.expects_weight = False
@@ -190,7 +193,7 @@ class Window:
     def fail_pass(self, before: Snapshot) -> bool:
         """False if the pass has changed no gradient, so that the window can go on without it."""
         assert self.sums is not None
-        reached, unseen = self.sums.others, self._table.topology.wrappers.holds_unreduced()
+        reached, unseen = self.sums.others, self._team.topology.wrappers.holds_unreduced()
         changed = any(not share.is_of(t.grad) or share.is_edited(t.grad) for t, share in reached)
         if before.matches() and not (changed or unseen):
             return False
@@ -202,7 +205,7 @@ class Window:
 
     def for_step(self, event: Event, loss_scale: float) -> GradientScale:
         """Checks the gradients for `step()` or `unscale()`, and says what units they are in."""
-        table, needs_weight = self._table, self.expects_weight or self._table.topology.pipelined
+        table, needs_weight = self._table, self.expects_weight or self._team.topology.pipelined
         if self.phase is not EMPTY:
             self.admit(event)
         if (sums := self.sums) is None or self.phase is EMPTY:
@@ -210,7 +213,7 @@ class Window:
             scale = GradientScale(None, loss_scale, 1.0, scaled, needs_weight)
             if not table.settings.average and self.phase is EMPTY:
                 # A plain pass has left the mean over the replicas.
-                scale.factor = float(table.topology.averaged_over)
+                scale.factor = float(self._team.topology.averaged_over)
             return self._from_another_window(scale) if others.shares else scale
         if self.is_partial:
             sums.divide_by(nonzero(self.weight))
@@ -229,7 +232,7 @@ class Window:
             weight, loss_scale = sums.others.origin.weight, sums.loss_scale
             return GradientScale(weight, loss_scale, 1 / loss_scale, True, False)
         scaled = table.settings.loss_scale is None
-        scale = GradientScale(None, table.progress.loss_scale, 1.0, scaled, self.expects_weight)
+        scale = GradientScale(None, self._progress.loss_scale, 1.0, scaled, self.expects_weight)
         return self._from_another_window(scale) if others.shares else scale
 
     def end(self) -> None:
@@ -311,7 +314,7 @@ class Window:
                 self._reset()
                 return
             _, edited, new = snapshot.compared()
-            if self._table.topology.wrappers.uses_buckets:
+            if self._team.topology.wrappers.uses_buckets:
                 # DDP moves the gradients into its buckets in a forward pass.
                 new = [leaf for leaf in new if not torch_private.is_view(leaf.grad)]  # type: ignore[arg-type]
             changed = edited + new + changed

@@ -21,6 +21,7 @@ from gradweld.errors import RecipeError
 from gradweld.interop.tensors import dtensor
 from gradweld.interop.tensors.pairs import read_as_pairs
 from gradweld.params.param import TrainedParam
+from gradweld.params.progress import Progress
 from gradweld.params.table import ParamTable
 from gradweld.recipe.transform import Arguments
 from gradweld.runtime.execute.executor import Executor
@@ -29,8 +30,10 @@ _BINS = 64
 
 
 class Monitor(Observer):
-    def __init__(self, table: ParamTable, window: Window, position: int) -> None:
-        self._table = table
+    def __init__(
+        self, table: ParamTable, progress: Progress, window: Window, position: int
+    ) -> None:
+        self._table, self._progress = table, progress
         self._position = position
         self._arguments: Arguments = table.recipe.transforms[position].arguments
         self.last: Stats | None = None
@@ -44,9 +47,9 @@ class Monitor(Observer):
         self._sees_unclipped = False
 
     @classmethod
-    def of(cls, table: ParamTable, window: Window) -> Monitor | None:
+    def of(cls, table: ParamTable, progress: Progress, window: Window) -> Monitor | None:
         positions = [i for i, t in table.recipe.transforms.items() if t.definition.records]
-        return cls(table, window, positions[0]) if positions else None
+        return cls(table, progress, window, positions[0]) if positions else None
 
     def _has_unclipped(self) -> bool:
         """Whether it has every parameter's gradient, as it is before any global clip."""
@@ -80,7 +83,7 @@ class Monitor(Observer):
     def _wants_histograms(self, variant: Variant) -> bool:
         """They take a pass of their own over each tensor, and so are made only on request."""
         table, every = self._table, self._arguments["histograms"]
-        if not every or (table.progress.updates + 1) % every:
+        if not every or (self._progress.updates + 1) % every:
             return False
         return not variant.hold or any(table.recipe.holder not in p.chain for p in table.params)
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from gradweld.engine.assembly import assemble
+from gradweld.engine.assembly import add_observers
 from gradweld.engine.monitor.history import Extent, History, Span
 from gradweld.engine.monitor.monitor import Monitor
 from gradweld.engine.monitor.stats import Stats
@@ -51,10 +51,9 @@ class _ProcessGroups(tuple[Any, ...]):
 def describe(engine: Engine) -> dict[str, Any]:
     engine.refuse_saving("copying the optimizer")
     engine.refresh(advance=False)
-    table, topology, monitor = engine.table, engine.table.topology, engine.observer(Monitor)
+    table, topology, monitor = engine.table, engine.team.topology, engine.observer(Monitor)
     if topology.pipelined:
         raise RecipeError("a pipeline stage's optimizer cannot be copied. Use its state_dict()")
-    table.state_is_shared = True
     numbers = {id(source): i for i, source in enumerate(table.parameters)}
     return {
         "version": VERSION,
@@ -67,8 +66,8 @@ def describe(engine: Engine) -> dict[str, Any]:
             for group in table.groups
         ],
         "param_groups": table.param_groups,
-        "state": table.state,
-        "progress": vars(table.progress),
+        "state": engine.store.hand_out(),
+        "progress": vars(engine.progress),
         "report": vars(engine.outcomes.report),
         "warned": engine.outcomes.warned,
         "expects_weight": engine.window.expects_weight,
@@ -153,7 +152,8 @@ def restore(saved: Mapping[str, Any], rule: Definition | None) -> Engine:
     """`rule` is that of a drop-in. It may be a variant of the public rule that the data names."""
     if saved["version"] > VERSION:
         raise CheckpointError("the optimizer was pickled by a newer gradweld. Upgrade gradweld")
-    engine = assemble(_table(saved, rule))
+    engine = _engine(saved, rule)
+    add_observers(engine)
     engine.outcomes.report = Report(**saved["report"])
     engine.outcomes.warned = set(saved["warned"])
     engine.window.expects_weight = saved["expects_weight"]
@@ -164,7 +164,7 @@ def restore(saved: Mapping[str, Any], rule: Definition | None) -> Engine:
     return engine
 
 
-def _table(saved: Mapping[str, Any], rule: Definition | None) -> ParamTable:
+def _engine(saved: Mapping[str, Any], rule: Definition | None) -> Engine:
     settings, ranks = dict(saved["settings"]), saved["ranks"]
     if isinstance(settings["loss_scale"], dict):
         settings["loss_scale"] = DynamicScale(**settings["loss_scale"])
@@ -173,14 +173,15 @@ def _table(saved: Mapping[str, Any], rule: Definition | None) -> ParamTable:
     topology = Topology(tuple(ranks["given"]), wrappers, group, stages, *ranks["facts"])
     entries: list[Any] = list(map(recipes.completed, recipes.entries(saved["recipe"])))
     recipe = Recipe(entries if rule is None else [replace(entries[0], definition=rule)])
-    table = ParamTable(recipe, Settings(**settings), saved["model"], topology, rule is not None)
+    table = ParamTable(recipe, Settings(**settings), saved["model"])
+    engine = Engine(table, topology, like_torch=rule is not None)
 
     given = [Parameter(**plain) for plain in saved["parameters"]]
     groups: list[Group] = []
     params: list[tuple[TrainedParam, int | None]] = []
     for plain in saved["groups"]:
         declared = {**recipe.rules[plain["rule"]].arguments, **plain["declared"]}
-        made = table.new_group(plain["rule"], declared)
+        made = engine.roster.new_group(plain["rule"], declared)
         made.written, made.borrowed = plain["written"], plain["borrowed"]
         for source, chain, partner in plain["params"]:
             made.params.append(TrainedParam(len(params), given[source], chain, len(groups)))
@@ -188,21 +189,22 @@ def _table(saved: Mapping[str, Any], rule: Definition | None) -> ParamTable:
         groups.append(made)
     for param, partner in params:
         param.partner = None if partner is None else params[partner][0]
-    table.parameters = given
-    table.frozen, table.idle = ([given[i] for i in saved[key]] for key in ("frozen", "idle"))
+    table.list_parameters(given, *([given[i] for i in saved[key]] for key in ("frozen", "idle")))
+    table.replace_param_groups(saved["param_groups"])
+    table.list_groups(groups, table.param_groups)
+    engine.window.follow_table([])
+    engine.peers.follow_table()
 
-    vars(table.progress).update(saved["progress"])
-    table.progress.upgrade(table.settings)
-    table.param_groups = saved["param_groups"]
-    table.list_groups(groups)
-    if table.like_torch:
-        # A wrapper that was copied beside the optimizer may hold this very dict.
-        table.state = saved["state"]
-    for key, value in list(saved["state"].items()):
-        table.state[key] = Entries(value) if isinstance(key, torch.Tensor) else value
+    engine.progress.take(saved["progress"])
+    engine.progress.upgrade(table.settings)
     for live in table.param_groups:
-        live[PROGRESS] = vars(table.progress)
+        live[PROGRESS] = vars(engine.progress)
+    if engine.store.like_torch:
+        # A wrapper that was copied beside the optimizer may hold this very dict.
+        engine.store.replace(saved["state"])
     # Whatever was pickled beside the optimizer may hold its state tensors.
-    table.state_is_shared = True
-    table.refresh(advance=False)
-    return table
+    state = engine.store.hand_out()
+    for key, value in list(saved["state"].items()):
+        state[key] = Entries(value) if isinstance(key, torch.Tensor) else value
+    engine.refresh(advance=False)
+    return engine

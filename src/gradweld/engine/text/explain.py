@@ -17,6 +17,7 @@ from gradweld.engine.text.names import folded, spans, stem
 from gradweld.interop.tensors import dtensor, layout
 from gradweld.params.checkpoint.format import is_buffer_key
 from gradweld.params.param import GradientFormat, TrainedParam
+from gradweld.params.state import StateStore
 from gradweld.params.table import ParamTable
 from gradweld.recipe.parameters import Parameter
 from gradweld.recipe.transform import show
@@ -49,15 +50,15 @@ class _Treatment(NamedTuple):
     state: str
 
 
-def explain(table: ParamTable) -> Explanation:
-    routes = _routes(table, Variant())
-    lines = list(_summary(table, routes))
+def explain(store: StateStore) -> Explanation:
+    routes = _routes(store, Variant())
+    lines = list(_summary(store, routes))
     said: dict[tuple[object, ...], str] = {}
-    for title, treatment, groups in _sections(table, routes):
+    for title, treatment, groups in _sections(store, routes):
         params = [param for members in groups.values() for param in members]
         lines += ["", *_wrap(f"{title}: {_size(params)}, {_dtype(treatment.dtype)}")]
         lines += _field("names", _names(param.name for param in params))
-        lines += _recipe(table, treatment.chain, groups)
+        lines += _recipe(store.table, treatment.chain, groups)
         state = f"{treatment.state}: {_bytes(_state_bytes(params) / _count(params))}"
         if (first := said.setdefault((treatment.passes, state), title)) != title:
             lines += _field("passes", f"as in {first.lower()}, with the same state")
@@ -66,8 +67,8 @@ def explain(table: ParamTable) -> Explanation:
             lines += _field(f"pass {number}", text)
         lines += _field("state", state)
 
-    waiting = [p.source for p in table.params if not p.state] + table.idle
-    for title, left in (("Frozen", table.frozen), ("Without requires_grad", waiting)):
+    waiting = [p.source for p in store.table.params if not p.state] + store.table.idle
+    for title, left in (("Frozen", store.table.frozen), ("Without requires_grad", waiting)):
         if left:
             lines += ["", f"{title}: {_size(left)}", *_field("names", _names(p.name for p in left))]
     detours: dict[str, list[TrainedParam]] = defaultdict(list)
@@ -90,10 +91,10 @@ def bytes_moved(route: Route) -> float:
     return sum(sum(sweep.kernel.traffic) for sweep in route.plan.passes)
 
 
-def _routes(table: ParamTable, variant: Variant) -> dict[TrainedParam, Route]:
-    router = Router(table.traces.of(variant), table.settings.backend)
-    params = [param for param in table.params if param.state]
-    table.require(params)
+def _routes(store: StateStore, variant: Variant) -> dict[TrainedParam, Route]:
+    router = Router(store.traces.of(variant), store.table.settings.backend)
+    params = [param for param in store.table.params if param.state]
+    store.require(params)
     return {param: router.routes(param, _gradient_format(param))[0] for param in params}
 
 
@@ -106,16 +107,16 @@ def _gradient_format(param: TrainedParam) -> GradientFormat | None:
     return GradientFormat(gradient.dtype, layout.lies_as(gradient, weight.strides))
 
 
-def _summary(table: ParamTable, routes: Mapping[TrainedParam, Route]) -> Iterator[str]:
-    settings, recipe = table.settings, table.recipe
+def _summary(store: StateStore, routes: Mapping[TrainedParam, Route]) -> Iterator[str]:
+    settings, recipe = store.table.settings, store.table.recipe
     yield f"gradweld: {_size(list(routes))}"
     yield from _field("back end", ", ".join(sorted({route.backend for route in routes.values()})))
     state = _bytes(_state_bytes(routes) / _count(routes))
     yield from _field("update", f"{_cost(routes)} and {state} of state per parameter")
     if (k := recipe.calls_per_update) > 1:
-        cost = _cost(_routes(table, Variant(hold=True)))
+        cost = _cost(_routes(store, Variant(hold=True)))
         yield from _field("holding", f"{k - 1} of every {k} calls only accumulate: {cost}")
-    if not (topology := table.topology).alone:
+    if not (topology := store.team.topology).alone:
         replicas = f"{topology.replicas} replicas" if topology.replicas else "replicas unknown"
         stage = f"; stage {topology.stages.rank} of {topology.stages.size}" * topology.pipelined
         yield from _field("ranks", f"a group of {topology.group.size} ({replicas}){stage}")
@@ -142,7 +143,7 @@ def _cost(routes: Mapping[TrainedParam, Route]) -> str:
 
 
 def _sections(
-    table: ParamTable, routes: Mapping[TrainedParam, Route]
+    store: StateStore, routes: Mapping[TrainedParam, Route]
 ) -> Iterator[tuple[str, _Treatment, dict[int, list[TrainedParam]]]]:
     """A group has a part for each treatment. Parts that repeat from layer to layer are joined."""
     plans = {route.plan for route in routes.values()}
@@ -150,7 +151,7 @@ def _sections(
     parts: dict[int, dict[_Treatment, list[TrainedParam]]] = defaultdict(lambda: defaultdict(list))
     for param, route in routes.items():
         treatment = _Treatment(
-            param.chain, param.tensor.dtype, passes[route.plan], _state(table, param)
+            param.chain, param.tensor.dtype, passes[route.plan], _state(store, param)
         )
         parts[param.group][treatment].append(param)
 
@@ -232,16 +233,16 @@ def _describe(sweep: Pass) -> str:
     return f"{'; '.join(parts)}: {_bytes(sum(kernel.traffic))}"
 
 
-def _state(table: ParamTable, param: TrainedParam) -> str:
+def _state(store: StateStore, param: TrainedParam) -> str:
     # Small tensors keep bf16 under state_dtype=torch.int8, so the option alone does not tell.
-    typed = table.settings.state_dtype is not None
+    typed = store.table.settings.state_dtype is not None
     keys = [
         key + f"{_TIE}({_dtype(value.dtype)})" * typed
         for key, value in param.state.items()
         if isinstance(value, torch.Tensor)
-        and not (key in table.store.rows or codecs.is_blocked(key) or is_buffer_key(key))
+        and not (key in store.allocator.rows or codecs.is_blocked(key) or is_buffer_key(key))
     ]
-    keys += table.groups[param.group].definition.opaque_state
+    keys += store.table.groups[param.group].definition.opaque_state
     return ", ".join(keys) or "none"
 
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from gradweld.compiler.lower import chunks
 from gradweld.compiler.trace.frame import Variant
-from gradweld.params.table import ParamTable
-from gradweld.runtime.execute import prepare
+from gradweld.engine.step import Engine
 from gradweld.runtime.program.commands import (
     Call,
     Collective,
@@ -19,11 +18,10 @@ from gradweld.runtime.program.commands import (
 )
 
 
-def listing(table: ParamTable) -> str:
+def listing(engine: Engine) -> str:
     """For a usual step: one that is not only accumulated, and has no periodic work."""
-    program = prepare.program(
-        table, table.params, table.traces.of(Variant()), table.settings.backend
-    )
+    table, traced = engine.table, engine.store.traces.of(Variant())
+    program = engine.executors.program(table.params, traced, table.settings.backend)
     lines = (f"  {type(command).__name__:<10} {_describe(command)}" for command in program.commands)
     return "\n".join([f"Program: {_count(len(program.commands), 'command')}", *lines])
 

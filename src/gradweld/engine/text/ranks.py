@@ -19,7 +19,7 @@ from gradweld.interop.distributed.collectives import Vector
 from gradweld.interop.tensors import dtensor, layout
 from gradweld.params import state_dtypes
 from gradweld.params.param import StateSpec, TrainedParam
-from gradweld.params.table import ParamTable
+from gradweld.params.state import StateStore
 from gradweld.runtime.program import owners
 
 # Replicated weights and state; replicated weights under `shard_state`; weights sharded by rows.
@@ -57,14 +57,14 @@ class _Tensor(NamedTuple):
         return sum(owners.cost(node.attr.view, self.shape) for node in self.calls)
 
 
-def loads(table: ParamTable, ranks: int, kind: Layout) -> Loads:
-    tensors, result = list(_tensors(table)), Loads(*np.zeros((3, ranks)))
+def loads(store: StateStore, ranks: int, kind: Layout) -> Loads:
+    tensors, result = list(_tensors(store)), Loads(*np.zeros((3, ranks)))
     groups: dict[Hashable, dict[int, int]] = {}
     for each in (each for each in tensors if each.calls):
         groups.setdefault(each.plan, {})[each.param.number] = each.cost
     owner_of = owners.assign(groups.values(), ranks)
     for each in tensors:
-        is_opaque = table.groups[each.param.group].definition.opaque_state
+        is_opaque = store.table.groups[each.param.group].definition.opaque_state
         is_divided = kind != "DDP" and bool(each.shape) and not (is_opaque and kind != "FSDP2")
         for spec in (spec for spec in each.specs.values() if spec.extent != SCALAR):
             divides = is_divided and spec.extent in (ELEMENT, OWN_SHAPE)
@@ -80,11 +80,11 @@ def loads(table: ParamTable, ranks: int, kind: Layout) -> Loads:
     return result
 
 
-def _tensors(table: ParamTable) -> Iterator[_Tensor]:
-    traced = table.traces.of(Variant())
-    for param in (param for param in table.params if not param.source.is_constant):
-        strides, states = layout.dense(param.local), table.traces.states[param.signature]
-        specs = state_dtypes.specs(param, strides, states, table.settings)
+def _tensors(store: StateStore) -> Iterator[_Tensor]:
+    traced = store.traces.of(Variant())
+    for param in (param for param in store.table.params if not param.source.is_constant):
+        strides, states = layout.dense(param.local), store.traces.states[param.signature]
+        specs = state_dtypes.specs(param, strides, states, store.table.settings)
         dtypes = dict.fromkeys([WEIGHT, GRADIENT, PARTNER], param.local.dtype)
         dtypes |= {key: spec.dtype for key, spec in specs.items() if spec.extent != SCALAR}
         program = traced.programs[param.signature][0]
@@ -128,16 +128,18 @@ def _bytes(spec: StateSpec) -> int:
     return math.prod(spec.placement.shape) * spec.dtype.itemsize
 
 
-def described(table: ParamTable, planned: int | None) -> Iterator[str]:
+def described(store: StateStore, planned: int | None) -> Iterator[str]:
     """For `planned` ranks in each layout, or else for each of the ranks that there are."""
     rows: dict[str, tuple[float, float, float]]
     if planned is not None:
         yield f"On {planned:,} ranks, the most that any has (derived from the shapes)"
-        rows = {kind: _most(loads(table, planned, kind)) for kind in LAYOUTS}
+        rows = {kind: _most(loads(store, planned, kind)) for kind in LAYOUTS}
     else:
-        kind = LAYOUTS[2 if table.sharded else int(table.has_split)]
-        found = loads(table, table.topology.group.size, kind)
-        yield "Each rank" + " (derived as if all weights were sharded by rows)" * table.sharded
+        kind = LAYOUTS[2 if store.table.sharded else int(store.table.has_split)]
+        found = loads(store, store.team.topology.group.size, kind)
+        yield (
+            "Each rank" + " (derived as if all weights were sharded by rows)" * store.table.sharded
+        )
         columns = zip(found.state, found.work / (found.work.sum() or 1), found.traffic, strict=True)
         rows = {f"rank {rank}": row for rank, row in enumerate(columns)}
         rows = rows if len(rows) <= 8 else {"the most": _most(found)}

@@ -9,6 +9,7 @@ import torch
 
 from gradweld.engine.text.names import folded
 from gradweld.engine.text.tables import aligned, counted
+from gradweld.params.progress import Progress
 from gradweld.params.table import ParamTable
 from gradweld.recipe.transform import show
 
@@ -17,8 +18,8 @@ _NAMES_WIDTH = 40
 _ALWAYS = "lr", "weight_decay"
 
 
-def summary(table: ParamTable, title: str) -> str:
-    progress, frozen = table.progress, table.frozen
+def summary(table: ParamTable, progress: Progress, title: str) -> str:
+    frozen = table.frozen
     facts = [counted(progress.updates, "update"), counted(progress.skips, "skip")]
     if table.settings.loss_scale is not None:
         facts.append(f"loss scale {progress.loss_scale:g}")

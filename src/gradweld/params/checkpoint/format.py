@@ -8,9 +8,9 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gradweld.errors import CheckpointError
-from gradweld.params.adding import Release
 from gradweld.params.param import TrainedParam
 from gradweld.params.progress import FORMAT, Progress
+from gradweld.params.roster import Release
 from gradweld.params.table import PROGRESS, RULE, ParamTable
 from gradweld.recipe.parameters import clean
 
@@ -35,6 +35,8 @@ class Entry(NamedTuple):
 
 class Saved:
     def __init__(self, checkpoint: Any, like_torch: bool) -> None:
+        # Whether a drop-in is loading it.
+        self.like_torch = like_torch
         self.groups, states = _sections(checkpoint)
         # None for a checkpoint of torch's.
         self.progress = _progress(self.groups)
@@ -60,7 +62,7 @@ class Saved:
             raise CheckpointError(_NOT_TORCHS_KIND)
         # torch.distributed.checkpoint puts names in place of the numbers.
         by_name = all(isinstance(key, str) for key in keys)
-        names = keys if by_name else self._names(like_torch)
+        names = keys if by_name else self._names()
         owners = [group for group in self.groups for _ in group["params"]]
         # A tensor that a group lists twice has one entry.
         entries: dict[Any, Entry] = {}
@@ -107,7 +109,7 @@ class Saved:
 
     def _is_renamed(self, table: ParamTable) -> bool:
         """torch ignores names. A drop-in follows it, unless a name has gone to another position."""
-        if not table.like_torch or self._sizes() != [len(group.params) for group in table.groups]:
+        if not self.like_torch or self._sizes() != [len(group.params) for group in table.groups]:
             return False
         places = {name: param.number for param in table.params for name in param.source.names}
         names = clean([entry.name for entry in self.entries])
@@ -116,13 +118,13 @@ class Saved:
     def _sizes(self) -> list[int]:
         return [len(set(group["params"])) for group in self.groups]
 
-    def _names(self, like_torch: bool) -> list[str] | None:
+    def _names(self) -> list[str] | None:
         if not all("param_names" in group for group in self.groups):
             return None
         for group in self.groups:
             names = group["param_names"]
             if not _is_list_of(names, str) or len(names) != len(group["params"]):
-                if like_torch:
+                if self.like_torch:
                     # Code that adds a tensor to a group seldom adds its name.
                     return None
                 raise CheckpointError("the checkpoint is damaged: param_names do not fit params")

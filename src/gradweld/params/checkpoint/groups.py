@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from gradweld.params import like_torch
 from gradweld.params.checkpoint.findings import Findings
 from gradweld.params.checkpoint.format import Entry, Saved
 from gradweld.params.checkpoint.save import plain
 from gradweld.params.groups import SCHEDULER_TRACES, Group, plainly
+from gradweld.params.like_torch.groups import FLAGS
 from gradweld.params.param import TrainedParam
 from gradweld.params.table import PROGRESS, RULE, ParamTable
 from gradweld.recipe.arguments import is_sequence
@@ -33,7 +33,7 @@ class GroupsToLoad:
         hyperparameters: bool,
         takes_names: bool,
     ) -> None:
-        self.table = table
+        self.table, self._like_torch = table, saved.like_torch
         self._findings = findings
         self.updates: list[dict[str, Any]] = []
         self.names: list[list[str] | None] = []
@@ -56,10 +56,10 @@ class GroupsToLoad:
         for values, group, update, names in zip(
             table.groups, table.param_groups, self.updates, self.names, strict=True
         ):
-            if table.like_torch and update:
+            if self._like_torch and update:
                 # torch replaces the whole group, which drops keys that a scheduler has added.
                 for key in group.keys() - update.keys() - _STRUCTURE - values.declared.keys():
-                    if key not in like_torch.FLAGS:
+                    if key not in FLAGS:
                         del group[key]
             group.update(update)
             group |= {} if names is None else {"param_names": names}
@@ -73,7 +73,7 @@ class GroupsToLoad:
         else:
             is_alike = not own or own & source.keys()
             theirs = values.definition.saver_in_torch(source) if is_alike else "another rule"
-        if self.table.like_torch and values.definition.switches_in_torch(theirs) is not None:
+        if self._like_torch and values.definition.switches_in_torch(theirs) is not None:
             return True
         problem = f"it was saved by {theirs}, where this recipe has {name}"
         if theirs != name and problem not in self._findings.problems:
@@ -85,13 +85,13 @@ class GroupsToLoad:
         name, ours, first = values.definition.__name__, values.record()["declared"], sources[0]
         update = {key: plain(value) for key, value in first.items() if key not in _STRUCTURE}
         saver = first.get(RULE, {}).get("name", name)
-        switch = (self.table.like_torch and values.definition.switches_in_torch(saver)) or {}
+        switch = (self._like_torch and values.definition.switches_in_torch(saver)) or {}
         update |= switch
         for source in sources:
             values.checked({**values.declared, **values.written, **source, **switch}, name)
         for key in values.scheduled:
             update.pop(SCHEDULER_TRACES.get(key, ""), None)
-        ignored = [*values.scheduled, *["lr_scale"] * self.table.like_torch]
+        ignored = [*values.scheduled, *["lr_scale"] * self._like_torch]
         for key in (key for key in ours if key in first and key not in ignored):
             value = plainly(first[key])
             if any(plainly(source.get(key, value)) != value for source in sources):

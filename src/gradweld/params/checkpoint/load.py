@@ -16,23 +16,27 @@ from gradweld.params.checkpoint.groups import GroupsToLoad
 from gradweld.params.checkpoint.states import StatesToLoad
 from gradweld.params.progress import Progress
 from gradweld.params.settings import DynamicScale
+from gradweld.params.state import StateStore
 from gradweld.params.table import ParamTable
 from gradweld.recipe.arguments import is_sequence
 
 
-def load(table: ParamTable, saved: Saved, strict: bool, hyperparameters: bool) -> Loaded:
+def load(
+    store: StateStore, progress: Progress, saved: Saved, strict: bool, hyperparameters: bool
+) -> Loaded:
+    table = store.table
     findings, (matched, left) = Findings(), saved.match(table, strict)
     frozen = {name for parameter in table.frozen for name in parameter.names}
     for entry in left:
         hint = " (it is frozen; see opt.unfreeze)" * (entry.name in frozen)
         findings.problems.append(f"{entry.name} is in the checkpoint but is not trained here{hint}")
         findings.result.dropped.extend(labels(entry.name, entry.state or ()))
-    takes_names = not table.named or (table.like_torch and not saved.goes_by_name(table, strict))
+    takes_names = not table.named or (store.like_torch and not saved.goes_by_name(table, strict))
     try:
         # State that is made in inference mode could never be written outside it.
         with torch.inference_mode(False):
             groups = GroupsToLoad(table, saved, matched, findings, hyperparameters, takes_names)
-            states = StatesToLoad(table, saved, matched, findings, groups)
+            states = StatesToLoad(store, saved, matched, findings, groups)
     except RecipeError as error:
         raise CheckpointError(f"the checkpoint does not fit: {error}") from error
     if strict and findings.problems:
@@ -46,11 +50,11 @@ def load(table: ParamTable, saved: Saved, strict: bool, hyperparameters: bool) -
         warnings.warn(
             f"the checkpoint's values replace the recipe's: {'; '.join(findings.differences)}. "
             "Load with hyperparameters=False to keep the recipe's",
-            stacklevel=3,
+            stacklevel=4,
         )
     _warn_of_frozen(table, saved)
 
-    vars(table.progress).update(vars(_progress(table, saved, states.states.values())))
+    progress.take(vars(_progress(table, saved, states.states.values())))
     groups.commit()
     states.commit()
     return findings.result
@@ -65,7 +69,7 @@ def _warn_of_frozen(table: ParamTable, saved: Saved) -> None:
         warnings.warn(
             f"the saved run trained {frozen[0]}, which is frozen here and stays so. To go on "
             "training it, call opt.unfreeze before loading a distributed checkpoint",
-            stacklevel=4,
+            stacklevel=5,
         )
 
 

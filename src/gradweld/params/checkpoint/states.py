@@ -15,14 +15,15 @@ from gradweld.compiler.plan import codecs
 from gradweld.compiler.trace.frame import STEP
 from gradweld.errors import CheckpointError, RecipeError
 from gradweld.interop.tensors.overlap import is_alias
-from gradweld.params import like_torch
+from gradweld.params.allocation import Allocator, Writes, count_in, fill
 from gradweld.params.checkpoint import sealed, views
 from gradweld.params.checkpoint.findings import Findings, labels
 from gradweld.params.checkpoint.format import Entry, Saved, is_buffer_key, recorded
 from gradweld.params.checkpoint.groups import GroupsToLoad
+from gradweld.params.like_torch.state import count_by_buffer
 from gradweld.params.param import ParamFormat, TrainedParam
-from gradweld.params.state import StateStore, Writes, count_in, fill
-from gradweld.params.table import ParamTable
+from gradweld.params.signatures import trace
+from gradweld.params.state import StateStore
 from gradweld.params.tracked import Entries
 from gradweld.recipe.chain import Signature
 from gradweld.recipe.transform import Stage
@@ -38,19 +39,20 @@ class StatesToLoad:
 
     def __init__(
         self,
-        table: ParamTable,
+        store: StateStore,
         saved: Saved,
         matched: Mapping[TrainedParam, Entry],
         findings: Findings,
         groups: GroupsToLoad,
     ) -> None:
-        self.table = table
+        self.store = store
+        self.table = table = store.table
         self.saved = saved
         self.foreign = saved.progress is None
         self._findings = findings
         self._groups = groups
-        self.traces, self.signatures = table.trace(table.groups, groups.forms)
-        self.store = StateStore(self.traces, table.settings, 0)
+        self.traces, self.signatures = trace(table, store.team, table.groups, groups.forms)
+        self._allocator = Allocator(self.traces, table.settings, 0)
         # While nobody else has the present state tensors, they take the saved values. Until
         # `commit` that is only noted here, by parameter and key.
         self.writes: dict[tuple[TrainedParam, str], Writes] = {}
@@ -59,25 +61,25 @@ class StatesToLoad:
             for param, signature in zip(table.params, self.signatures, strict=True)
         }
         self._match_buffers()
-        if saved.progress and saved.progress.updates and table.defers_state and table.params:
+        if saved.progress and saved.progress.updates and store.defers and table.params:
             if not any(entry.state for entry in saved.entries):
-                warnings.warn(_NO_STATE, stacklevel=4)
+                warnings.warn(_NO_STATE, stacklevel=5)
         self.others = copy.deepcopy(saved.others, {id(t): t for t in table.tensors})
 
     def commit(self) -> None:
-        table = self.table
+        store = self.store
         for (param, key), writes in self.writes.items():
             if key in self.states[param]:
                 fill(writes)
         for param, state in self.states.items():
-            table.state.pop(param.tensor, None)
+            store.state.pop(param.tensor, None)
             if state:
-                table.state[param.tensor] = Entries(state)
-        if table.like_torch:
-            for key in [key for key in table.state if not isinstance(key, torch.Tensor)]:
-                del table.state[key]
-        table.state.update(self.others)
-        table.rebuild((self.traces, self.signatures))
+                store.state[param.tensor] = Entries(state)
+        if store.like_torch:
+            for key in [key for key in store.state if not isinstance(key, torch.Tensor)]:
+                del store.state[key]
+        store.state.update(self.others)
+        store.rebuild((self.traces, self.signatures))
 
     def _match_buffers(self) -> None:
         """The averages of buffers may be in another parameter's state here than they were."""
@@ -106,19 +108,19 @@ class StatesToLoad:
             for key in list(saved)
             if key not in own and self._is_other_codes(key, param)
         }
-        if self.table.like_torch and saved and "step" in own:
-            like_torch.count_by_buffer(saved, own)
+        if self.store.like_torch and saved and "step" in own:
+            count_by_buffer(saved, own)
         saved = {key: value for key, value in saved.items() if value is not None}
         if torch.nn.parameter.is_lazy(param.tensor):
             # Its state can be checked only once it has a shape.
             return others | {key: _moved(value, param.tensor) for key, value in saved.items()}
-        if self.table.like_torch:
+        if self.store.like_torch:
             others = {key: _cast(value, param.tensor) for key, value in others.items()}
         return self._own_state(param, signature, entry, saved) | others
 
     def _is_other_codes(self, key: Any, param: TrainedParam) -> bool:
         """Whether the key is one that no program uses but a load must keep, such as a wrapper's."""
-        if not self.table.like_torch:
+        if not self.store.like_torch:
             return key in self.saved.other_keys or is_buffer_key(key)
         rule = self.table.groups[param.group].definition
         taken = {state.key for state in rule.states(param.tensor.ndim)} if not self.foreign else ()
@@ -138,7 +140,7 @@ class StatesToLoad:
                 return {}
         elif not saved and (
             self.foreign
-            or self.table.like_torch
+            or self.store.like_torch
             or entry.state is not None
             or not param.tensor.requires_grad
         ):
@@ -158,7 +160,7 @@ class StatesToLoad:
             )
             declared = next(links).states.values()
             idle = [s for s in declared if s.key in saved and s.key not in needed]
-        format = self.store.format_of(param, signature, tuple(idle))
+        format = self._allocator.format_of(param, signature, tuple(idle))
 
         unfit = set() if entry is None else self._under_another_view(param, states, entry)
         sources: dict[str, dict[str, Any]] = {}
@@ -221,12 +223,12 @@ class StatesToLoad:
         self, param: TrainedParam, signature: Signature, loaded: dict[str, Any]
     ) -> dict[str, Any]:
         """Allocates the rest now, so that `commit` has nothing left that could fail."""
-        waits = self.table.defers_state or torch.nn.parameter.is_lazy(param.tensor)
+        waits = self.store.defers or torch.nn.parameter.is_lazy(param.tensor)
         if not loaded and (waits or not param.tensor.requires_grad):
             return loaded
-        format = self.store.format_of(param, signature)
+        format = self._allocator.format_of(param, signature)
         if missing := [k for k in format.specs if k not in loaded and not codecs.is_blocked(k)]:
-            starts = self.table.initial(param, signature)
+            starts = self.store.initial(param, signature)
             for key in missing:
                 loaded |= self._fitted(param, format, key, starts, copy=False)
         return loaded
@@ -253,8 +255,8 @@ class StatesToLoad:
         if format.specs[key].extent == SCALAR:
             return {key: count_in(source, key, param)}
         writes = self.writes[param, key] = []
-        reuse = None if self.table.state_is_shared else writes
-        return self.store.fitted(param, format, key, source, copy, reuse)
+        reuse = None if self.store.is_shared else writes
+        return self._allocator.fitted(param, format, key, source, copy, reuse)
 
 
 def _cast(value: Any, weight: torch.Tensor) -> Any:

@@ -138,7 +138,7 @@ class Executor:
         self.sends_more = any(map(sends_more, program.commands))
 
     def start(self, gradients: Gradients, updates: int, held_weight: float) -> None:
-        """Takes the step's inputs. `ParamTable.bind` must just have checked the gradients."""
+        """Takes the step's inputs. `Binder.bind` must just have checked the gradients."""
         for counter in self._shared:
             counter.entry[...] = counter.tensor.item()
         for target, source in self._loads:

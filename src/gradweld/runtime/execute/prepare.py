@@ -1,4 +1,4 @@
-"""Making the executor for a table's parameters, and handing on what its program exports."""
+"""Making executors for a table's parameters, and handing on what their programs export."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from gradweld.compiler.trace.frame import STEP, Variant
 from gradweld.interop import collector
 from gradweld.interop.tensors import dtensor, sharing
 from gradweld.params.param import TrainedParam
+from gradweld.params.state import StateStore
 from gradweld.params.table import ParamTable
 from gradweld.params.traces import Traced
 from gradweld.runtime.execute.device import DeviceExecutor
@@ -24,58 +25,71 @@ from gradweld.runtime.program.inputs import Environment
 Exports = dict[tuple[int, int], dict[str, torch.Tensor]]
 
 
-def step(table: ParamTable, variant: Variant, first: int | None, count: int) -> Executor:
-    """For `count` parameters from number `first` on, or for all. The table's cache keeps it."""
-    params = table.params[first or 0 : (first or 0) + count]
-    traced = table.traces.of(variant, guards_each=first is not None and count > 1)
-    with collector.paused():
-        made = executor(table, params, program(table, params, traced, table.settings.backend))
-    table.cache.executors[variant, first, count] = made
-    return made
+class Executors:
+    def __init__(self, store: StateStore) -> None:
+        self._table, self._store, self._team = store.table, store, store.team
+        # One for each kind of call, by the arguments of `step`. They hold the state's tensors.
+        self.kept: dict[tuple[Variant, int | None, int], Executor] = {}
+        store.table.version.listen(self.drop)
 
+    def drop(self) -> None:
+        self.kept = {}
 
-def program(
-    table: ParamTable,
-    params: Sequence[TrainedParam],
-    traced: Traced,
-    backend: str,
-    alone: bool = False,
-) -> StepProgram:
-    """With `alone`, the program sends nothing to other ranks."""
+    def step(self, variant: Variant, first: int | None, count: int) -> Executor:
+        """For `count` parameters from number `first` on, or for all. `kept` then has it."""
+        params = self._table.params[first or 0 : (first or 0) + count]
+        traced = self._store.traces.of(variant, guards_each=first is not None and count > 1)
+        with collector.paused():
+            made = self.executor(params, self.program(params, traced, self._table.settings.backend))
+        self.kept[variant, first, count] = made
+        return made
 
-    def places(values: Any) -> dict[tuple[Any, ...], int]:
-        return {(values.position, *key): place for key, place in values.places.items()}
+    def program(
+        self, params: Sequence[TrainedParam], traced: Traced, backend: str, alone: bool = False
+    ) -> StepProgram:
+        """With `alone`, the program sends nothing to other ranks."""
 
-    shared = {key: n for other in table.others.values() for key, n in places(other).items()}
-    groups, group = {param.group for param in params}, table.topology.group
-    environment = Environment(
-        table.cache.tensors.starts,
-        {number: shared | places(table.groups[number]) for number in groups},
-        len(table.arguments),
-        table.store.rows,
-        1 if alone else group.size,
-        1 if alone else table.topology.stages.size,
-        # An exchange needs one process group.
-        group.size if len(group.axes) == 1 and not alone else 1,
-    )
-    return build(params, traced, backend, environment)
+        def places(values: Any) -> dict[tuple[Any, ...], int]:
+            return {(values.position, *key): place for key, place in values.places.items()}
 
+        shared = {
+            key: n for other in self._table.others.values() for key, n in places(other).items()
+        }
+        groups, group = {param.group for param in params}, self._team.topology.group
+        environment = Environment(
+            self._store.tensors.starts,
+            {number: shared | places(self._table.groups[number]) for number in groups},
+            len(self._table.arguments),
+            self._store.allocator.rows,
+            1 if alone else group.size,
+            1 if alone else self._team.topology.stages.size,
+            # An exchange needs one process group.
+            group.size if len(group.axes) == 1 and not alone else 1,
+        )
+        return build(params, traced, backend, environment)
 
-def executor(table: ParamTable, params: Sequence[TrainedParam], program: StepProgram) -> Executor:
-    on_device = RanksExecutor if program.inputs.status.size else DeviceExecutor
-    kind = Executor if program.device is None else on_device
-    return kind(program, params, sources(table, params), table.settings)
+    def executor(self, params: Sequence[TrainedParam], program: StepProgram) -> Executor:
+        on_device = RanksExecutor if program.inputs.status.size else DeviceExecutor
+        kind = Executor if program.device is None else on_device
+        return kind(program, params, self.sources(params), self._table.settings)
 
-
-def sources(table: ParamTable, params: Sequence[TrainedParam]) -> Sources:
-    table.cache.tensors.refuse_overlap()
-    store, numbers = table.store, {param.number for param in params}
-    shared = [
-        SharedCounter(tensor, store.counters[store.rows[key], number, ...], key == STEP.key)
-        for (key, number), tensor in store.shared.items()
-        if number in numbers
-    ]
-    return Sources(table.cache.tensors, table.arguments, table.store.counters, shared, table.blocks)
+    def sources(self, params: Sequence[TrainedParam]) -> Sources:
+        self._store.tensors.refuse_overlap()
+        allocator, numbers = self._store.allocator, {param.number for param in params}
+        shared = [
+            SharedCounter(
+                tensor, allocator.counters[allocator.rows[key], number, ...], key == STEP.key
+            )
+            for (key, number), tensor in allocator.shared.items()
+            if number in numbers
+        ]
+        return Sources(
+            self._store.tensors,
+            self._table.arguments,
+            allocator.counters,
+            shared,
+            self._team.blocks,
+        )
 
 
 def gather_exports(executor: Executor) -> Exports:

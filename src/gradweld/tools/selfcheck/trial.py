@@ -73,6 +73,6 @@ def _joined(tensors: Weights) -> torch.Tensor:
 
 
 def _backends(opt: Optimizer) -> str:
-    programs = (executor.program for executor in opt._engine.table.cache.executors.values())
+    programs = (executor.program for executor in opt._engine.executors.kept.values())
     used = {c.backend for program in programs for c in program.commands if isinstance(c, Sweep)}
     return "+".join(sorted(used))

@@ -9,14 +9,12 @@ from contextlib import contextmanager
 
 import torch
 
-from gradweld.engine import backward
+from gradweld.engine import backward, changes
 from gradweld.engine.gradients.window import Window
 from gradweld.engine.monitor.monitor import Monitor
 from gradweld.engine.outcome import Outcomes
 from gradweld.engine.step import Engine
 from gradweld.interop.tensors import dtensor
-from gradweld.params.checkpoint.format import Saved
-from gradweld.params.checkpoint.load import load
 from gradweld.params.checkpoint.save import save
 from gradweld.tools.verification import generators
 
@@ -34,7 +32,7 @@ class _Silent(Outcomes):
 def rewound(engine: Engine) -> Iterator[dict[torch.Tensor, torch.Tensor]]:
     """Starts without gradients. It yields this rank's part of each tensor as it was."""
     table = engine.table
-    table.topology.wrappers.reshard()
+    engine.team.topology.wrappers.reshard()
     tensors = [parameter.tensor for parameter in table.parameters]
     if table.model is not None:
         tensors += [*table.model.parameters(), *table.model.buffers()]
@@ -43,7 +41,7 @@ def rewound(engine: Engine) -> Iterator[dict[torch.Tensor, torch.Tensor]]:
         try:
             yield values
         finally:
-            table.topology.wrappers.reshard()
+            engine.team.topology.wrappers.reshard()
             for tensor, value in values.items():
                 dtensor.local(tensor).detach().copy_(value)
             torch.clear_autocast_cache()
@@ -52,24 +50,20 @@ def rewound(engine: Engine) -> Iterator[dict[torch.Tensor, torch.Tensor]]:
 @contextmanager
 def _optimizer_kept(engine: Engine) -> Iterator[None]:
     engine.refresh(advance=False)
-    state = copy.deepcopy(save(engine.table))
+    state = copy.deepcopy(save(engine.store, engine.progress))
     groups = [dict(group) for group in engine.table.param_groups]
     own = dict(vars(engine))
     engine.observers = [each for each in engine.observers if not isinstance(each, Monitor)]
-    engine.outcomes = _Silent(engine.table.settings, engine.table.progress, engine.observers)
-    engine.window, engine.window.expects_weight = Window(engine.table), own["window"].expects_weight
+    engine.outcomes = _Silent(engine.table.settings, engine.progress, engine.observers)
+    engine.window = Window(engine.table, engine.team, engine.progress)
+    engine.window.expects_weight = own["window"].expects_weight
     try:
         with own["window"].looking_away():
             yield
     finally:
         engine.outcomes.pending = None
-        with warnings.catch_warnings(action="ignore"), engine.loading():
-            load(
-                engine.table,
-                Saved(state, engine.table.like_torch),
-                strict=True,
-                hyperparameters=True,
-            )
+        with warnings.catch_warnings(action="ignore"):
+            changes.load_checkpoint(engine, state, strict=True, hyperparameters=True)
         for group, old in zip(engine.table.param_groups, groups, strict=True):
             group.update(old)
         vars(engine).update(own)
@@ -80,7 +74,7 @@ def _optimizer_kept(engine: Engine) -> Iterator[None]:
 def _gradients_aside(engine: Engine, tensors: list[torch.Tensor]) -> Iterator[None]:
     gradients = {tensor: tensor.grad for tensor in tensors if tensor.requires_grad}
     # DDP writes into its buckets whether or not their views are still the gradients.
-    bucketed = engine.table.topology.wrappers.uses_buckets
+    bucketed = engine.team.topology.wrappers.uses_buckets
     copies = [(g, g.clone()) for g in gradients.values() if bucketed and g is not None]
     try:
         for tensor in gradients:

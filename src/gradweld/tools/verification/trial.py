@@ -53,7 +53,7 @@ class Trial(Observer):
 
 def run(optimizer: Optimizer, loop: Callable[[Any], object], batches: list[Any]) -> Trial:
     engine = optimizer._engine
-    table, progress = engine.table, engine.table.progress
+    table, progress = engine.table, engine.progress
     trial = Trial(table.settings.average)
     with rewound(engine) as before, _noting_dtypes(table.model, trial.dtypes):
         devices = generators.devices(before)

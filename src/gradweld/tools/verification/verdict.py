@@ -73,7 +73,7 @@ def verify(
     engine = optimizer._engine
     engine.refuse_if_swapped("verify()")
     engine.peers.require("verify()")
-    topology = engine.table.topology
+    topology = engine.team.topology
     if topology.stages.size > 1:
         raise RecipeError(
             "verify() cannot run a pipeline, whose schedule is fixed to one shape of batch. "
@@ -85,7 +85,7 @@ def verify(
             "loop with an optimizer that is built without it"
         )
     engine.outcomes.settle()
-    if engine.window.is_open or engine.table.progress.held_calls:
+    if engine.window.is_open or engine.progress.held_calls:
         raise RecipeError("verify() needs a fresh window. Call it before a window's first batch")
     micro_batches = list(micro_batches)
     if whole is None:
@@ -150,7 +150,7 @@ def _joined(batches: list[Any]) -> Any:
 
 def _compare(engine: Engine, found: Parts, wanted: Parts) -> tuple[float, float | None]:
     """The relative error, and the factor between the two if they point the same way."""
-    group, products = engine.table.topology.group, np.zeros(4)
+    group, products = engine.team.topology.group, np.zeros(4)
     for param in engine.table.params:
         a, b = (each.get(param.number, torch.zeros(())) for each in (found, wanted))
         terms = ((a - b) ** 2, a * a, b * b, a * b)
@@ -190,7 +190,7 @@ def _in_the_gradient(
             "unweighted means: each micro-batch counts the same, whatever its size. Write "
             "opt.backward(loss, weight=number_of_items)"
         )
-    elif engine.table.topology.replicas and not math.isclose(parts, whole, rel_tol=1e-6):
+    elif engine.team.topology.replicas and not math.isclose(parts, whole, rel_tol=1e-6):
         causes.append(
             f"the micro-batches weigh {parts:g} and the whole {whole:g}: a zero_grad() inside the "
             "window, a weight that is no count of items, or other data in `whole`"
