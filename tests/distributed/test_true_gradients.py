@@ -1,5 +1,7 @@
 """After a synchronised pass, `.grad` is the whole batch's so far, whoever owns the parameter."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -182,3 +184,69 @@ def test_many_passes_of_16_bits(always_sync):
 
     wanted = data.float().mean((0, 1))
     assert (model.module.weight.grad[0] - wanted).norm() < 0.01 * wanted.norm()
+
+
+class Branches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.trunk, self.rare = nn.Linear(3, 3).double(), nn.Linear(3, 3).double()
+
+    def forward(self, values, is_rare):
+        values = self.trunk(values)
+        return (self.rare(values) if is_rare else values).square().sum(1)
+
+
+@on_ranks(2)
+def test_another_leaf_that_only_one_rank_uses():
+    model, rank = DistributedDataParallel(Branches(), find_unused_parameters=True), dist.get_rank()
+    twin = copy.deepcopy(model.module)
+    opt, total = gw.Optimizer(model, [gw.freeze("rare.*"), SGD], loss_scale=8), 0
+
+    for sizes in (1, 7), (4, 2):
+        shares = torch.randn(sum(sizes), 3, dtype=torch.float64).split(sizes)
+        opt.backward(model(shares[rank], rank == 0).mean(), weight=sizes[rank])
+        total = total + twin(shares[0], True).sum() + twin(shares[1], False).sum()
+
+    (total / 14).backward()
+    torch.testing.assert_close(model.module.rare.bias.grad, twin.rare.bias.grad, rtol=1e-10, atol=0)
+
+
+@on_ranks(2)
+def test_no_sync_around_only_the_forward_pass_with_uneven_counts():
+    split = spread("ddp")
+    opt = split.optimizer([UNOWNED, SGD])
+    micro_batches = parts(split.share(batch(0)), (2, 3)[dist.get_rank()])
+
+    for i, part in enumerate(micro_batches, 1):
+        with opt.no_sync(i < len(micro_batches)):
+            loss = mean_loss(split.model, part)
+        opt.backward(loss, tokens(part))
+
+    assert_gradients(split.model, batch(0))
+
+
+@on_ranks(2)
+def test_one_rank_may_start_its_local_passes_again():
+    split = spread("ddp")
+    opt = split.optimizer([SGD])
+    if dist.get_rank() == 0:
+        with opt.no_sync():
+            opt.backward(mean_loss(split.model, batch(5)), weight=3)
+        opt.zero_grad()
+
+    split.backward(opt, batch(0))
+
+    assert_gradients(split.model, batch(0))
+
+
+@on_ranks(2)
+def test_without_a_wrapper_an_overflow_on_one_rank_clears_the_other_leaves_of_all():
+    model = make_model()
+    opt = gw.Optimizer(model, [UNOWNED, SGD], loss_scale="dynamic", group=dist.group.WORLD)
+    if dist.get_rank() == 1:
+        spike_bias(model.head)
+
+    opt.backward(mean_loss(model, batch(0)), weight=3)
+    opt.unscale()
+
+    assert all(p.grad is None for p in model.head.parameters())

@@ -265,3 +265,21 @@ def on_each_rank(folder):
 @pytest.mark.slow
 def test_on_two_processes(tmp_path):
     ranks.launch(__name__, tmp_path)
+
+
+def test_a_torch_optimizer_gets_the_true_gradient_when_the_last_pass_is_left_out():
+    task.reset_accelerate()
+    accelerator, model = Accelerator(cpu=True, gradient_accumulation_steps=WINDOW), make_net()
+    head, *rest = model.head, model.conv, model.hidden, model.norm
+    ours = gw.Optimizer(torch.nn.ModuleList(rest), [RULES["sgd"].ours()])
+    _, *optimizers = accelerator.prepare(model, ours, RULES["sgd"].torchs(head.parameters()))
+    used = task.micro_batches()[: WINDOW - 1]
+
+    for data in [*used, None]:
+        with accelerator.accumulate(model):
+            if data is not None:
+                accelerator.backward(loss_on(model, data), weight=len(data[0]))
+            for opt in reversed(optimizers):
+                opt.step()
+
+    assert_trained(model, plain_torch("sgd", [tuple(map(torch.cat, zip(*used, strict=True)))]))

@@ -282,3 +282,16 @@ def on_each_rank(folder):
 @pytest.mark.slow
 def test_on_two_processes(tmp_path):
     ranks.launch(__name__, tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:`training_step` returned `None`")
+def test_a_clip_has_the_true_gradient_when_the_last_batch_gives_no_loss():
+    class Skipping(Module):
+        def training_step(self, data, number):
+            return None if number == WINDOW - 1 else super().training_step(data, number)
+
+    batches = task.micro_batches()[:WINDOW]
+    module = fit(Skipping([RULES["sgd"].ours()]), batches=batches, gradient_clip_val=CLIP)
+
+    whole = tuple(map(torch.cat, zip(*batches[:-1], strict=True)))
+    assert_trained(module, plain_torch("sgd", [whole], clip=task.by_norm))

@@ -1,29 +1,23 @@
-"""What happens to `.grad` between two steps: backward passes, `unscale()` and `zero_grad()`."""
+"""The ways to run a weighted backward pass, and `zero_grad()`, which discards them."""
 
 from __future__ import annotations
 
 import functools
-import math
-import numbers
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from gradweld.engine.gradients import collect, leaves, others, sweeps
+from gradweld.engine import passes
+from gradweld.engine.gradients import leaves, others
 from gradweld.engine.gradients.snapshot import Snapshot
-from gradweld.engine.gradients.sums import Sums
 from gradweld.engine.gradients.sweeps import Number
+from gradweld.engine.gradients.weights import checked_weight, nonzero, plus, scaled
 from gradweld.engine.gradients.window import (
     ADD_WEIGHT,
     BACKWARD,
-    EMPTY,
     SCALED_PASS,
-    UNSCALE,
-    Event,
-    nonzero,
 )
 from gradweld.engine.step import Engine
 from gradweld.errors import RecipeError
@@ -68,8 +62,8 @@ def run(
             raise RecipeError(SECOND_PASS)
         if topology.stages.size > 1:
             raise RecipeError("in a pipeline, opt.run_schedule runs the backward passes")
-        sums = _admit(engine, BACKWARD)
-        so_far = _plus(window.weight, weight) if adds_weight else window.weight
+        sums = passes.admit(engine, BACKWARD)
+        so_far = plus(window.weight, weight) if adds_weight else window.weight
         total = _checked_total(engine, total, so_far)
     except BaseException as error:
         if reduces and not is_late and window.total is None:
@@ -100,23 +94,23 @@ def run(
         is_plain = isinstance(seed, float) and seed == 1
         sums.others.origin.weight = so_far
         sums.count_if_small(weight, divisor if total is not None or is_planned else so_far)
-        before = _begin_pass(engine, divisor, adds_nothing, reduces)
+        before = passes.begin(engine, divisor, adds_nothing, reduces)
         try:
             sums.follow(loss, None if inputs is None else inputs.__contains__)
             if topology.wrappers.exist and inputs is None:
                 sums.follow_wrappers(topology.wrappers)
             (loss if is_plain else scaled(loss, seed)).backward(**options)  # type: ignore[no-untyped-call]
         except BaseException:
-            _fail_pass(engine, before)
+            passes.fail(engine, before)
             raise
-        _end_pass(engine, is_wrapped and not reduces)
+        passes.end(engine, is_wrapped and not reduces)
     if is_late and completes and engine.table.settings.average:
         sums.divide_by(nonzero(peers.mean(b"so far", so_far)))
     window.total = total
     if adds_weight:
         is_true = completes or is_as_planned or (total is not None and not is_late)
         window.is_partial = engine.table.settings.average and not is_true
-    _declare(engine, BACKWARD, so_far, adds_weight)
+    passes.declare(engine, BACKWARD, so_far, adds_weight)
     for observer in engine.observers:
         observer.passed(loss, weight, summed)
 
@@ -136,26 +130,26 @@ def scale(engine: Engine, loss: Tensor) -> Tensor:
         # A loss may have several terms that went through `scale`. The first begins the pass.
         if (sums := window.sums) is None or not sums.others.origin.is_running:
             peers.find()
-            sums = _admit(engine, SCALED_PASS)
-            reduces = peers.is_wrapped and engine.table.topology.wrappers.will_reduce(
+            sums = passes.admit(engine, SCALED_PASS)
+            reduces = peers.is_wrapped and engine.team.topology.wrappers.will_reduce(
                 window.forward_was_local
             )
             if window.total is not None:
                 raise RecipeError("a window with total= takes only passes of opt.backward")
             sums.others.origin.weight, sums.is_planned, sums.has_scaled_pass = None, False, True
             # The loss may have terms beside this one, which no hook can divide.
-            before = _begin_pass(engine, _divisor_of_sum(engine) or 1.0, False, reduces)
+            before = passes.begin(engine, passes.divisor_of_sum(engine) or 1.0, False, reduces)
             after_backward(functools.partial(end, before, peers.is_wrapped and not reduces))
         sums.follow(loss, torch_private.will_accumulate)
-        if engine.table.topology.wrappers.exist:
-            sums.follow_wrappers(engine.table.topology.wrappers)
+        if engine.team.topology.wrappers.exist:
+            sums.follow_wrappers(engine.team.topology.wrappers)
         return scaled(gradient, sums.loss_scale / factor / sums.divisor)
 
     def end(before: Snapshot, is_unreduced: bool, failed: bool) -> None:
         if failed:
-            _fail_pass(engine, before)
+            passes.fail(engine, before)
         else:
-            _end_pass(engine, is_unreduced)
+            passes.end(engine, is_unreduced)
             engine.window.advance(SCALED_PASS)
 
     before_backward(result, begin)
@@ -173,34 +167,34 @@ def add_weight(engine: Engine, weight: Any) -> None:
     if origins and all(origin and origin.weight is not None for origin in origins):
         # The pass was another optimizer's, which has weighed it.
         return
-    sums = _admit(engine, ADD_WEIGHT)
-    so_far = _plus(window.weight, weight)
+    sums = passes.admit(engine, ADD_WEIGHT)
+    so_far = plus(window.weight, weight)
     _checked_total(engine, None, so_far)
     is_last = not (window.is_unreduced if peers.is_wrapped else window.is_in_no_sync)
-    if divisor := _divisor_of_sum(engine):
+    if divisor := passes.divisor_of_sum(engine):
         sums.divide_by(divisor)
     elif is_last:
         sums.divide_by(nonzero(peers.mean(b"so far", so_far) if peers.is_wrapped else so_far))
     window.is_partial = not (is_last or divisor)
     sums.count_if_small(weight, so_far)
     window.expects_weight = True
-    _declare(engine, ADD_WEIGHT, so_far)
+    passes.declare(engine, ADD_WEIGHT, so_far)
 
 
 def run_schedule(engine: Engine, schedule: Any, weight: Any, args: Any, kwargs: Any) -> Any:
     window, peers, has_loss = engine.window, engine.peers, pipeline.has_loss(schedule)
-    if not engine.table.topology.pipelined:
+    if not engine.team.topology.pipelined:
         raise RecipeError("run_schedule needs an optimizer that was built with stages=")
     peers.require("a weight")
     try:
         weight = float(checked_weight(weight)) if has_loss else None
-        sums = _admit(engine, BACKWARD)
+        sums = passes.admit(engine, BACKWARD)
     except BaseException as error:
         peers.withdraw(error)
         raise
     # Only the last stage knows the weight, but every stage must rescale what it has.
-    mean, weight = peers.tell_stages(_plus(window.weight, weight) if has_loss else None, weight)
-    divisor = _divisor_of_sum(engine) or nonzero(mean)
+    mean, weight = peers.tell_stages(plus(window.weight, weight) if has_loss else None, weight)
+    divisor = passes.divisor_of_sum(engine) or nonzero(mean)
     seed = sums.loss_scale / divisor
     losses: list[Tensor] = []
     sums.accumulates_by_hand = True
@@ -211,16 +205,16 @@ def run_schedule(engine: Engine, schedule: Any, weight: Any, args: Any, kwargs: 
         losses.append(loss.detach())
         return scaled(loss, seed)
 
-    so_far = sums.others.origin.weight = _plus(window.weight, weight)
-    before = _begin_pass(engine, divisor, weight == 0, reduces=True)
+    so_far = sums.others.origin.weight = plus(window.weight, weight)
+    before = passes.begin(engine, divisor, weight == 0, reduces=True)
     try:
         with pipeline.summing(schedule, seeded, sums.reach):
             output = schedule.step(*args, **kwargs)
     except BaseException:
-        _fail_pass(engine, before)
+        passes.fail(engine, before)
         raise
-    _end_pass(engine, is_unreduced=False)
-    _declare(engine, BACKWARD, so_far)
+    passes.end(engine, is_unreduced=False)
+    passes.declare(engine, BACKWARD, so_far)
     if given := kwargs.get("losses"):
         # A schedule's first run makes a trial call of the loss.
         given[:] = losses[-len(given) :]
@@ -232,47 +226,10 @@ def no_sync(engine: Engine) -> Iterator[None]:
     window, before = engine.window, engine.window.is_in_no_sync
     window.is_in_no_sync = window.forward_was_local = True
     try:
-        with engine.table.topology.wrappers.no_sync():
+        with engine.team.topology.wrappers.no_sync():
             yield
     finally:
         window.is_in_no_sync = before
-
-
-def unscale(engine: Engine) -> None:
-    table, window, peers = engine.table, engine.window, engine.peers
-    if table.settings.update_in_backward:
-        raise RecipeError(
-            "update_in_backward=True leaves no gradient for unscale(). Turn that off, or put the "
-            "edit in the recipe as a gradient transform"
-        )
-    if window.is_unscaled():
-        return
-    try:
-        engine.refresh(advance=False)
-        found = engine.gradient_scale(UNSCALE)
-        found.arrived = any(gradient is not None for gradient in window.gradients())
-        _check_unscale(engine)
-        found.check()
-    except BaseException as error:
-        peers.withdraw(error)
-        raise
-    mean = found.weight if table.topology.alone else peers.mean(b"unscale", found.weight)
-    if (sums := window.sums) is not None:
-        if sums.others.origin.is_local or window.is_unreduced:
-            if window.weight is not None and table.settings.average:
-                sums.divide_by(nonzero(mean))
-            if table.settings.loss_scale is not None and table.settings.guarded:
-                sums.others.drop_if_overflowed(peers.anywhere)
-        window.is_partial = window.is_unreduced = sums.others.origin.is_local = False
-    if found.factor != 1:
-        sweeps.separate(table.tensors)
-        sweeps.multiply(table.tensors, found.factor)
-    if sums is not None and table.settings.loss_scale is not None and table.settings.guarded:
-        window.overflows = collect.overflows(window.gradients())
-    if table.pipeline.ties:
-        collect.share_ties(table)
-    if found.arrived or sums is not None or table.pipeline.ties:
-        window.advance(UNSCALE)
 
 
 def zero_grad(engine: Engine, set_to_none: bool) -> None:
@@ -284,51 +241,8 @@ def zero_grad(engine: Engine, set_to_none: bool) -> None:
         elif tensor.grad is not None:
             # A gradient that is part of a graph, as after create_graph=True, must leave it.
             (tensor.grad.detach_() if tensor.grad.requires_grad else tensor.grad).zero_()
-    table.topology.wrappers.discard_unreduced()
+    engine.team.topology.wrappers.discard_unreduced()
     engine.window.discard(zeroed=not set_to_none)
-
-
-def checked_weight(weight: Any, name: str = "a weight") -> Number:
-    if type(weight) is int and weight >= 0:
-        return float(weight)
-    if isinstance(weight, Tensor) and weight.is_cuda and weight.numel() == 1:
-        # Looking at it would wait for the device. A total that is not above 0 makes no update.
-        return weight.detach().to(torch.float64, copy=True).reshape(())
-    value = weight.item() if isinstance(weight, Tensor) and weight.numel() == 1 else weight
-    if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
-        raise RecipeError(f"{name} must be one finite number, 0 or more; got {weight!r}")
-    return float(value)
-
-
-def scaled(loss: Any, factor: Number) -> Tensor:
-    """`loss * factor`, formed in at least fp32."""
-    if not isinstance(loss, Tensor):
-        raise RecipeError(f"the loss must be a tensor; got {type(loss).__name__}")
-    is_wide = loss.dtype is torch.float32 or loss.dtype is torch.float64
-    wide = loss if is_wide else loss.to(torch.promote_types(loss.dtype, torch.float32))
-    product: Tensor = wide * (factor.to(wide) if isinstance(factor, Tensor) else factor)
-    return product
-
-
-def _admit(engine: Engine, event: Event) -> Sums:
-    engine.follow_groups()
-    window = engine.window
-    window.admit(event)
-    if window.phase is not EMPTY and window.sums is not None:
-        return window.sums
-    sums, topology = window.begin(engine.loss_scale()), engine.table.topology
-    if divisor := _divisor_of_sum(engine):
-        sums.divisor, sums.is_fixed = divisor, True
-    elif not topology.alone:
-        is_averaged = engine.peers.is_wrapped or topology.pipelined
-        sums.others.origin.is_local = topology.averaged_over > 1 and not is_averaged
-    return sums
-
-
-def _divisor_of_sum(engine: Engine) -> float | None:
-    """With `average=False`, what undoes the mean that the replicas take. Otherwise None."""
-    table = engine.table
-    return None if table.settings.average else 1 / table.topology.averaged_over
 
 
 def _divisor_in_advance(engine: Engine, topic: bytes, total: Number) -> Number:
@@ -350,7 +264,7 @@ def _running_divisor(engine: Engine, so_far: Number, completes: bool) -> Number:
     if not peers.is_wrapped:
         return nonzero(so_far) if completes or not window.sums.passes else divisor
     # Under DDP this pass may be one rank's last and another's first, so both messages are needed.
-    if window.weight is None and (engine.table.topology.wrappers.ddp or not completes):
+    if window.weight is None and (engine.team.topology.wrappers.ddp or not completes):
         if window.agreed_divisor is None:
             window.agreed_divisor = nonzero(peers.mean(b"first", so_far))
         divisor = window.agreed_divisor
@@ -358,60 +272,6 @@ def _running_divisor(engine: Engine, so_far: Number, completes: bool) -> Number:
         window.agreed_divisor = None
         return nonzero(peers.mean(b"so far", so_far))
     return divisor
-
-
-def _begin_pass(engine: Engine, divisor: Number, adds_nothing: bool, reduces: bool) -> Snapshot:
-    window = engine.window
-    assert window.sums is not None
-    window.sums.begin_pass(divisor, adds_nothing, reduces and window.is_unreduced)
-    return window.begin_pass()
-
-
-def _end_pass(engine: Engine, is_unreduced: bool) -> None:
-    window, settings = engine.window, engine.table.settings
-    sums = window.sums
-    assert sums is not None
-    sums.end_pass()
-    sums.passes += 1
-    window.is_unreduced = is_unreduced
-    # Until the ranks have averaged them, they might not agree on an overflow.
-    if sums.others and settings.loss_scale is not None and settings.guarded:
-        if not (is_unreduced or sums.others.origin.is_local):
-            sums.others.drop_if_overflowed()
-
-
-def _fail_pass(engine: Engine, before: Snapshot) -> None:
-    window = engine.window
-    sums = window.sums
-    assert sums is not None
-    sums.end_pass()
-    if window.fail_pass(before):
-        return
-    if window.phase is EMPTY:
-        window.discard(zeroed=False)
-        return
-    # The window goes on without this pass, whose weight the divisor may have already.
-    sums.others.origin.weight = window.weight
-    if window.weight is not None and not sums.is_fixed and window.total is None:
-        if engine.table.topology.pipelined:
-            window.is_unreduced = True
-        elif engine.peers.is_wrapped:
-            window.is_partial = True
-        else:
-            sums.divide_by(nonzero(window.weight))
-    window.accept_edits()
-
-
-def _declare(engine: Engine, event: Event, so_far: Number, adds_weight: bool = True) -> None:
-    window = engine.window
-    assert window.sums is not None
-    window.weight = window.sums.others.origin.weight = so_far
-    window.calls += adds_weight
-    window.advance(event)
-
-
-def _plus(so_far: Number, weight: Number) -> Number:
-    return weight if so_far is None else so_far + weight
 
 
 def _checked_total(engine: Engine, total: Any, so_far: Number) -> Number:
@@ -454,22 +314,6 @@ def _listed(options: dict[str, Any]) -> set[Tensor] | None:
         return set(inputs.values())
     options["inputs"] = inputs = tuple(inputs)
     return set(inputs)
-
-
-def _check_unscale(engine: Engine) -> None:
-    table = engine.table
-    if engine.window.carried_scale != 1:
-        for param in table.params:
-            if getattr(param.tensor.grad, "dtype", None) is torch.float16:
-                raise RecipeError(
-                    f"the gradient of {param.name} is fp16, in which unscale() would lose small "
-                    "values. Keep the weights in fp32 or bf16, or put the edit in the recipe"
-                )
-    if table.topology.wrappers.holds_unreduced():
-        raise RecipeError(
-            "unscale() needs the whole batch's gradient, but FSDP2 still holds a part. Run the "
-            "last micro-batch outside no_sync()"
-        )
 
 
 def _refuse_late_weight(engine: Engine) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradweld.engine.backward import checked_weight
+from gradweld.engine.gradients.weights import checked_weight
 from gradweld.errors import RecipeError
 from gradweld.integrations._adapter import Adapter, missing, tensors_of
 from gradweld.integrations._optimizers import Optimizers

@@ -21,9 +21,12 @@ from gradweld.engine.gradients.snapshot import Snapshot, first_edited
 from gradweld.engine.gradients.strays import Strays
 from gradweld.engine.gradients.sums import Sums
 from gradweld.engine.gradients.sweeps import Number, gradient_of, is_clear
+from gradweld.engine.gradients.weights import nonzero
 from gradweld.errors import RecipeError
 from gradweld.interop import torch_private
+from gradweld.params.progress import Progress
 from gradweld.params.table import ParamTable
+from gradweld.params.team import Team
 from gradweld.runtime.scaling import NO_WEIGHT, WRONG_TOTAL, GradientScale
 
 
@@ -114,8 +117,9 @@ class Window:
     # FSDP2 holds the gradients of a failed pass, where only `opt.zero_grad()` clears them.
     _needs_zero_grad: bool
 
-    def __init__(self, table: ParamTable) -> None:
+    def __init__(self, table: ParamTable, team: Team, progress: Progress) -> None:
         self._table, self._tensors = table, table.tensors
+        self._team, self._progress = team, progress
         self._ids = set(map(id, table.tensors))
         # `add_weight` has been used, so a window without a weight is a slip.
         self.expects_weight = False
@@ -203,7 +207,7 @@ class Window:
     def fail_pass(self, before: Snapshot) -> bool:
         """False if the pass has changed no gradient, so that the window can go on without it."""
         assert self.sums is not None
-        reached, unseen = self.sums.others, self._table.topology.wrappers.holds_unreduced()
+        reached, unseen = self.sums.others, self._team.topology.wrappers.holds_unreduced()
         changed = any(share.has_changed(leaf.grad) for leaf, share in reached)
         if before.matches() and not (changed or unseen):
             return False
@@ -215,7 +219,7 @@ class Window:
 
     def for_step(self, event: Event, loss_scale: float) -> GradientScale:
         """Checks the gradients for `step()` or `unscale()`, and says what units they are in."""
-        table, needs_weight = self._table, self.expects_weight or self._table.topology.pipelined
+        table, needs_weight = self._table, self.expects_weight or self._team.topology.pipelined
         if self.phase is not EMPTY:
             self.admit(event)
         if (sums := self.sums) is None or self.phase is EMPTY:
@@ -223,7 +227,7 @@ class Window:
             scale = GradientScale(None, loss_scale, 1.0, scaled, needs_weight)
             if not table.settings.average and self.phase is EMPTY:
                 # A plain pass has left the mean over the replicas.
-                scale.factor = float(table.topology.averaged_over)
+                scale.factor = float(self._team.topology.averaged_over)
             return self._from_another_window(scale) if others.shares else scale
         scale = GradientScale(
             self._checked_weight(), sums.loss_scale, 1 / self.carried_scale, True, needs_weight
@@ -253,7 +257,7 @@ class Window:
             weight, loss_scale = sums.others.origin.weight, sums.loss_scale
             return GradientScale(weight, loss_scale, 1 / loss_scale, True, False)
         scaled = table.settings.loss_scale is None
-        scale = GradientScale(None, table.progress.loss_scale, 1.0, scaled, self.expects_weight)
+        scale = GradientScale(None, self._progress.loss_scale, 1.0, scaled, self.expects_weight)
         return self._from_another_window(scale) if others.shares else scale
 
     def end(self) -> None:
@@ -337,7 +341,7 @@ class Window:
                 self._reset()
                 return
             _, edited, new = snapshot.compared()
-            if self._table.topology.wrappers.uses_buckets:
+            if self._team.topology.wrappers.uses_buckets:
                 # DDP moves the gradients into its buckets in a forward pass.
                 new = [leaf for leaf in new if not torch_private.is_view(leaf.grad)]  # type: ignore[arg-type]
             changed = edited + new + changed
@@ -418,8 +422,3 @@ class Window:
             if parameter.tensor is leaf or (leaf is None and parameter.tensor.grad is not None):
                 return parameter.name
         return "a parameter" if leaf is None else f"a tensor of shape {tuple(leaf.shape)}"
-
-
-def nonzero(weight: Number) -> Number:
-    """A divisor for gradients of this weight. Those of weight 0 are 0, so any will do."""
-    return weight.where(weight > 0, 1.0) if isinstance(weight, Tensor) else weight or 1.0

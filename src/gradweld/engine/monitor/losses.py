@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gradweld.engine.backward import scaled
+from gradweld.engine.gradients.weights import scaled
 from gradweld.engine.gradients.window import Window
 from gradweld.interop import cuda
 from gradweld.interop.tensors import dtensor
