@@ -20,14 +20,18 @@ INSTALL := -m pip install --quiet --no-compile
 CORE_EXTRAS := expecttest omegaconf pytest pytest-xdist scikit-learn tqdm
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-ranks test-ptx test-host-route test-host-route-ci test-gpu \
-	test-slow test-oldest test-newest test-aarch64 lint bench clean
+.PHONY: demo test test-variants test-quick test-ranks test-ptx test-host-route test-host-route-ci \
+	test-gpu test-slow test-oldest test-newest test-aarch64 lint bench clean
 
 demo: .venv/has-demo
 	$(BIN)/python examples/demo.py $(ARGS)
 
 test: .venv/has-test
-	$(BIN)/python -m pytest -q -n 2 --dist loadgroup $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist loadgroup -m "not slow and not variant" $(ARGS)
+
+# The cases of the costliest tests that `make test` leaves out.
+test-variants: .venv/has-test
+	$(BIN)/python -m pytest -q -n 2 --dist loadgroup -m variant $(ARGS)
 
 test-quick: .venv/has-test
 	$(BIN)/python -m pytest -q -n 2 --dist loadgroup --quick $(ARGS)

@@ -2,6 +2,7 @@ import gc
 import os
 import re
 import zlib
+from collections import Counter
 from contextlib import ExitStack
 
 import pytest
@@ -61,10 +62,21 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("slow_in_torch") and item.callspec.params["backend"] == "torch":
             item.add_marker("slow")
+    _mark_variants(items)
     if config.getoption("--quick"):
         items[:] = _one_case_of_each(items)
     # The imported libraries would otherwise be searched for garbage again and again.
     gc.freeze()
+
+
+def _mark_variants(items):
+    """Of a `sampled` test's cases, `make test` runs every third."""
+    counts = Counter()
+    for item in items:
+        if item.get_closest_marker("sampled") and not item.get_closest_marker("slow"):
+            if counts[item.function] % 3:
+                item.add_marker("variant")
+            counts[item.function] += 1
 
 
 def _suits_host_route(item):

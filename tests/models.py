@@ -164,3 +164,11 @@ def through_disk(state):
     torch.save(state, file)
     file.seek(0)
     return torch.load(file, weights_only=True)
+
+
+def open_window(opt, weight=1):
+    """Runs a pass of this weight, and drops its gradients for the caller to set others."""
+    parameters = [p for group in opt.param_groups for p in group["params"]]
+    opt.backward(sum(p.sum() for p in parameters), weight)
+    for p in parameters:
+        p.grad = None

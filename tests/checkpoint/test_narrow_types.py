@@ -36,6 +36,7 @@ def assert_resumes(*arguments):
     return resumed_opt.state[resumed.head.weight]
 
 
+@pytest.mark.sampled
 @detours
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.slow_in_torch
@@ -79,6 +80,7 @@ def assert_converted(found, source):
             torch.testing.assert_close(value, wanted, rtol=rtol, atol=0)
 
 
+@pytest.mark.sampled
 # A torch optimizer keeps its state in types of its own.
 @pytest.mark.parametrize("recipe", [name for name in RECIPES if name != "torch_optimizer"])
 def test_a_checkpoint_converts_between_all_state_types(recipe, device):

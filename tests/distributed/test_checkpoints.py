@@ -85,6 +85,7 @@ def last_leg(layout, steps, folder, flatten, tied):
     assert (ours["updates"], ours["skips"], ours["loss_scale"]) == (5, 1, 1024)
 
 
+@pytest.mark.sampled
 @shares_worlds
 @pytest.mark.parametrize(
     ("on_two", "on_four", "flatten", "tied"),

@@ -32,6 +32,7 @@ RULES = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("rule", RULES)
 @in_layouts(
     "ddp",
@@ -97,6 +98,7 @@ PLACEMENTS = {"replicas": None, "rows": Shard(0), "columns": Shard(1), "dtensors
 BLOCKS = [(24, 8), (8, 8), (32, 8), (8, 32)] * 3
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("rule", ["muon", "soap"])
 @pytest.mark.parametrize("placement", PLACEMENTS)
 @pytest.mark.parametrize(("size", "most"), [(2, 0.6), (4, 0.35)])

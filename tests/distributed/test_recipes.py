@@ -45,6 +45,7 @@ def check_sharded(name, **options):
             torch.testing.assert_close(found, wanted, rtol=1e-9, atol=1e-12)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", RECIPES)
 @on_ranks(2)
 def test_on_uneven_shards(name):

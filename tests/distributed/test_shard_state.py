@@ -38,6 +38,7 @@ def test_it_gives_torchs_update_of_the_whole_batch(layout, rule):
     assert [report.grad_norm for report in reports] == pytest.approx(norms, rel=1e-10)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", RECIPES)
 @on_ranks(2)
 def test_every_recipe_gives_the_unsharded_update(name):

@@ -43,7 +43,7 @@ def test_steps_leak_nothing(device, count):
     opt = gw.Optimizer(model, recipe, loss_scale=gw.DynamicScale(growth_interval=3))
 
     def step(i):
-        opt.backward(loss_on(model, data), weight=1 + i % 3)
+        opt.backward(loss_on(model, data) * (1 if i % 10 else torch.inf), weight=1 + i % 3)
         opt.step()
         opt.zero_grad()
         if i % 250 == 0:

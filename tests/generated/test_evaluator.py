@@ -105,9 +105,14 @@ def evaluate(scenario, order, jitter=None):
         }
         return Seen(dict(evaluator.weights), evaluator.averaged(), dict(evaluator.steps), report)
 
+    def run_passes(call):
+        """`opt.backward` runs no pass of weight 0."""
+        is_run = scenario.declared == "late"
+        return evaluator.step([b if is_run or b.weight != 0 else Batch({}, 0) for b in call])
+
     # With nothing held, a flush changes nothing, and so shows the start.
     return [
-        look(evaluator.flush if call is None else functools.partial(evaluator.step, call))
+        look(evaluator.flush if call is None else functools.partial(run_passes, call))
         for call in [None, *scenario.calls]
     ]
 

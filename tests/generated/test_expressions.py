@@ -22,7 +22,7 @@ from tests.generated.expressions import (
     traced,
 )
 from tests.generated.shapes import shapes
-from tests.models import randn
+from tests.models import open_window, randn
 from tests.recipes import NO_FORMULAS
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*runs in torch")
@@ -62,13 +62,13 @@ def values(shape, seed, dtype):
     return (x if seed % 3 == 0 else x.where(x.frac().abs() < 0.2, (4 * x).round() / 4)).to(dtype)
 
 
-def expected(stages, inputs, weight, **numbers):
+def expected(stages, inputs, scale, **numbers):
     """For each parameter, the new weight and state."""
     ops = Arithmetic(inputs[0]["p"].dtype)
     eager = Eager(ops, [each["p"].shape for each in inputs])
     scopes = [{key: ops.number(x) for key, x in (each | numbers).items()} for each in inputs]
     for scope in scopes:
-        scope["g"] = ops.apply("*", scope["g"], ops.number(1 / weight))
+        scope["g"] = ops.apply("*", scope["g"], ops.number(1 / scale))
     for stage, prefix in PREFIXES.items():
         if stage not in stages:
             continue
@@ -83,8 +83,9 @@ def expected(stages, inputs, weight, **numbers):
     return scopes
 
 
-def stepped(opt, parameters, inputs, weight):
+def stepped(opt, parameters, inputs):
     """For each parameter, the weight and the state after a step from `inputs`."""
+    open_window(opt)
     held = []
     for p, given_values in zip(parameters, inputs, strict=True):
         state = {f"s.{key}": value for key, value in opt.state[p].items() if key != "step"}
@@ -92,19 +93,18 @@ def stepped(opt, parameters, inputs, weight):
         for key, tensor in held[-1].items():
             tensor.copy_(given_values[key])
         p.grad = given_values["g"].clone()
-    opt.add_weight(weight)
     opt.step()
     opt.zero_grad()
     return held
 
 
-def check(stages, sizes, dtype, xs=(0.5, 0.9), y=2.0, weight=1, seed=0):
+def check(stages, sizes, dtype, xs=(0.5, 0.9), y=2.0, scale=1, seed=0):
     """Gives the share of the new weights whose bound is tight."""
     keys = ["g", "p", *(f"s.{PREFIXES[stage]}{key}" for stage in stages for key in STATES)]
     runs = {}
     for backend in BACKENDS:
         parameters = [nn.Parameter(torch.zeros(shape, dtype=dtype)) for shape in sizes]
-        opt = gw.Optimizer(parameters, recipe_of(stages, xs, y), backend=backend)
+        opt = gw.Optimizer(parameters, recipe_of(stages, xs, y), backend=backend, loss_scale=scale)
         runs[backend] = opt, parameters
     # The second step reuses the first one's launches, with other numbers.
     for n, x in enumerate(xs):
@@ -112,9 +112,9 @@ def check(stages, sizes, dtype, xs=(0.5, 0.9), y=2.0, weight=1, seed=0):
             {key: values(shape, seed + 100 * n + 10 * i + j, dtype) for j, key in enumerate(keys)}
             for i, shape in enumerate(sizes)
         ]
-        wanted = expected(stages, inputs, weight, x=x, y=y, step=n + 1)
+        wanted = expected(stages, inputs, scale, x=x, y=y, step=n + 1)
         for backend, run in runs.items():
-            for i, held in enumerate(stepped(*run, inputs, weight)):
+            for i, held in enumerate(stepped(*run, inputs)):
                 for key, actual in held.items():
                     bounded = wanted[i][key].expand(actual.shape)
                     wrong = ~bounded.admits(actual)
@@ -134,11 +134,11 @@ def check(stages, sizes, dtype, xs=(0.5, 0.9), y=2.0, weight=1, seed=0):
     dtype=st.sampled_from([torch.float64, torch.float32]),
     xs=st.tuples(arguments, arguments),
     y=arguments,
-    weight=st.sampled_from([1, 4, 3]),
+    scale=st.sampled_from([1, 4, 3]),
     seed=st.integers(0, 99),
 )
-def test_random_transforms_give_what_torch_does(stages, sizes, dtype, xs, y, weight, seed):
-    tight = check(stages, sizes, dtype, xs, y, weight, seed)
+def test_random_transforms_give_what_torch_does(stages, sizes, dtype, xs, y, scale, seed):
+    tight = check(stages, sizes, dtype, xs, y, scale, seed)
     event("most bounds are tight", "empty" if math.isnan(tight) else tight > 0.5)
 
 
@@ -155,7 +155,7 @@ def test_factors_that_the_planner_moves_out_of_a_sum(over):
     of_gradient, of_weight = (Reduction("norm", ("*", x, "y"), over, 0) for x in ("g", "p"))
     body = Body([("a", of_gradient)], ("+", of_weight, Reduction("amax", ("*", "a", -1), over, 0)))
 
-    assert check({"rule": body}, [(5, 19)], torch.float64, y=-0.3, weight=3) == 1
+    assert check({"rule": body}, [(5, 19)], torch.float64, y=-0.3, scale=3) == 1
 
 
 def test_every_op_can_be_drawn():

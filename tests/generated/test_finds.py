@@ -78,8 +78,8 @@ def test_accumulated_gradients_beyond_fp32_are_clipped(weight, backend, device):
     opt = gw.Optimizer([p], [gw.accumulate(2), gw.clip_norm(1.0), gw.sgd(lr=1.0)], backend=backend)
 
     for _ in range(2):
+        opt.backward(p.sum(), weight)
         p.grad = huge(device)
-        opt.add_weight(weight)
         opt.step()
         opt.zero_grad()
 

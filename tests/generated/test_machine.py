@@ -101,7 +101,8 @@ class Training(RuleBasedStateMachine):
             opt.backward(loss, loss.new_tensor(batch.weight))
         else:
             opt.backward(loss, batch.weight)
-        window.add(gradients, batch.weight, self.contract.scale)
+        has_run = batch.weight or batch.call == "add_weight"
+        window.add(gradients if has_run else {}, batch.weight, self.contract.scale)
 
     @precondition(lambda self: self.window.is_clear and self.window.weight is None)
     @rule(some=st.lists(batches, min_size=1, max_size=2))
@@ -150,7 +151,7 @@ class Training(RuleBasedStateMachine):
 
     @property
     def is_open(self):
-        return self.window.weight is not None and not self.window.ended
+        return self.window.weight is not None and not (self.window.ended or self.window.is_clear)
 
     @rule()
     def flush(self):

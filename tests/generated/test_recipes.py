@@ -16,7 +16,7 @@ from tests.generated.budget import examples
 from tests.generated.memory import Fences, Layout, layouts
 from tests.generated.rounding import as_in_llvm
 from tests.generated.shapes import LARGE, shapes
-from tests.models import assert_identical, randn
+from tests.models import assert_identical, open_window, randn
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*runs in torch", "ignore:step skipped")
 
@@ -114,6 +114,7 @@ def history(case, backend, fences=None):
         seen.update({(call, key): value for key, value in dataclasses.asdict(opt.report).items()})
 
     for n, step in enumerate(case.steps):
+        open_window(opt, step.weight)
         gradients = {}
         for i, (name, layout) in enumerate(step.gradients.items()):
             p = parameters[name]
@@ -125,7 +126,6 @@ def history(case, backend, fences=None):
                 p.grad = gradients[name].clone()
             else:
                 p.grad = placed(f"the gradient of {name}", gradients[name], layout, torch.nan)
-        opt.add_weight(step.weight)
         # On a busy machine, each of torch's many small ops would wait for its other threads.
         torch.set_num_threads(step.threads if backend == "llvm" and not multiplies else 1)
         opt.step()

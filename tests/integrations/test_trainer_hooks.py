@@ -166,17 +166,17 @@ def test_weighting_a_batch_reads_no_value_from_its_device(tmp_path, monkeypatch)
 
 def test_a_callback_may_discard_the_start_of_a_window(tmp_path):
     class Discarding(hf.TrainerCallback):
-        def on_substep_end(self, args, state, control, optimizer, **_):
-            optimizer.zero_grad()
+        def on_substep_end(self, args, state, control, model, **_):
+            model.zero_grad()
 
-    class LastOnly(Trainer):
+    class Noting(Trainer):
         def get_batch_samples(self, *args):
             batches, _ = hf.Trainer.get_batch_samples(self, *args)
             lasts.append(batches[-1])
             return super().get_batch_samples(iter(batches), *args[1:])
 
     lasts, given = [], {"callbacks": [Discarding()]}
-    trainer = train(tmp_path, [RULES["sgd"].ours()], host=LastOnly, given=given, **BARE)
+    trainer = train(tmp_path, [RULES["sgd"].ours()], host=Noting, given=given, **BARE)
 
     model, loss = build(tmp_path, None).model, lambda model, data: model(**data).loss
     assert_trained(trainer.model, task.plain_torch("sgd", lasts, model=model, loss=loss), TOLERANCE)

@@ -77,13 +77,13 @@ def test_a_conversion_that_makes_new_parameters_is_refused(replace):
         train(model, opt, 1)
 
 
-def test_a_conversion_inside_a_window_gives_its_update_or_is_refused(backend):
+def test_a_conversion_inside_a_window_gives_its_update(backend):
     model = make_net(torch.float32)
     opt = gw.Optimizer(model, [gw.sgd(lr=0.1)], backend=backend)
     train(model, opt, 1)
     opt.backward(loss_on(model, batch(1)), weight=8)
     model.double()
-    expected = flat(model) - 0.1 * flat(p.grad / 8 for p in model.parameters())
+    expected = flat(model) - 0.1 * flat(p.grad for p in model.parameters())
 
     opt.step()
 
@@ -110,11 +110,7 @@ def test_a_group_added_inside_a_window_shares_its_weight():
 
     opt.backward(loss_on(model, batch(0)), weight=8)
     opt.add_param_group({"params": list(model.parameters())[:-2]})
-    # The new parameters' gradients were never vouched for.
-    with unchanged(model, opt), pytest.raises(gw.RecipeError, match="gradient of"):
-        opt.step()
-    opt.zero_grad()
-    train(model, opt, 1)
+    opt.step()
     train(reference, torch.optim.SGD(reference.parameters(), lr=0.1), 1)
 
     assert_same_change(model, reference, start)

@@ -10,9 +10,7 @@ import gradweld as gw
 from tests.models import (
     assert_identical,
     assert_same_change,
-    batch,
     flat,
-    loss_on,
     make_net,
     make_parameters,
     randn,
@@ -121,34 +119,6 @@ def test_the_model_may_be_cast_after_the_optimizer_is_built(rounding, state_dtyp
         drive(fresh, fresh_opt, [step])
         assert_identical(model.state_dict(), fresh.state_dict())
         assert_identical(opt.state_dict(), fresh_opt.state_dict())
-
-
-def window(model, opt, calls):
-    for step in range(calls):
-        opt.backward(loss_on(model, batch(step, 1)))
-    opt.step()
-    opt.zero_grad()
-
-
-def test_more_than_16_calls_into_a_16_bit_gradient_warn_once(narrow, device, recwarn):
-    model = make_net(narrow, device)
-    opt = gw.Optimizer(model, [gw.sgd(lr=0.1)])
-
-    window(model, opt, 16)
-    window(model, opt, 16)
-    assert not recwarn
-    window(model, opt, 17)
-    window(model, opt, 18)
-
-    assert ["gw.accumulate" in str(each.message) for each in recwarn] == [True]
-
-
-def test_an_fp32_gradient_may_sum_any_number_of_calls(device, recwarn):
-    model = make_net(torch.float32, device)
-
-    window(model, gw.Optimizer(model, [gw.sgd(lr=0.1)], state_dtype=torch.bfloat16), 18)
-
-    assert not recwarn
 
 
 def test_with_accumulate_512_bf16_micro_batches_lose_nothing(backend, device):

@@ -20,7 +20,9 @@ class Lent(list[tuple[TrainedParam, str, "weakref.ref[torch.Tensor]"]]):
     def lend(self, param: TrainedParam, key: str) -> torch.Tensor:
         """Another tensor on the memory of `param.state[key]`."""
         alias: torch.Tensor = param.state[key].detach()
-        self.append((param, key, weakref.ref(alias)))
+        # Other processes may write to shared memory at any time, so no copy could be in time.
+        if not (alias.is_cpu and dtensor.local(alias).is_shared()):
+            self.append((param, key, weakref.ref(alias)))
         return alias
 
     def recall(self) -> None:

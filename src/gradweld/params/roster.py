@@ -72,10 +72,10 @@ class Roster:
             team.adopt_pipeline(
                 agreement.agree(team.topology, recipe, settings, coverage, groups, traced[1], ties)
             )
-        live = self._new_entries(sources, groups, assignment)
         table.list_parameters(
             table.parameters + new, table.frozen + assignment.frozen, table.idle + assignment.idle
         )
+        live = self._new_entries(sources, groups, assignment)
         table.list_groups(table.groups + groups, table.param_groups + live)
         # A pipeline's stages trace each other's programs too, which they have only just heard of.
         self._store.rebuild(None if team.topology.pipelined else traced)

@@ -12,8 +12,9 @@ from typing import Any
 from gradweld.errors import RecipeError
 
 NO_WEIGHT = (
-    "this window has gradients but no weight, as it must in a pipeline or once add_weight has "
-    "been used. Call opt.add_weight(n) after opt.scale(total).backward(), or opt.run_schedule"
+    "a backward pass has no weight, though earlier ones had. Call opt.add_weight(n) after "
+    "opt.scale(total).backward(), or pass all losses to one opt.backward call. In a pipeline, "
+    "use opt.run_schedule"
 )
 _NOT_SCALED = (
     "loss_scale is set, but a backward pass did not go through it. Write opt.backward(loss) or "

@@ -100,7 +100,7 @@ def test_replays_and_plain_steps_may_alternate(device, recipe, dtype, options):
 def test_a_graph_may_hold_weighted_backward_passes_too(device, on_device, monkeypatch):
     if on_device and device.type == "cpu":
         # A tensor on the host is read at once; let it pass as one on a device does.
-        monkeypatch.setattr("gradweld.optimizer.checked_weight", lambda w: w.double().clone())
+        monkeypatch.setattr("gradweld.engine.backward.checked_weight", torch.Tensor.double)
     parameters, opt = build(device, [gw.sgd(lr=0.1)], loss_scale=8.0)
     opt.zero_grad()
     weights, expected = torch.tensor([3.0, 5.0], device=device), flat(parameters)

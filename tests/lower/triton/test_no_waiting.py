@@ -177,7 +177,7 @@ def test_a_step_that_an_outside_scaler_skips_is_reported(device):
 def test_a_weight_may_stay_on_the_device(device, weights, monkeypatch):
     if device.type == "cpu":
         # A tensor on the host is read at once; let it pass as one on a device does.
-        monkeypatch.setattr("gradweld.optimizer.checked_weight", lambda w: w.double())
+        monkeypatch.setattr("gradweld.engine.backward.checked_weight", torch.Tensor.double)
 
     def run(backend, device):
         parameters, opt = build(device, backend, [gw.sgd(lr=0.1)])

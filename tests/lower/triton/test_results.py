@@ -24,6 +24,7 @@ from tests.programs import executors
 from tests.recipes import RECIPES
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", RECIPES)
 def test_every_recipe_matches_the_torch_back_end(name, device):
     model, reference = make_net(device=device), make_net()

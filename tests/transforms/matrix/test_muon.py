@@ -268,6 +268,7 @@ def test_on_a_real_gradient_the_default_is_as_accurate_as_torchs(any_cpu):
         assert error(direction(gradient), expected) <= error(theirs, expected)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", TABLES)
 def test_no_spectrum_makes_the_default_overshoot(name, any_cpu):
     """Rounding does not average out where few rows mix. Pairing early steps gave 3.7 here."""
