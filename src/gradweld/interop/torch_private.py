@@ -154,12 +154,6 @@ def is_convolution(kind: type) -> bool:
 
 
 @_clear_error
-def backward_pass_number() -> int:
-    """-1 outside a backward pass."""
-    return torch._C._current_graph_task_id()
-
-
-@_clear_error
 def will_accumulate(leaf: torch.Tensor) -> bool:
     """From inside a backward pass: whether the pass will add to this leaf's `.grad`."""
     node = torch.autograd.graph.get_gradient_edge(leaf).node
