@@ -46,7 +46,7 @@ def test_the_average_is_a_weighted_sum_of_past_weights(start, debias, backend, d
 
 
 def test_the_average_starts_at_the_first_update_and_not_at_construction(model):
-    opt = gw.Optimizer(model, [gw.sgd(lr=0.1), gw.ema(0.8)])
+    opt = gw.Optimizer(model, [gw.sgd(lr=0.1), gw.ema(0.8, "weights")])
     model.load_state_dict(make_net(seed=1).state_dict())
     loaded = flat(model)
     assert_identical(flat(opt.averaged_state_dict()), loaded)
@@ -85,7 +85,7 @@ def test_what_is_refused_inside_averaged(model, opt, action):
 def test_the_averaged_state_dict_is_the_whole_models():
     model = TiedNet()
     model.register_buffer("seen", torch.tensor(3))
-    recipe = [gw.freeze("mix.bias"), gw.sgd(lr=1.0), gw.ema(0.5, on="embed.*")]
+    recipe = [gw.freeze("mix.bias"), gw.sgd(lr=1.0), gw.ema(0.5, "weights", on="embed.*")]
     opt = gw.Optimizer(model, recipe)
     set_gradients(model, 0)
     halfway = model.embed.weight.detach() - model.embed.weight.grad / 2

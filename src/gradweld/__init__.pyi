@@ -307,23 +307,27 @@ def clip_value(
 
 def ema(
     decay: NumberOrSchedule,
-    start: Literal["weights", "zero"] = "weights",
-    debias: bool = False,
+    start: Literal["weights", "zero", "teacher", None] = None,
+    debias: Literal[True, False, None] = None,
     *,
     name: str | None = None,
-    buffers: bool = False,
+    buffers: Literal[True, False, None] = None,
     into: Module | None = None,
     on: On | None = None,
 ) -> Transform:
     """An exponential moving average of the weights: e <- decay * e + (1 - decay) * p.
 
-    It moves on every applied update, also for a parameter without a gradient. It starts as a copy
-    of the weights just before the first, or at zero. `debias=True` makes it a weighted mean of the
-    updated weights alone, so the start has no share.
+    It moves on every applied update, also for a parameter without a gradient. By default it is
+    debiased: a weighted mean of the updated weights alone, in which the untrained ones have no
+    share. With `debias=False` or a `start`, it starts from the "weights" just before the first
+    update, or from "zero".
 
-    `name` tells several averages apart, as in `opt.averaged(name)`. `buffers=True` also averages
-    the model's buffers, such as batch norm's statistics. `into=teacher` keeps the average in the
-    parameters of another module, which has the model's names and shapes.
+    `name` tells several averages apart, as in `opt.averaged(name)`. Running statistics, such as
+    batch norm's, are averaged too. `buffers=True` averages all buffers, and False none.
+
+    `into=teacher` keeps the average in the parameters of another module, which has the model's
+    names and shapes. It starts from the teacher's values, and is debiased only on request. If the
+    two differ, say which is meant: `start="teacher"` or `start="weights"`.
     """
 
 def fast_weights(
@@ -530,7 +534,7 @@ def power_ema(
     width: float,
     *,
     name: str | None = None,
-    buffers: bool = False,
+    buffers: Literal[True, False, None] = None,
     into: Module | None = None,
     on: On | None = None,
 ) -> Transform:

@@ -25,7 +25,7 @@ from gradweld.engine.text.ranks import described
 from gradweld.engine.unscale import unscale
 from gradweld.errors import RecipeError
 from gradweld.interop import collector, cuda, torch_private
-from gradweld.params import construction
+from gradweld.params import construction, seeds
 from gradweld.params.agreement import checked_ties
 from gradweld.params.checkpoint.findings import Loaded
 from gradweld.params.checkpoint.save import save
@@ -63,7 +63,8 @@ class Optimizer(torch.optim.Optimizer):
             gives the result of fp32 master weights.
         state_dtype: The type of the rules' moments: fp32 (None), torch.bfloat16 or torch.int8.
         update_in_backward: Update each parameter as soon as its gradient is there, and free it.
-        seed: Seeds all noise. torch's global generator is never used.
+        seed: Seeds all noise. By default it follows from the weights at the first step, or from a
+            loaded checkpoint. torch's global generator is never used.
         group: The ranks that share this model's data or shards, as a process group or a device
             mesh. Found from DDP or from DTensors if left out; "local" says that there are none.
         stages: The process group of a pipeline, with one rank for each stage.
@@ -88,7 +89,7 @@ class Optimizer(torch.optim.Optimizer):
         rounding: Literal["stochastic", "nearest", "exact"] = "stochastic",
         state_dtype: torch.dtype | None = None,
         update_in_backward: bool = False,
-        seed: int = 0,
+        seed: int | None = None,
         group: Any = None,
         stages: Any = None,
         tied: Sequence[Sequence[str]] | None = None,
@@ -130,6 +131,7 @@ class Optimizer(torch.optim.Optimizer):
                 observer.refreshed(advance=False)
             for position, rule in reversed(table.recipe.rules.items()):
                 self.defaults |= Group(position, rule.definition, rule.arguments).initial()
+        seeds.agree(engine.store)
         for observer in engine.observers:
             observer.restarted()
 

@@ -77,9 +77,14 @@ def mix(
     shares = coefficients(list(kept), width, updates)
     _check_alike(kept)
     latest = kept[max(key for key in kept if key[0] <= updates)]
-    return {
-        key: _mixed([each[key] for each in kept.values()], shares, latest[key]) for key in latest
-    }
+    mixed = {}
+    for key, value in latest.items():
+        values = [each[key] for each in kept.values()]
+        mixed[key] = _mixed(values, shares, value)
+        if key.endswith("running_var"):
+            # Some shares are negative, which a variance must not become.
+            mixed[key] = mixed[key].where(mixed[key] > 0, torch.stack(values).amin(0))
+    return mixed
 
 
 def coefficients(averages: Sequence[tuple[int, float]], width: float, updates: int) -> list[float]:

@@ -13,7 +13,9 @@ from tests.models import assert_identical, batch, loss_on, through_disk
 
 
 def build(model, *first, **options):
-    return gw.Optimizer(model, [*first, gw.sgd(0.1), gw.ema(0.8, buffers=True)], **options)
+    return gw.Optimizer(
+        model, [*first, gw.sgd(0.1), gw.ema(0.8, "weights", buffers=True)], **options
+    )
 
 
 @pytest.mark.parametrize("first", [[], [gw.accumulate(2)]], ids=["plain", "accumulate"])
@@ -40,8 +42,9 @@ def test_it_follows_averaged_model(first, backend, dtype, device):
         (gw.ema, {"decay": lambda n: 0.9 - 0.5 / (n + 1), "debias": True}),
         (gw.ema, {"decay": 0.7, "start": "zero"}),
         (gw.power_ema, {"width": 0.2}),
+        (gw.ema, {"decay": 0.9}),
     ],
-    ids=["debias", "zero", "power"],
+    ids=["debias", "zero", "power", "default"],
 )
 def test_a_buffer_that_mirrors_a_weight_gets_that_weights_average(make, arguments):
     model = normed_net()
@@ -76,7 +79,7 @@ def test_the_statistics_of_a_bad_batch_never_enter(backend, device):
 
 def test_16_bit_statistics_are_averaged_in_fp32():
     model = normed_net(torch.bfloat16)
-    opt = gw.Optimizer(model, [gw.sgd(0.1), gw.ema(0.999, buffers=True)])
+    opt = gw.Optimizer(model, [gw.sgd(0.1), gw.ema(0.999, "weights", buffers=True)])
     seen = []
     for step in range(4):
         run(model, opt, [step])
@@ -94,7 +97,7 @@ def test_it_follows_buffers_that_are_replaced_cast_or_resized():
     model = normed_net(torch.float32)
     model.register_buffer("seen", torch.zeros(1))
     model.register_buffer("cache", torch.zeros(1), persistent=False)
-    opt = gw.Optimizer(model, [gw.sgd(0.1), gw.ema(0.5, buffers=True)])
+    opt = gw.Optimizer(model, [gw.sgd(0.1), gw.ema(0.5, "weights", buffers=True)])
 
     for step, value in enumerate([[4.0], [8.0], [2.0], [1.0, 3.0]]):
         model.seen, model.cache = torch.tensor(value), torch.ones(step)
@@ -110,8 +113,7 @@ def test_on_selects_buffers_too():
         opt.step()
         opt.zero_grad()
 
-    with pytest.warns(UserWarning, match=r"leaves out b\.1\.running_mean.*on="):
-        found = opt.averaged_state_dict()
+    found = opt.averaged_state_dict()
 
     assert found["b.1.running_mean"].equal(model.b[1].running_mean)
     assert not found["a.1.running_mean"].equal(model.a[1].running_mean)
@@ -139,7 +141,7 @@ def test_it_resumes_exactly(way, stop):
 
 def test_a_checkpoint_with_other_buffers_is_refused_unless_strict_is_off():
     model = normed_net()
-    opt, plain = build(model), gw.Optimizer(model, [gw.sgd(0.1), gw.ema(0.8)])
+    opt, plain = build(model), gw.Optimizer(model, [gw.sgd(0.1), gw.ema(0.8, buffers=False)])
     run(model, opt, 2)
 
     with pytest.raises(gw.CheckpointError, match=r"1\.running_mean has no place"):

@@ -26,7 +26,9 @@ from tests.programs import launches
 @pytest.mark.slow_in_torch
 def test_a_layer_that_is_frozen_on_the_way_follows_averaged_model(first, options, backend, device):
     model = make_net(device=device)
-    opt = gw.Optimizer(model, [first, gw.adamw(lr=0.05), gw.ema(0.9)], backend=backend, **options)
+    opt = gw.Optimizer(
+        model, [first, gw.adamw(lr=0.05), gw.ema(0.9, "weights")], backend=backend, **options
+    )
     reference = Reference(model, 0.9)
     reference.before()
 

@@ -10,7 +10,7 @@ from tests.models import assert_identical, make_net, unchanged
 
 def test_each_follows_its_averaged_model_in_the_same_two_passes(backend, dtype, device):
     model, decays = make_net(dtype, device), {"fast": 0.5, "slow": 0.9, None: 0.7}
-    averages = [gw.ema(decay, name=name) for name, decay in decays.items()]
+    averages = [gw.ema(decay, debias=False, name=name) for name, decay in decays.items()]
     opt = gw.Optimizer(model, [gw.clip_norm(1.0), gw.adamw(lr=0.05), averages], backend=backend)
     references = {name: Reference(model, decay) for name, decay in decays.items()}
 

@@ -22,8 +22,9 @@ from tests.models import (
 )
 
 
-def build(model, teacher, **options):
-    return gw.Optimizer(model, [gw.adamw(0.05), gw.ema(0.8, buffers=True, into=teacher)], **options)
+def build(model, teacher, start=None, **options):
+    average = gw.ema(0.8, start, buffers=True, into=teacher)
+    return gw.Optimizer(model, [gw.adamw(0.05), average], **options)
 
 
 def shares_memory(opt, model, teacher):
@@ -39,7 +40,7 @@ def cast_like(state, module):
 @pytest.mark.slow_in_torch
 def test_it_follows_averaged_model_in_its_own_memory(in_backward, backend, dtype, device):
     model, teacher = normed_net(dtype, device), normed_net(dtype, device, seed=1)
-    opt = build(model, teacher, backend=backend, update_in_backward=in_backward)
+    opt = build(model, teacher, "weights", backend=backend, update_in_backward=in_backward)
     assert_identical(teacher.state_dict(), model.state_dict())
     assert shares_memory(opt, model, teacher)
     reference = Reference(model, 0.8, buffers=True)
@@ -83,7 +84,9 @@ def test_a_teacher_of_another_type_or_layout_gets_a_copy_of_the_fp32_average(kin
 
 def test_an_fp32_teacher_holds_the_average_of_16_bit_weights(narrow):
     model, teacher = make_net(narrow), make_net(torch.float32)
-    opt = gw.Optimizer(model, [gw.sgd(0.1), gw.ema(0.99, into=teacher), gw.ema(0.99, name="own")])
+    opt = gw.Optimizer(
+        model, [gw.sgd(0.1), gw.ema(0.99, into=teacher), gw.ema(0.99, "weights", name="own")]
+    )
 
     run(model, opt, 3)
 
@@ -93,7 +96,7 @@ def test_an_fp32_teacher_holds_the_average_of_16_bit_weights(narrow):
 
 def test_complex_weights_are_averaged_as_pairs():
     model, teacher = (nn.Linear(3, 2, dtype=torch.complex128) for _ in range(2))
-    opt = gw.Optimizer(model, [gw.sgd(0.1), gw.ema(0.5, into=teacher)])
+    opt = gw.Optimizer(model, [gw.sgd(0.1), gw.ema(0.5, "weights", into=teacher)])
     before = model.weight.clone()
 
     opt.backward(model.weight.abs().sum())
@@ -128,7 +131,7 @@ def test_parameters_without_an_average_are_the_models():
     recipe = [
         gw.freeze("conv.bias"),
         gw.sgd(0.1),
-        gw.ema(0.8, into=teacher, on=~gw.select("head.*")),
+        gw.ema(0.8, "weights", into=teacher, on=~gw.select("head.*")),
     ]
     opt = gw.Optimizer(model, recipe)
     model.load_state_dict({k: v + 0.1 for k, v in make_net(seed=2).state_dict().items()})
@@ -253,17 +256,6 @@ def test_other_mistakes():
     with pytest.raises(gw.RecipeError, match=r"head\.bias is \(5,\) in the model"):
         run(model, opt, 1)
     assert_identical(model.state_dict(), before)
-
-
-@pytest.mark.parametrize("training", [False, True])
-def test_without_buffers_it_keeps_its_own_and_a_stale_one_is_warned_of(training, recwarn):
-    model, teacher = normed_net(), normed_net().train(training)
-    opt = gw.Optimizer(model, [gw.sgd(0.1), gw.ema(0.8, into=teacher)])
-
-    run(model, opt, 2)
-
-    assert not teacher[1].running_mean.any()
-    assert ["buffers=True" in str(each.message) for each in recwarn] == [True] * (not training)
 
 
 def test_a_teacher_inside_the_model_is_neither_averaged_again_nor_shared():

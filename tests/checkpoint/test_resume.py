@@ -271,7 +271,7 @@ def test_strict_false_keeps_what_applies_and_tells_the_rest():
 
 def test_an_average_added_on_resuming_starts_from_the_weights_of_that_time():
     model, old_opt = trained()
-    opt = gw.Optimizer(model, [gw.adamw(), gw.ema(0.9)])
+    opt = gw.Optimizer(model, [gw.adamw(), gw.ema(0.9, "weights")])
     opt.load_state_dict(old_opt.state_dict(), strict=False)
     before = flat(model)
 

@@ -107,10 +107,12 @@ def test_without_strict_that_rule_starts_afresh():
     assert {*loaded.new} == {*loaded.dropped} == {f"#0: {key}" for key in keys}
 
 
-def test_state_of_the_parameters_shape_goes_to_any_view(carry):
+def test_a_rule_without_shaped_state_is_another_rule_under_another_view(carry):
     source, target = Run(gw.muon(), steps=2), Run(gw.view(rows=2), gw.muon())
 
-    carry(source, target)
+    with pytest.raises(gw.CheckpointError, match=r"under view\(\), and here has view\(rows=2\)"):
+        carry(source, target)
+    target.opt.load_state_dict(source.opt.state_dict(), strict=False)
 
     assert_identical(target.opt.state_dict()["state"], source.opt.state_dict()["state"])
 

@@ -63,10 +63,10 @@ def test_optimizers_that_are_older_than_the_process_group(tmp_path):
         split.train(opt, BATCHES)
         assert_trained(weights(model))
 
-    # Each process trains alone at first, which is right but may be a mistake.
-    with pytest.warns(RuntimeWarning, match="older than the process group"):
+    # Other code might be averaging the gradients.
+    with pytest.raises(gw.RecipeError, match="they are unknown"):
         Layout(models[2]).train(warmed, BATCHES[:1])
-    ddp(models[2]).train(warmed, BATCHES[1:])
+    ddp(models[2]).train(warmed, BATCHES)
     assert_trained(weights(models[2]))
 
     for model, opt in (models[3], plain), (models[4], summing):

@@ -66,7 +66,11 @@ CONSTRAINTS = {
         "every": st.integers(1, 2),
     },
 }
-_EMA = {"decay": one_of([0.9, falling]), "start": one_of(["weights", "zero"]), "debias": flags}
+_EMA = {
+    "decay": one_of([0.9, falling]),
+    "start": one_of(["weights", "zero", None]),
+    "debias": one_of([True, False, None]),
+}
 _ONLY_ONCE = ("accumulate", "monitor", "sparse")
 
 

@@ -37,7 +37,7 @@ class Setup(NamedTuple):
             [gw.accumulate(self.k, self.mean_of_calls)] if self.k else [],
             [gw.clip_norm(CLIP)] if self.clip == "update" else [],
             getattr(gw, self.rule)(lr=lr, **RULES[self.rule][1]),
-            gw.ema(DECAY),
+            gw.ema(DECAY, "weights"),
         ]
         options = {"average": self.average, "loss_scale": self.loss_scale}
         return gw.Optimizer(parameters, recipe, backend=backend, **options)

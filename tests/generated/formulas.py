@@ -368,8 +368,9 @@ def next_mask(mask, p, g, update, method="rigl", every=100, drop=0.3, until=None
     return new.expand_as(blocks(mask)).reshape(mask.shape)
 
 
-def ema(before, p, s, decay, start="weights", debias=False):
-    if "ema" not in s and start == "weights" and not debias:
+def ema(before, p, s, decay, start=None, debias=None):
+    debias = start is None if debias is None else debias
+    if "ema" not in s and start != "zero" and not debias:
         s["ema"] = before
     _moved(s, "ema", p, decay)
     # The share of the average that the updated weights have.

@@ -104,7 +104,7 @@ CONSTRAINTS = {
 }
 _FAST = {"momentum": _MOMENTA, "decay": [0.6, rising], **_EVERY_RULE}
 _SPARSE = {"method": ["rigl", "rigl", "static"], "drop": [0.5, 1.0, falling], "until": [4, 7]}
-_EMA = {"start": ["weights", "zero"], "debias": _FLAGS}
+_EMA = {"start": ["weights", "zero", None], "debias": [True, False, None]}
 _OVERRIDES = {**_EVERY_RULE, "lr_scale": [0.0, 2.0], "trust_ratio": [False], "rho": [0.7]}
 _DYNAMIC = {"init_scale": 48.0, "growth_factor": 3.0, "backoff_factor": 0.4, "growth_interval": 2}
 

@@ -226,19 +226,3 @@ def test_a_load_repeats_only_the_values_of_the_call():
     opt.load_state_dict(saving.state_dict(), hyperparameters=False)
 
     assert [(g["lr"], g["weight_decay"]) for g in opt.param_groups] == [(1e-5, 0.01), (1e-5, 0.5)]
-
-
-def test_a_distributed_checkpoint_warns_of_a_call_that_was_not_repeated():
-    saving, opt = (gw.Optimizer(make_net(), [gw.freeze("conv.*"), gw.sgd()]) for _ in range(2))
-    saving.unfreeze("conv.*")
-    # What such a load gives: the state that was asked for, by name, under the saved group's values.
-    template = opt.state_dict()
-    (group,) = template["param_groups"]
-    template["state"] = dict(zip(group["param_names"], template["state"].values(), strict=True))
-    group["params"], group["param_names"] = (
-        group["param_names"],
-        saving.param_groups[0]["param_names"],
-    )
-
-    with pytest.warns(UserWarning, match="trained conv.weight, which is frozen here"):
-        opt.load_state_dict(template)

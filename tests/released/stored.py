@@ -90,12 +90,12 @@ def as_distributed(model, opt, flat):
         return files_in(folder)
 
 
-def load_distributed(model, opt, flat, files):
+def load_distributed(model, opt, flat, files, planner=None):
     state, options = _distributed_state(model, opt, flat)
     with tempfile.TemporaryDirectory() as folder:
         for name, data in files.items():
             Path(folder, name).write_bytes(data)
-        dcp.load(state, checkpoint_id=folder)
+        dcp.load(state, checkpoint_id=folder, planner=planner)
     set_state_dict(
         model,
         opt,

@@ -2,14 +2,16 @@
 
 import pytest
 import torch.distributed as dist
+from torch.distributed.checkpoint import DefaultLoadPlanner
 
+import gradweld as gw
 from tests.distributed import language
 from tests.distributed.worlds import on_ranks as in_world
 from tests.models import assert_identical, assert_same_change, flat
 from tests.released import on_ranks, stored, upgrades
 from tests.released.runs import AFTER, BEFORE
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:.* leaves out norm")
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 WAYS = pytest.mark.parametrize("way", ["flat", "nested"])
 
@@ -47,7 +49,8 @@ def test_a_pickle(name):
 
     parameters, opt = stored.from_pickle(saved["pickle"])
 
-    assert_identical(opt.state_dict(), upgrades.state_dict(name, saved["state_dict"]))
+    found = upgrades.without_origin(opt.state_dict())
+    assert_identical(found, upgrades.state_dict(name, saved["state_dict"]))
     assert vars(opt.report) == saved["report"]
     assert_goes_on(name, saved, parameters, opt)
 
@@ -72,9 +75,33 @@ def test_a_distributed_checkpoint(name, way):
         opt.unfreeze("blocks.0.*")
         opt.unfreeze("embed.*", lr=0.01)
 
-    stored.load_distributed(model, opt, way == "flat", saved[way])
+    # The changelog's step for a run that left its statistics live, which they no longer are.
+    planner = DefaultLoadPlanner(allow_partial_load=name == "net.live_buffers")
+
+    stored.load_distributed(model, opt, way == "flat", saved[way], planner)
 
     assert_goes_on(name, saved, parameters, opt)
+
+
+@WAYS
+def test_a_distributed_checkpoint_that_lacks_an_unfrozen_layers_state_is_refused(way):
+    saved = stored.read("net.unfrozen")
+    model, _, opt = rebuilt("net.unfrozen", saved)
+
+    with pytest.raises(gw.CheckpointError, match=r"trained blocks\.0.* opt\.unfreeze"):
+        stored.load_distributed(model, opt, way == "flat", saved[way])
+
+
+def test_a_run_that_left_its_statistics_live_does_so_after_further_resumes():
+    saved = stored.read("net.live_buffers")
+    model, _, opt = rebuilt("net.live_buffers", saved)
+    opt.load_state_dict(saved["state_dict"])
+    files = stored.as_distributed(model, opt, flat=True)
+    model, parameters, opt = rebuilt("net.live_buffers", saved)
+
+    stored.load_distributed(model, opt, True, files)
+
+    assert_goes_on("net.live_buffers", saved, parameters, opt)
 
 
 def assert_goes_on_from_ranks(name, way, wrapped, rank, ranks):

@@ -18,19 +18,12 @@ def opened(name):
     return saved, *pickle.loads(saved["whole"])
 
 
-def without_views(state_dict):
-    """The first pickles are from before a state dict noted them."""
-    for record in (group["gradweld_rule"] for group in state_dict["param_groups"]):
-        record["int8"] = [name for name in record["int8"] if not name.startswith("the matrices of")]
-    return state_dict
-
-
 @pytest.mark.parametrize("name", PICKLED)
 def test_it_opens_whole_and_goes_on_as_it_did(name):
     saved, parameters, opt = opened(name)
     run, expected, start = PICKLED[name], saved["later"], flat(parameters)
     recorded = upgrades.state_dict(name, saved["state_dict"])
-    assert_identical(without_views(opt.state_dict()), without_views(recorded))
+    assert_identical(upgrades.without_origin(opt.state_dict()), recorded)
     assert vars(opt.report) == saved["report"]
     assert set(saved["defaults"]) <= set(opt.defaults)
 

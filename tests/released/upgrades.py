@@ -8,11 +8,19 @@ FIRST_SCALES = {"dynamic_scale": 1024.0, "monitor": 2.0**16}
 
 def state_dict(name, recorded):
     """A dynamic scale of format 1 resumes at no less than `init_scale`."""
-    expected = copy.deepcopy(recorded)
-    if name in FIRST_SCALES:
-        for progress in (group["gradweld"] for group in expected["param_groups"]):
-            progress.update(format=2, loss_scale=max(progress["loss_scale"], FIRST_SCALES[name]))
+    expected = without_origin(recorded)
+    for progress in (group["gradweld"] for group in expected["param_groups"]):
+        progress.update(format=2, loss_scale=max(progress["loss_scale"], FIRST_SCALES.get(name, 0)))
     return expected
+
+
+def without_origin(saved):
+    """Format 2 says more of what made it, in place of these."""
+    saved = copy.deepcopy(saved)
+    for record in (group["gradweld_rule"] for group in saved["param_groups"]):
+        del record["int8"]
+        record.pop("extra_steps", None)
+    return saved
 
 
 def counts(name, recorded, later):

@@ -9,8 +9,8 @@ import gradweld as gw
 from tests.models import assert_identical, assert_same_change, flat, make_net, randn, train
 
 
-@pytest.mark.parametrize("debias", [False, True])
-@pytest.mark.parametrize("start", ["weights", "zero"])
+@pytest.mark.parametrize("debias", [False, True, None])
+@pytest.mark.parametrize("start", ["weights", "zero", None])
 def test_a_scheduled_decay(start, debias, backend, dtype, device):
     def decay(n):
         return (n + 5) / (n + 10)
@@ -21,7 +21,8 @@ def test_a_scheduled_decay(start, debias, backend, dtype, device):
 
     train(model, opt, 6, after_step=lambda: history.append(flat(model)))
 
-    expected, share_of_start = first if start == "weights" and not debias else 0, 1
+    debias = start is None if debias is None else debias
+    expected, share_of_start = first if start != "zero" and not debias else 0, 1
     for n, weights in enumerate(history):
         expected = decay(n) * expected + (1 - decay(n)) * weights
         share_of_start *= decay(n)
@@ -47,17 +48,16 @@ def test_before_any_update_a_zero_start_gives_the_live_weights(debias):
     assert_identical(flat(opt.averaged_state_dict()), flat(model))
 
 
-def test_buffers_are_the_live_ones_with_one_warning():
+def test_with_buffers_off_they_are_the_live_ones():
     model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3))
-    opt = gw.Optimizer(model, [gw.sgd(lr=0.1), gw.ema(0.9)])
+    opt = gw.Optimizer(model, [gw.sgd(lr=0.1), gw.ema(0.9, buffers=False)])
     for step in range(3):
         model(randn((8, 4), step, torch.float32)).exp().mean().backward()
         opt.step()
         opt.zero_grad()
     live = {name: buffer.clone() for name, buffer in model.named_buffers()}
 
-    with pytest.warns(UserWarning, match=r"leaves out 1\.running_mean.*buffers=True"):
-        exported = opt.averaged_state_dict()
+    exported = opt.averaged_state_dict()
 
     assert not exported["1.weight"].equal(model[1].weight)
     assert_identical({name: exported[name] for name in live}, live)

@@ -11,6 +11,7 @@ import torch
 from gradweld.engine.step import Engine
 from gradweld.errors import RecipeError
 from gradweld.interop.signals import uninterrupted
+from gradweld.params import seeds
 from gradweld.params.checkpoint.findings import Loaded
 from gradweld.params.checkpoint.format import Saved
 from gradweld.params.checkpoint.load import load
@@ -36,7 +37,7 @@ def load_checkpoint(
     engine.refresh(advance=False)
     with uninterrupted():
         with ExitStack() as stack:
-            saved = Saved(checkpoint, engine.store.like_torch)
+            saved = Saved(checkpoint, engine.store)
             if released := saved.released(engine.table):
                 stack.enter_context(engine.relisting())
                 stack.enter_context(engine.roster.releasing(released))
@@ -50,5 +51,6 @@ def join(engine: Engine, wrapped: torch.nn.Module) -> None:
     """Finds the ranks anew, from wrappers that a trainer put around the model. Refresh first."""
     engine.team.find_anew(wrapped, engine.table.tensors)
     engine.store.rebuild()
+    seeds.agree(engine.store)
     for observer in engine.observers:
         observer.relisted()

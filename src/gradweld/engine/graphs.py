@@ -24,8 +24,10 @@ def capture(engine: Engine) -> None:
     with cuda.outside_capture():
         engine.refuse_if_swapped("step()")
         engine.refresh(advance=False)
-        for observer in engine.observers:
-            observer.restarted()
+        engine.choose_seed()
+        if followers is not None:
+            followers.prepare(is_stepping=True)
+            followers.write_teachers()
         engine.refresh(advance=False)
         _refuse_unfit(engine)
         store.lent.recall()

@@ -6,7 +6,6 @@ happens on this rank. All those messages have one layout, so ranks in different 
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -39,7 +38,6 @@ class Peers:
         # `step()` has been called, and its hooks or its closure are still running.
         self._before_step = False
         self._has_closure = False
-        self._warned = False
         # A step has begun, whose other ranks will sum gradients before its first message.
         self._owes_sums = False
         # The kinds of message that the ranks have been seen to agree on.
@@ -73,15 +71,6 @@ class Peers:
             self._team.adopt(found)
             self.size.agreed = len(table.params)
             self._store.rebuild()
-        elif topology.known and topology.alone and not self._warned:
-            self._warned = True
-            warnings.warn(
-                "this optimizer is older than the process group, and no DDP wraps its parameters, "
-                "so it takes this process to train alone. If other code averages the gradients, "
-                'build it later and pass group=; group="local" says that none does',
-                RuntimeWarning,
-                stacklevel=4,
-            )
 
     def require(self, what: str) -> Topology:
         """Raises unless the ranks that average gradients with this one are known."""

@@ -18,6 +18,7 @@ from gradweld.errors import RecipeError
 from gradweld.interop.distributed.topology import Topology
 from gradweld.interop.signals import uninterrupted
 from gradweld.interop.tensors import sharing
+from gradweld.params import seeds
 from gradweld.params.binding import Binder
 from gradweld.params.like_torch.roster import DropInRoster
 from gradweld.params.like_torch.state import DropInStore
@@ -65,8 +66,11 @@ class Engine:
             self.refresh(advance=True)
             call = self.check(fresh)
             self.bind(call)
-            self.measure(call)
+            if not (writes_early := self.table.recipe.has_opaque_state):
+                self.measure(call)
             with uninterrupted():
+                if writes_early:
+                    self.measure(call)
                 self.write(call)
                 self.count(call)
             self.deliver(call)
@@ -99,6 +103,8 @@ class Engine:
             if store.lent:
                 store.lent.recall()
             store.refresh()
+            if table.seed is None:
+                self.choose_seed()
         else:
             # Checking new state touches its memory. A step has the other threads waiting already.
             with sharing.held():
@@ -200,6 +206,11 @@ class Engine:
         if scale.weight is not None:
             self.peers.require("a weight")
         return scale if self.begun is None else self.begun.scale
+
+    def choose_seed(self) -> None:
+        if self.table.seed is None:
+            seeds.choose(self.store)
+            self.executors.drop()
 
     def complete_window(self) -> None:
         """Makes `.grad` true if the window's last pass was announced as not the last."""

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import nn
+from torch.nn.utils.spectral_norm import SpectralNorm as SpectralNormHook
 
 from gradweld.errors import RecipeError
 
@@ -414,3 +415,31 @@ def _is_unreduced(parameter: Any) -> bool:
     return gathered is not None and (
         gathered.grad is not None or parameter.unsharded_accumulated_grad is not None
     )
+
+
+class SpectralNorm(NamedTuple):
+    # The module that iterates on u and v while it is in training mode.
+    owner: nn.Module
+    weight: torch.Tensor
+    u: torch.Tensor
+    v: torch.Tensor
+    dim: int
+    # The parametrizations that the weight goes through first.
+    before: Sequence[nn.Module] = ()
+
+
+@_clear_error
+def spectral_norms(model: nn.Module) -> list[SpectralNorm]:
+    """In both of torch's forms: a hook, and a parametrization."""
+    found = []
+    for module in model.modules():
+        for hook in module._forward_pre_hooks.values():
+            if isinstance(hook, SpectralNormHook):
+                weight, u, v = (getattr(module, f"{hook.name}_{key}") for key in ("orig", "u", "v"))
+                found.append(SpectralNorm(module, weight, u, v, hook.dim))
+        if isinstance(module, nn.utils.parametrize.ParametrizationList) and module.is_tensor:
+            for i, each in enumerate(chain := list(module)):
+                if isinstance(each, nn.utils.parametrizations._SpectralNorm) and each._buffers:
+                    vectors = each._u, each._v
+                    found.append(SpectralNorm(each, module.original, *vectors, each.dim, chain[:i]))
+    return found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Mapping
@@ -12,7 +13,7 @@ import torch
 
 from gradweld.errors import RecipeError
 from gradweld.params.param import TrainedParam
-from gradweld.recipe.arguments import Argument, is_sequence
+from gradweld.recipe.arguments import Argument, Mark, is_sequence
 from gradweld.recipe.chain import Form, form_of
 from gradweld.recipe.transform import Arguments, Definition, show
 
@@ -163,6 +164,12 @@ class Group(TransformValues):
         if not any(value is _UNSEEN for value in self._last.values()):
             self._read = list(group.values())
         return True
+
+
+@functools.cache
+def added_arguments(definition: Definition) -> list[str]:
+    """The rule's arguments that torch lacks."""
+    return [name for name, spec in definition.arguments.items() if Mark.ADDED in spec.marks]
 
 
 def plainly(value: Any) -> Any:

@@ -21,7 +21,7 @@ class Lent(list[tuple[TrainedParam, str, "weakref.ref[torch.Tensor]"]]):
         """Another tensor on the memory of `param.state[key]`."""
         alias: torch.Tensor = param.state[key].detach()
         # Other processes may write to shared memory at any time, so no copy could be in time.
-        if not (alias.is_cpu and dtensor.local(alias).is_shared()):
+        if not (alias.is_cpu and dtensor.local(alias).is_shared()):  # type: ignore[no-untyped-call]
             self.append((param, key, weakref.ref(alias)))
         return alias
 

@@ -1,4 +1,4 @@
-"""The warning about `lr_scale`, which a recipe applies and torch leaves to the training loop."""
+"""Finding that a loop applies `lr_scale`, as it must with torch, where a recipe does so too."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from gradweld.params.groups import Group
 
 TWICE = (
-    "the groups' lr is set in proportion to their lr_scale, and gw.Optimizer multiplies by "
-    "lr_scale again. Give every group the base rate, or use a class of gw.optim, which ignores "
+    "the groups' lr is set in proportion to their lr_scale, and gw.Optimizer would multiply "
+    "by lr_scale again. Give every group the base rate, or use a class of gw.optim, which ignores "
     "lr_scale as torch does"
 )
 

@@ -33,8 +33,7 @@ class Progress:
 
     @classmethod
     def first(cls, settings: Settings) -> Progress:
-        # Only a dynamic loss scale differs in format 2. Without one, older releases can load it.
-        return cls(1 if settings.dynamic is None else FORMAT, settings.first_scale)
+        return cls(FORMAT, settings.first_scale)
 
     def take(self, counters: Mapping[str, Any]) -> None:
         """In place, since the groups hold this object's dict."""
@@ -45,7 +44,7 @@ class Progress:
         if self.format == 1 and settings.dynamic is not None:
             # That scale was multiplied by the window's weight, so it has settled too low.
             self.loss_scale = max(self.loss_scale, settings.first_scale)
-        self.format = Progress.first(settings).format
+        self.format = FORMAT
 
     def shrink_scale(self, dynamic: DynamicScale) -> None:
         self.loss_scale = max(self.loss_scale * dynamic.backoff_factor, _FP32.tiny)

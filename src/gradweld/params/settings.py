@@ -48,7 +48,7 @@ class Settings:
     rounding: Literal["stochastic", "nearest", "exact"]
     state_dtype: torch.dtype | None
     update_in_backward: bool
-    seed: int
+    seed: int | None
     backend: str
     shard_state: bool = False
 
@@ -60,7 +60,7 @@ class Settings:
         _choose("nonfinite", self.nonfinite, ("skip", "raise", "ignore"))
         limit = self.max_skips
         _require(_whole(limit) and limit >= 0, "max_skips", limit, "a whole number, 0 or more")
-        _require(_whole(self.seed), "seed", self.seed, "a whole number")
+        _require(self.seed is None or _whole(self.seed), "seed", self.seed, "a whole number")
         _choose("rounding", self.rounding, ("stochastic", "nearest", "exact"))
         _choose("state_dtype", self.state_dtype, (None, torch.float32, torch.bfloat16, torch.int8))
         _choose("update_in_backward", self.update_in_backward, (True, False))

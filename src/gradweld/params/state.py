@@ -50,6 +50,8 @@ class StateStore:
         # Other code has been given state tensors, so a load must not overwrite them.
         self.is_shared = False
         self.lent = Lent()
+        # The `state` of the last state dict that had none, in which `dcp.load` can fill nothing.
+        self.empty_template: dict[Any, Any] | None = None
         self._on_edit = table.version.advance
         table.version.listen(self._let_go)
         self._let_go()
@@ -153,7 +155,7 @@ class StateStore:
             link = next(link for link in self.traces.links(signature) if link.position == position)
             values = self.table.others.get(position) or self.table.groups[param.group]
             arguments = {**values.declared, **values.at(0)}
-            found = link.definition.initial(arguments, param.source, self.table.settings.seed)
+            found = link.definition.initial(arguments, param.source, self.table.settings.seed or 0)
             starts |= {link.states[name].key: value for name, value in found.items()}
         for state in self.traces.special_starts.get(signature, ()):
             starts[state.key] = self._start(param, state)

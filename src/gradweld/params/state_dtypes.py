@@ -68,6 +68,10 @@ def specs(
     return {spec.key: spec for spec in result}
 
 
+def is_long_vector(weight: torch.Tensor) -> bool:
+    return weight.ndim == 1 and len(weight) >= _SHORTEST_VECTOR
+
+
 def _fits_blocks(weight: torch.Tensor, placement: Placement) -> bool:
     shape, parts = placement.shape, placement.parts
     length = formats.rows_of(shape)[1]

@@ -7,13 +7,13 @@ last step left it.
 from __future__ import annotations
 
 import operator
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from gradweld.errors import RecipeError
 from gradweld.interop import torch_private
 from gradweld.interop.tensors import dtensor
 from gradweld.params import lr_scale
@@ -40,6 +40,8 @@ class ParamTable:
         self.settings = settings
         self.model = model
         self.version = Version()
+        # That of the noise. Without the keyword, it is None until the first step or a load.
+        self.seed = settings.seed
         # The optimizer's public list, which any code may edit.
         self.param_groups: list[dict[str, Any]] = []
         # In the order of `param_groups`.
@@ -62,8 +64,8 @@ class ParamTable:
         self._forms: list[Form] = []
         # The shardings of the last gradients, if each was that of its parameter.
         self._fitting_specs: list[Any] = []
-        # A group with an `lr_scale` has changed since the last step; the warning was given.
-        self._edited = self._warned = False
+        # A group with an `lr_scale` has changed since the last step.
+        self._edited = False
 
     @property
     def named(self) -> bool:
@@ -93,11 +95,10 @@ class ParamTable:
                 self._edited = True
             if group.form is not form:
                 self.version.advance()
-        if advance and self._edited and not self._warned:
-            self._edited = False
+        if advance and self._edited:
             if lr_scale.is_applied_twice(self.groups):
-                self._warned = True
-                warnings.warn(lr_scale.TWICE, stacklevel=2)
+                raise RecipeError(lr_scale.TWICE)
+            self._edited = False
 
     def replace_param_groups(self, param_groups: list[dict[str, Any]]) -> None:
         self.param_groups = param_groups

@@ -67,6 +67,11 @@ class Traces:
         """The signature's programs for every kind of call."""
         return [p for variant in self._kinds for p in self.of(variant).programs[signature]]
 
+    def draws_noise(self) -> bool:
+        """Whether a transform does. Rounding is added to the programs only later."""
+        roots = (root for s in self._signatures for p in self.programs_of(s) for root in p.roots)
+        return any(node.op == "input" and node.attr[0] == "noise" for node in ir.walk(roots))
+
     def check_complex(self, signature: Signature, name: str) -> None:
         """Refuses what would take the pairs of a complex tensor for one more dimension."""
         nodes = ir.walk(root for p in self.of(Variant()).programs[signature] for root in p.roots)

@@ -97,6 +97,8 @@ class Recipe:
         self.average_names = list(dict.fromkeys(shown))
         self.with_initial = {i: t for i, t in pairs if t.definition.has_initial(t.arguments)}
         self.with_begin = self._overriding("begin")
+        # A rule changes such state itself, before the step writes.
+        self.has_opaque_state = any(t.definition.opaque_state for t in self.rules.values())
         self.has_partners = bool(self._overriding("partners"))
         self._choosy = self._overriding("accept")
         self._freezes = {i: e for i, e in enumerate(self.entries) if isinstance(e, Freeze)}

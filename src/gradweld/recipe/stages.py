@@ -109,6 +109,10 @@ class Average(Definition):
         """The new value's share in the update after `updates`, from numbers or tensors."""
         raise NotImplementedError
 
+    def debiases(self, arguments: Arguments) -> bool:
+        """Whether the shares of the updates so far are scaled to a sum of 1."""
+        return False
+
     def check(self, arguments: Arguments) -> None:
         name, into = arguments["name"], arguments["into"]
         if not (name is None or (isinstance(name, str) and name)):

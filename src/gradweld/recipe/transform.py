@@ -175,6 +175,10 @@ class Definition:
         """The state that does not start at zero, by declared name: numbers or whole tensors."""
         return {}
 
+    def opens(self, saved: Any) -> bool:
+        """Whether a checkpoint's value for a key of `opaque_state` is whole."""
+        return False
+
     def begin(self, weight: torch.Tensor, state: Mapping[str, Any]) -> None:
         """May change the weight once, when the optimizer takes it on."""
 

@@ -21,6 +21,14 @@ Teacher = Annotated[nn.Module | None, Mark.OBJECT]
 
 
 class _Exponential(Average):
+    def check(self, arguments: Arguments) -> None:
+        super().check(arguments)
+        if arguments["start"] == "teacher" and (arguments["into"] is None or arguments["debias"]):
+            raise RecipeError('start="teacher" needs into=, and has no share under debias=True')
+
+    def debiases(self, arguments: Arguments) -> bool:
+        return _debiases(arguments["debias"], arguments["start"], arguments["into"])
+
     def rate(self, arguments: Arguments, updates: Any) -> Any:
         return 1 - arguments["decay"]
 
@@ -43,34 +51,48 @@ def ema(
     p: Value,
     s: StateView,
     decay: Fraction,
-    start: Literal["weights", "zero"] = "weights",
-    debias: bool = False,
+    start: Literal["weights", "zero", "teacher", None] = None,
+    debias: Literal[True, False, None] = None,
     *,
     name: str | None = None,
-    buffers: bool = False,
+    buffers: Literal[True, False, None] = None,
     into: Teacher = None,
 ) -> None:
     """An exponential moving average of the weights: e <- decay * e + (1 - decay) * p.
 
-    It moves on every applied update, also for a parameter without a gradient. It starts as a copy
-    of the weights just before the first, or at zero. `debias=True` makes it a weighted mean of the
-    updated weights alone, so the start has no share.
+    It moves on every applied update, also for a parameter without a gradient. By default it is
+    debiased: a weighted mean of the updated weights alone, in which the untrained ones have no
+    share. With `debias=False` or a `start`, it starts from the "weights" just before the first
+    update, or from "zero".
 
-    `name` tells several averages apart, as in `opt.averaged(name)`. `buffers=True` also averages
-    the model's buffers, such as batch norm's statistics. `into=teacher` keeps the average in the
-    parameters of another module, which has the model's names and shapes.
+    `name` tells several averages apart, as in `opt.averaged(name)`. Running statistics, such as
+    batch norm's, are averaged too. `buffers=True` averages all buffers, and False none.
+
+    `into=teacher` keeps the average in the parameters of another module, which has the model's
+    names and shapes. It starts from the teacher's values, and is debiased only on request. If the
+    two differ, say which is meant: `start="teacher"` or `start="weights"`.
     """
-    s.ema_step += 1
-    rate = 1 - decay
+    is_first, rate = s.ema_step == 0, 1 - decay
+    moves = ops.floor(s.ema_step)
     if debias and into is None:
         s.ema_mass = ops.lerp(s.ema_mass, 1, rate)
     elif debias:
         # A teacher must hold the mean itself, and not a sum that is still to be divided.
         s.ema_total = ops.lerp(s.ema_total, 1, rate)
         rate = ops.where(s.ema_total > 0, rate / s.ema_total, 1)
-    elif start == "weights" or into is not None:
-        s.ema = ops.where(s.ema_step == 1, before if start == "weights" else 0, s.ema)
+    elif _debiases(debias, start, into):
+        # The counter's fraction is half the share that the start would still have. A counter of
+        # its own would keep distributed checkpoints without it from loading.
+        left = decay * ops.where(is_first, 1, 2 * (s.ema_step - moves))
+        moves, rate = moves + left / 2, ops.where(left < 1, rate / (1 - left), 1)
+    elif start in ("weights", "zero") or into is None:
+        s.ema = ops.where(is_first, 0 if start == "zero" else before, s.ema)
+    s.ema_step = moves + 1
     s.ema = ops.lerp(s.ema, p, rate)
+
+
+def _debiases(debias: bool | None, start: str | None, into: Any) -> bool:
+    return start is None and into is None if debias is None else debias
 
 
 @defines(PowerAverage, "ema", TracedState("ema_step", SCALAR))
@@ -81,7 +103,7 @@ def power_ema(
     width: Annotated[float, WIDTHS],
     *,
     name: str | None = None,
-    buffers: bool = False,
+    buffers: Literal[True, False, None] = None,
     into: Teacher = None,
 ) -> None:
     """An average whose memory grows with the run (Karras et al., 2024).
@@ -97,7 +119,7 @@ def power_ema(
 
 @power_ema.evaluated_as
 @ema.evaluated_as
-def _(p: Value, s: StateView, into: Any, debias: bool = False, **_: Any) -> Value:
+def _(p: Value, s: StateView, into: Any, debias: Any = None, **_: Any) -> Value:
     if debias and into is None:
         return ops.where(s.ema_mass > 0, s.ema / s.ema_mass, p)
     return ops.where(s.ema_step > 0, s.ema, p)

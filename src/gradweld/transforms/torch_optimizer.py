@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
@@ -48,12 +47,6 @@ def torch_optimizer(
     known = inspect.signature(optimizer).parameters
     open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values())
     extra = sorted(arguments.keys() - known.keys() - {"gather", "lr_scale"}) if open_ended else []
-    if optimizer.state_dict is not torch.optim.Optimizer.state_dict:
-        warnings.warn(
-            f"{optimizer.__name__} has a state_dict() of its own, which is not called. A "
-            "checkpoint holds only its `state` and its groups",
-            stacklevel=2,
-        )
     # Where the default is a function, a function is no schedule.
     functions = (
         key for key, p in known.items() if p.default is not p.empty and callable(p.default)
@@ -84,6 +77,11 @@ class _TorchRule(Rule):
     def begin(self, weight: torch.Tensor, state: Any) -> None:
         # A distributed checkpoint loads only the keys that are there.
         state.setdefault(_KEY, ())
+
+    def opens(self, saved: Any) -> bool:
+        sizes = 0, len(_Kept._fields) - 1, len(_Kept._fields)
+        is_tuple = isinstance(saved, tuple | list) and len(saved) in sizes
+        return is_tuple and all(isinstance(part, dict) for part in saved)
 
     def apply(self, frame: Frame, s: StateView, arguments: Arguments) -> None:
         own = {key: value for key, value in arguments.items() if key not in ("gather", "lr_scale")}
@@ -143,6 +141,8 @@ class _Kept(NamedTuple):
     first: dict[str, Any]
     # The entries of the class's `state` that belong to no parameter.
     others: dict[Any, Any]
+    # The class's plain attributes, and what its own `state_dict()` gives. Format 1 has none.
+    extra: dict[str, Any] = {}  # noqa: RUF012
 
 
 @dataclass(frozen=True)
@@ -216,6 +216,7 @@ class _Inner:
                 f"the class cannot be built with the rate of 0 at which its schedule starts "
                 f"({error}). Give the warm-up a start= above 0"
             ) from error
+        self._as_built = dict(vars(self._optimizer))
         self._groups = dict(zip(groups, self._optimizer.param_groups, strict=True))
         self._last = dict.fromkeys(groups, self._first)
         for param, kept in saved.items():
@@ -224,6 +225,11 @@ class _Inner:
             self._optimizer.state.update(kept.others)
             self._groups[param.group].update(kept.group)
             self._last[param.group] = kept.last
+        for extra in (kept.extra for kept in saved.values() if kept.extra):
+            vars(self._optimizer).update(extra["attributes"])
+            if "own" in extra and extra["sizes"] == self._sizes():
+                self._optimizer.load_state_dict(extra["own"])
+                self._groups = dict(zip(groups, self._optimizer.param_groups, strict=True))
 
     def serves(self, params: Sequence[Any]) -> bool:
         return list(self._states) == params and all(p.state is self._states[p] for p in params)
@@ -253,7 +259,38 @@ class _Inner:
         is_first = param is next(iter(self._states))
         others = {k: v for k, v in state.items() if not torch.is_tensor(k)} if is_first else {}
         own = state.get(self._stand_ins[param], {})
-        return _Kept(own, group, self._last[param.group], self._first, others)
+        extra = self._extra() if is_first else {}
+        return _Kept(own, group, self._last[param.group], self._first, others, extra)
+
+    def _extra(self) -> dict[str, Any]:
+        """What the class keeps outside its `state` and its groups."""
+        optimizer = self._optimizer
+        # Constants come from the recipe, which may have been changed on purpose.
+        attributes = {
+            key: value
+            for key, value in vars(optimizer).items()
+            if key not in ("state", "param_groups", "defaults") and "_hooks" not in key
+            if _is_plain(value) and not _is_constant(value, self._as_built.get(key, ...))
+        }
+        if type(optimizer).state_dict is torch.optim.Optimizer.state_dict:
+            return {"attributes": attributes} if attributes else {}
+        return {"attributes": attributes, "own": optimizer.state_dict(), "sizes": self._sizes()}
+
+    def _sizes(self) -> list[int]:
+        return [len(group["params"]) for group in self._optimizer.param_groups]
+
+
+def _is_constant(value: Any, as_built: Any) -> bool:
+    return value is as_built and not isinstance(value, torch.Tensor | list | dict)
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether a checkpoint can hold it, and it means the same in another process."""
+    if type(value) is dict:
+        return not any(map(torch.is_tensor, value)) and _is_plain([*value, *value.values()])
+    if type(value) in (list, tuple):
+        return all(map(_is_plain, value))
+    return type(value) in (int, float, bool, str, type(None), torch.Tensor)
 
 
 def _weight(param: Any, active: Mapping[Any, Sequence[Any]]) -> torch.Tensor:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import warnings
+import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch import nn
 
-from gradweld.engine.averages.buffers import without_teachers
-from gradweld.engine.averages.followers import Followers, statistics
+from gradweld.engine.averages import spectral
+from gradweld.engine.averages.followers import Followers
 from gradweld.engine.step import Engine
 from gradweld.errors import RecipeError
 from gradweld.interop.signals import uninterrupted
@@ -35,8 +36,9 @@ def averages(engine: Engine, name: str | None = None, wide: bool = False) -> Val
         name = _chosen(engine.table.recipe, name)
     engine.refresh(advance=False)
     found = _of_buffers(engine, name)
-    _warn_of_statistics(engine, name, found)
     found |= _of_parameters(engine, name, wide)
+    if engine.table.model is not None and not engine.swapped:
+        found |= spectral.fitted(engine.table.model, found)
     return found if wide else {tensor: value.to(tensor.dtype) for tensor, value in found.items()}
 
 
@@ -49,7 +51,8 @@ def swapped_in(engine: Engine, name: str | None = None) -> Iterator[None]:
     try:
         _swap(engine, values, swapped=True)
         del values
-        yield
+        with _keeping_state_dicts(engine.table.model, live):
+            yield
     finally:
         try:
             _swap(engine, live, swapped=False)
@@ -124,7 +127,7 @@ def _of_buffers(engine: Engine, name: str | None) -> Values:
     if (followers := engine.observer(Followers)) is None:
         return found
     for each in followers.buffers:
-        if transforms[each.position].arguments["name"] == name:
+        if transforms[each.position].arguments["name"] == name and not each.is_off:
             values = each.averages if each.mass and not engine.swapped else each.live
             found |= {
                 b.tensor: v.detach().clone() for b, v in zip(each.buffers, values, strict=True)
@@ -132,20 +135,30 @@ def _of_buffers(engine: Engine, name: str | None) -> Values:
     return found
 
 
-def _warn_of_statistics(engine: Engine, name: str | None, averaged: Values) -> None:
-    table, topic = engine.table, f"statistics of {name}"
-    own = [t for t in table.recipe.averages.values() if t.arguments["name"] == name]
-    if table.model is None or not own or topic in engine.outcomes.warned:
-        return
-    engine.outcomes.warned.add(topic)
-    live = {buffer for buffer in without_teachers(table) if buffer.tensor not in averaged}
-    if left := [buffer for buffer in statistics(table.model) if buffer in live]:
-        advice = "Select it with on=" if own[0].arguments["buffers"] else "Give it buffers=True"
-        warnings.warn(
-            f"{own[0]!r} leaves out {left[0].name}, so the averaged weights meet the statistics "
-            f"of the live ones, which can cost much accuracy. {advice}",
-            stacklevel=2,
-        )
+@contextmanager
+def _keeping_state_dicts(model: nn.Module | None, values: Values) -> Iterator[None]:
+    """A state dict shares the model's memory. One that outlives the block gets a copy."""
+    aliases: list[weakref.ref[torch.Tensor]] = []
+
+    def note(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+        for key, tensor in _own_tensors(module):
+            if tensor in values and (alias := state.get(prefix + key)) is not None:
+                aliases.extend([weakref.ref(alias)] * (alias is not tensor))
+
+    with ExitStack() as stack:
+        for module in model.modules() if model is not None else ():
+            stack.enter_context(module.register_state_dict_post_hook(note))  # type: ignore[no-untyped-call]
+        try:
+            yield
+        finally:
+            for alias in filter(torch.is_tensor, (reference() for reference in aliases)):
+                part = dtensor.local(alias)
+                part.data = part.clone()
+
+
+def _own_tensors(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
+    options = {"recurse": False, "remove_duplicate": False}
+    return [*module.named_parameters(**options), *module.named_buffers(**options)]  # type: ignore[arg-type]
 
 
 def _swap(engine: Engine, values: Values, swapped: bool) -> None:

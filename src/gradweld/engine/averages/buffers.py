@@ -13,25 +13,19 @@ import torch
 
 from gradweld.compiler.plan.passes import real_type
 from gradweld.compiler.trace.frame import STEP
+from gradweld.engine.averages import statistics
 from gradweld.errors import RecipeError
 from gradweld.interop.tensors import dtensor
 from gradweld.params.checkpoint.format import BUFFERS, is_buffer_key
 from gradweld.params.param import TrainedParam
 from gradweld.params.table import ParamTable
 from gradweld.params.tracked import Polled
-from gradweld.recipe import parameters
 from gradweld.recipe.parameters import Buffer
-
-
-def without_teachers(table: ParamTable) -> list[Buffer]:
-    """The model's buffers, but not those of a teacher that is one of its submodules."""
-    assert table.model is not None
-    taught = {module for teacher in table.recipe.teachers for module in teacher.modules()}
-    return [buffer for buffer in parameters.buffers(table.model) if buffer.owner not in taught]
+from gradweld.recipe.stages import Average
 
 
 class BufferAverage:
-    """That of one transform with `buffers=True`."""
+    """That of one transform: of all buffers with `buffers=True`, and by default of statistics."""
 
     def __init__(self, table: ParamTable, position: int) -> None:
         self.position = position
@@ -40,12 +34,15 @@ class BufferAverage:
         if table.model is None:
             raise RecipeError(f"{transform!r} needs the modules. Give the optimizer the model")
         self._prefix = transform.definition.prefix(transform.arguments) + BUFFERS
+        self.takes_all = bool(transform.arguments["buffers"])
         self.buffers: list[Buffer] = []
         # This rank's part of each buffer, as of the last `refresh`, and that of its average.
         self.live: list[torch.Tensor] = []
         self.averages: list[torch.Tensor] = []
-        # 0 before the first move. With `debias`, the sum of the shares so far.
+        # 0 before the first move. Under debiasing, the sum of the shares so far.
         self.mass = torch.zeros(0)
+        # The loaded run has left its statistics live, and goes on so. Its mass is then below 0.
+        self.is_off = False
         self._vectors: list[_Vector] = []
         self._kinds: list[Any] | None = None
         self._host: TrainedParam | None = None
@@ -64,9 +61,16 @@ class BufferAverage:
 
     def move(self, rate: float | torch.Tensor, applied: bool | torch.Tensor) -> None:
         """Either argument may be a tensor that only the device knows."""
-        arguments, mass = self._transform.arguments, self.mass
+        if self.is_off:
+            return
+        definition, arguments, mass = (
+            self._transform.definition,
+            self._transform.arguments,
+            self.mass,
+        )
+        assert isinstance(definition, Average)
         has_moved = mass > 0
-        if arguments.get("debias"):
+        if definition.debiases(arguments):
             new = mass + rate * (1 - mass)
             share = torch.where(new > 0, rate / new, 1.0)
         else:
@@ -82,8 +86,11 @@ class BufferAverage:
         mass.copy_(new)
 
     def _search(self) -> None:
-        found = without_teachers(self._table)
-        buffers = [buffer for buffer in found if self._transform.on.matches(buffer.parameter())]
+        if self.takes_all:
+            found = statistics.without_teachers(self._table)
+            buffers = [each for each in found if self._transform.on.matches(each.parameter())]
+        else:
+            buffers = statistics.following(self._table, self.position)
         self.live = dtensor.locals_of([buffer.tensor for buffer in buffers])
         kinds, names = list(map(_kind, self.live)), [buffer.name for buffer in buffers]
         is_same = kinds == self._kinds and names == [buffer.name for buffer in self.buffers]
@@ -108,7 +115,7 @@ class BufferAverage:
         # A distributed checkpoint drops the state of a parameter that needs no gradient.
         trained = [p for p in params if p.tensor.requires_grad and STEP.key in p.state]
         self._host = host = next(iter(holders + trained[-1:]), None)
-        if host is None:
+        if host is None or not (self.buffers or self.takes_all):
             return
         keys = [f"{self._prefix}/{buffer.name}" for buffer in self.buffers]
         own = dict(zip([*keys, mass_key], [*self.averages, self.mass], strict=True))
@@ -116,6 +123,7 @@ class BufferAverage:
             given = host.state.get(key)
             fits = isinstance(given, torch.Tensor) and given.shape == tensor.shape
             tensor.copy_(given if fits else start)  # type: ignore[arg-type]
+        self.is_off = bool(self.mass < 0)
         for key in [k for k in host.state if is_buffer_key(k) and k.startswith(self._prefix)]:
             del host.state[key]
         # Not through the dict's own method, which would drop the step program.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,12 +9,13 @@ import torch
 from torch import nn
 
 from gradweld.compiler.ir.program import UPDATES
+from gradweld.engine.averages import statistics
 from gradweld.engine.averages.buffers import BufferAverage
 from gradweld.engine.averages.teacher import Teacher
 from gradweld.engine.observer import Observer, StepCall
+from gradweld.params.checkpoint.format import is_buffer_key
 from gradweld.params.table import ParamTable
 from gradweld.params.team import Team
-from gradweld.recipe import parameters
 from gradweld.recipe.parameters import Parameter
 from gradweld.recipe.stages import Average
 from gradweld.runtime.execute.executor import Executor
@@ -23,11 +23,14 @@ from gradweld.runtime.program.inputs import STEP
 
 
 class Followers(Observer):
-    def __init__(self, table: ParamTable, team: Team) -> None:
+    def __init__(self, table: ParamTable, team: Team, has_statistics: bool) -> None:
         self._table = table
         averages = table.recipe.averages
+        choices = {position: each.arguments["buffers"] for position, each in averages.items()}
         self.buffers = [
-            BufferAverage(table, i) for i in averages if averages[i].arguments["buffers"]
+            BufferAverage(table, position)
+            for position, choice in choices.items()
+            if (has_statistics if choice is None else choice)
         ]
         positions: dict[nn.Module, list[int]] = {}
         for position, transform in averages.items():
@@ -43,7 +46,14 @@ class Followers(Observer):
     @classmethod
     def of(cls, table: ParamTable, team: Team) -> Followers | None:
         """None for a recipe without any, whose steps then pay nothing."""
-        made = cls(table, team)
+        if not table.recipe.averages:
+            return None
+        if table.params:
+            # The optimizer is being unpickled, and its model may not be complete yet.
+            has_statistics = any(any(map(is_buffer_key, param.state)) for param in table.params)
+        else:
+            has_statistics = table.model is not None and statistics.exist(table.model)
+        made = cls(table, team, has_statistics)
         return made if made.buffers or made._teachers else None
 
     def check_parameters(self, parameters: Sequence[Parameter]) -> None:
@@ -55,12 +65,29 @@ class Followers(Observer):
             each.refresh(search=not self._has_stepped)
         for teacher in self._teachers:
             teacher.refresh(search=not self._has_stepped)
+        if not self._has_stepped:
+            self.prepare(is_stepping=advance)
 
-    def restarted(self) -> None:
-        self.refreshed(advance=False)
+    def prepare(self, is_stepping: bool) -> None:
         with torch.inference_mode(False), torch.no_grad():
             for teacher in self._teachers:
-                teacher.start()
+                teacher.prepare(is_stepping)
+
+    def restarted(self) -> None:
+        for each in self.buffers:
+            each.refresh(search=True)
+        for teacher in self._teachers:
+            teacher.refresh(search=True)
+        with torch.inference_mode(False), torch.no_grad():
+            for teacher in self._teachers:
+                teacher.restart()
+        self._has_stepped = False
+
+    def write_teachers(self) -> None:
+        """Afterwards their memory is the state's wherever it can be, as a graph needs."""
+        with torch.inference_mode(False), torch.no_grad():
+            for teacher in self._teachers:
+                teacher.write()
 
     def written(self, call: StepCall, applied: bool | torch.Tensor) -> None:
         with torch.inference_mode(False), torch.no_grad():
@@ -69,22 +96,8 @@ class Followers(Observer):
                     each.move(self._rate(each.position, call.executors[0]), applied)
             for teacher in self._teachers:
                 teacher.write()
+                teacher.iterate_spectral_norms()
         self._has_stepped = True
-
-    def checked(self, call: StepCall) -> None:
-        """Warns before the first step. A teacher in training mode keeps statistics of its own."""
-        if self._has_stepped:
-            return
-        for teacher in self._teachers:
-            averaged = {buffer.name for each in teacher.buffers for buffer in each.buffers}
-            for buffer in statistics(teacher.module):
-                if not (buffer.owner.training or buffer.name in averaged):
-                    warnings.warn(
-                        f"the teacher is in eval mode, and nothing updates its {buffer.name}. "
-                        "Give the average buffers=True",
-                        stacklevel=2,
-                    )
-                    break
 
     def tensors(self) -> list[torch.Tensor]:
         """All that `written` reads or writes. A CUDA graph must keep them alive."""
@@ -105,8 +118,3 @@ class Followers(Observer):
         arguments = {name: number(start + place) for (name, _), place in values.places.items()}
         assert isinstance(values.definition, Average)
         return values.definition.rate(arguments, number(inputs.step.start + STEP.index(UPDATES)))
-
-
-def statistics(model: nn.Module) -> list[parameters.Buffer]:
-    """The running means of batch norm and its kin, which are right only for certain weights."""
-    return [buffer for buffer in parameters.buffers(model) if buffer.key == "running_mean"]

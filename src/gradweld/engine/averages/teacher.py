@@ -12,8 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from gradweld.engine.averages import spectral, start
 from gradweld.engine.averages.buffers import BufferAverage
+from gradweld.engine.averages.statistics import is_statistic
 from gradweld.errors import RecipeError
+from gradweld.interop import torch_private
 from gradweld.interop.distributed.wrappers import Wrappers
 from gradweld.interop.tensors import checks, dtensor, layout
 from gradweld.interop.tensors.overlap import is_alias
@@ -29,6 +32,8 @@ from gradweld.recipe.stages import Average
 from gradweld.runtime.execute import eager, weights
 
 _MOST_SHOWN = 4
+# For each update. Spectral norm flattens the spectrum, so a single one falls behind.
+_ITERATIONS = 8
 
 
 class _Pair(NamedTuple):
@@ -45,6 +50,10 @@ class _Pair(NamedTuple):
         if self.param is None or self.prefix is None:
             return None
         return self.param.state.get(self.prefix + Average.kept)
+
+    @property
+    def has_moved(self) -> bool:
+        return bool(self.param and self.param.state.get(f"{self.prefix}{Average.moves}"))
 
     @property
     def changes(self) -> bool:
@@ -77,6 +86,12 @@ class Teacher:
         self._sorted_for: int | None = None
         # The parameters that never change need a copy too. Every rank must agree on this.
         self._is_new = True
+        self._spectral_norms: list[torch_private.SpectralNorm] = []
+        # Until the first update: a parameter that differed from the model's at the start, or else
+        # the teacher's fingerprint, by which it is known to be a mere copy of the model.
+        self._differed: str | None = None
+        self._as_copy: list[Any] | None = None
+        self._is_built = self._is_compared = self._has_started = False
 
     def check(self, given: Sequence[Parameter]) -> None:
         """Finds the teacher's tensors, and refuses them unless they fit these parameters."""
@@ -92,6 +107,7 @@ class Teacher:
         self._watch = watch(len(targets), ndim, may_move=False)
         self._has_moved()
         self._attributes = parameters.Attributes(self.module)
+        self._spectral_norms = torch_private.spectral_norms(self.module)
 
     def refresh(self, search: bool) -> None:
         """Follows a teacher that was moved, cast or sharded. Call it before each write."""
@@ -101,16 +117,92 @@ class Teacher:
             self.check(self._table.parameters)
         self._buffer_parts = {each: self._find_buffers(each) for each in self.buffers}
 
-    def start(self) -> None:
-        """Fills the teacher from the state, or from the model where an average has not moved."""
-        for pair in self._pairs():
-            if (average := pair.average) is not None and pair.param is not None:
-                if not pair.param.state[f"{pair.prefix}{Average.moves}"]:
-                    self._copy([(average, pair.source.tensor)])
+    def restart(self) -> None:
+        """The optimizer has been built, or has loaded a state."""
+        has_loaded, self._is_built = self._is_built, True
         self._sorted_for, self._is_new = None, True
-        self.write()
-        for each in (each for each in self.buffers if not each.mass):
-            self._write_buffers(each, each.live)
+        self._has_started = any(pair.has_moved for pair in self._pairs())
+        if self._has_started:
+            self._take_start(from_model=True)
+            self.write()
+        elif has_loaded:
+            was_copy = self._is_still_a_copy()
+            self._fill(pair for pair in self._pairs() if pair.average is not None)
+            is_copy = self._first_difference() is None or was_copy
+            self._as_copy = start.fingerprint(self._tensors) if is_copy else None
+            self._differed = None
+        self.prepare(is_stepping=False)
+
+    def prepare(self, is_stepping: bool) -> None:
+        """Until the first update, either module may still be loaded."""
+        if not self._is_compared:
+            self._is_compared = True
+            self._has_started = any(pair.has_moved for pair in self._pairs())
+            if not self._has_started and (name := self._first_difference()) is None:
+                self._as_copy = start.fingerprint(self._tensors)
+            elif not self._has_started and None in self._starts:
+                self._differed = name
+        if self._has_started:
+            return
+        if is_stepping:
+            self._refuse_unclear()
+        from_model = self._starts <= {"weights", "zero"} or self._is_still_a_copy()
+        self._take_start(from_model)
+        if from_model:
+            self._sorted_for, self._is_new = None, True
+            self.write()
+            self._as_copy = start.fingerprint(self._tensors)
+        if is_stepping:
+            for each in () if from_model else self.buffers:
+                if each.averages and not each.is_off:
+                    eager.copy_all(each.averages, self._buffer_parts[each])
+                    each.mass.fill_(1)
+            self._has_started = True
+
+    @property
+    def _starts(self) -> set[str | None]:
+        return {transform.arguments.get("start") for transform in self._transforms.values()}
+
+    def _is_still_a_copy(self) -> bool:
+        is_open = self._as_copy is not None and "teacher" not in self._starts
+        return is_open and self._as_copy == start.fingerprint(self._tensors)
+
+    def _first_difference(self) -> str | None:
+        pairs = self._pairs()
+        place = start.first_difference([(pair.target, pair.source.tensor) for pair in pairs])
+        return None if place is None else pairs[place].source.name
+
+    def _take_start(self, from_model: bool) -> None:
+        """Fills the averages that have not moved yet."""
+        pairs = (pair for pair in self._pairs() if not pair.has_moved)
+        sources = ((p.average, p.source.tensor if from_model else p.target) for p in pairs)
+        self._copy([(average, source) for average, source in sources if average is not None])
+        for each in self.buffers if from_model else ():
+            if each.averages and not each.mass:
+                eager.copy_all(each.averages, each.live)
+
+    def _refuse_unclear(self) -> None:
+        transform = next(iter(self._transforms.values()))
+        if self._differed is not None and self._first_difference() is not None:
+            choice = 'Write start="teacher" to keep its values, start="weights" to replace them, '
+            raise RecipeError(
+                f"{transform!r}: the teacher's {self._differed} differs from the model's, so it is "
+                "unclear where the average starts. "
+                + (f"{choice}or make" if "start" in transform.arguments else "Make")
+                + " the teacher with copy.deepcopy(model). To resume, load the optimizer's state"
+            )
+        if self._table.model is None and transform.arguments["buffers"] is None:
+            for buffer in filter(is_statistic, self._target_buffers.values()):
+                if not buffer.owner.training:
+                    raise RecipeError(
+                        f"{transform!r}: nothing would update the teacher's {buffer.name}. Give "
+                        "the optimizer the model itself, or write buffers=False and do it yourself"
+                    )
+
+    def iterate_spectral_norms(self) -> None:
+        """In training mode, the teacher's forward pass does this."""
+        for norm in (norm for norm in self._spectral_norms if not norm.owner.training):
+            eager.copy_all([norm.u, norm.v], spectral.iterated(norm, norm.weight, _ITERATIONS))
 
     def write(self) -> None:
         """Brings what no kernel writes up to date. It may be repeated, as after a skipped step."""
@@ -125,7 +217,7 @@ class Teacher:
         if not is_sorted:
             self._share_memory()
         for each in self.buffers:
-            self._write_buffers(each, each.averages)
+            self._write_buffers(each)
         # A write through a pointer is invisible to a pending backward pass and to autocast.
         torch.autograd.graph.increment_version(self._tensors)
         torch.clear_autocast_cache()
@@ -170,9 +262,19 @@ class Teacher:
         if targets:
             eager.copy_all(targets, sources)
 
-    def _write_buffers(self, average: BufferAverage, values: Sequence[torch.Tensor]) -> None:
-        if values:
-            eager.copy_all(self._buffer_parts[average], values)
+    def _write_buffers(self, average: BufferAverage) -> None:
+        """By default, a layer in training mode keeps statistics of its own."""
+        vectors = {vector for norm in self._spectral_norms for vector in (norm.u, norm.v)}
+        pairs = [
+            (part, value)
+            for buffer, part, value in zip(
+                average.buffers, self._buffer_parts[average], average.averages, strict=True
+            )
+            if average.takes_all or not self._target_buffers[buffer.name].owner.training
+            if part not in vectors or not self._has_started
+        ]
+        if pairs and not average.is_off:
+            eager.copy_all(*map(list, zip(*pairs, strict=True)))
 
     def _has_moved(self) -> bool:
         parts = dtensor.locals_of(self._tensors)

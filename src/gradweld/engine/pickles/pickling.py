@@ -33,7 +33,7 @@ from gradweld.recipe.parameters import Parameter
 from gradweld.recipe.resolve import Recipe
 from gradweld.recipe.transform import Definition
 
-VERSION = 2
+VERSION = 3
 
 _SETTINGS = tuple(Settings.__dataclass_fields__)
 
@@ -68,6 +68,7 @@ def describe(engine: Engine) -> dict[str, Any]:
         "param_groups": table.param_groups,
         "state": engine.store.hand_out(),
         "progress": vars(engine.progress),
+        "seed": table.seed,
         "report": vars(engine.outcomes.report),
         "warned": engine.outcomes.warned,
         "expects_weight": engine.window.expects_weight,
@@ -174,6 +175,7 @@ def _engine(saved: Mapping[str, Any], rule: Definition | None) -> Engine:
     entries: list[Any] = list(map(recipes.completed, recipes.entries(saved["recipe"])))
     recipe = Recipe(entries if rule is None else [replace(entries[0], definition=rule)])
     table = ParamTable(recipe, Settings(**settings), saved["model"])
+    table.seed = saved.get("seed", table.seed)
     engine = Engine(table, topology, like_torch=rule is not None)
 
     given = [Parameter(**plain) for plain in saved["parameters"]]

@@ -1,15 +1,40 @@
-"""Telling when `torch.distributed.checkpoint` is the code that reads an optimizer."""
+"""Telling when `torch.distributed.checkpoint` is the code that reads or loads an optimizer.
+
+It calls the same methods as a user does, but keeps only what the new optimizer has asked for.
+"""
 
 from __future__ import annotations
 
 import inspect
+from collections.abc import Iterator
+from types import FrameType
+from typing import NamedTuple
+
+
+class Request(NamedTuple):
+    """A running call of `get_state_dict`, `set_state_dict` or their kin."""
+
+    is_loading: bool
+    # That of its `StateDictOptions`.
+    strict: bool
 
 
 def is_caller() -> bool:
     """Whether a function of `torch.distributed.checkpoint` is on this thread's stack."""
+    return next(_frames(), None) is not None
+
+
+def request() -> Request | None:
+    calls = [frame for frame in _frames() if frame.f_code.co_name.endswith("_optim_state_dict")]
+    if not calls:
+        return None
+    strict = getattr(calls[-1].f_locals.get("info"), "strict", True)
+    return Request("load" in calls[-1].f_code.co_name, strict)
+
+
+def _frames() -> Iterator[FrameType]:
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_globals.get("__name__", "").startswith("torch.distributed.checkpoint"):
-            return True
+            yield frame
         frame = frame.f_back
-    return False

@@ -105,7 +105,8 @@ class Topology:
     def check_known(self, what: str) -> None:
         if self.local_under_ddp:
             raise RecipeError(f'{what} needs the ranks that DDP averages over. Drop group="local"')
-        if not self.known:
+        # An optimizer that is older than the process group has taken itself to be alone.
+        if not self.known or (self.alone and self.may_lack_ddp()):
             raise RecipeError(
                 f"{what} needs the ranks that average gradients with this one, and they are "
                 "unknown. Give the optimizer the DDP module itself, or pass group=; "

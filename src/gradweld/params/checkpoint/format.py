@@ -8,9 +8,12 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gradweld.errors import CheckpointError
+from gradweld.interop.distributed import checkpoints
+from gradweld.params.checkpoint import origin
 from gradweld.params.param import TrainedParam
 from gradweld.params.progress import FORMAT, Progress
 from gradweld.params.roster import Release
+from gradweld.params.state import StateStore
 from gradweld.params.table import PROGRESS, RULE, ParamTable
 from gradweld.recipe.parameters import clean
 
@@ -31,12 +34,16 @@ class Entry(NamedTuple):
     group: Mapping[str, Any]
     # None if the checkpoint lists the parameter without any entry in its state.
     state: Mapping[str, Any] | None
+    kind: origin.Kind = origin.Kind()
+    # `group` is not the one that it was saved in. A flattened checkpoint gives each of the new
+    # optimizer's groups the values of its first parameter.
+    is_misplaced: bool = False
 
 
 class Saved:
-    def __init__(self, checkpoint: Any, like_torch: bool) -> None:
+    def __init__(self, checkpoint: Any, store: StateStore) -> None:
         # Whether a drop-in is loading it.
-        self.like_torch = like_torch
+        self.like_torch = like_torch = store.like_torch
         self.groups, states = _sections(checkpoint)
         # None for a checkpoint of torch's.
         self.progress = _progress(self.groups)
@@ -49,10 +56,11 @@ class Saved:
         keys = [key for group in self.groups for key in group["params"]]
         # The keys of `state`, and of the dicts in it, that other code than gradweld has put there.
         self.other_keys = {key for group in self.groups for key in recorded(group, "other_keys")}
-        # How far the largest `step` was ahead of the count of updates, as after a warm start.
-        self.extra_steps: int = max(
-            (g.get(RULE, {}).get("extra_steps", 0) for g in self.groups), default=0
-        )
+        origins, run = origin.read(self.groups, self.progress.format if self.progress else 0)
+        self.run: origin.RunOrigin | None = run
+        self._origins = {id(group): each for group, each in zip(self.groups, origins, strict=True)}
+        ahead = (group.get(RULE, {}).get("extra_steps", 0) for group in self.groups)
+        self.extra_steps: int = run.extra_steps if run else max(ahead, default=0)
         self.others = {key: states[key] for key in states.keys() - keys}
         for key in self.others:
             names_a_parameter = not keys or isinstance(key, type(keys[0]))
@@ -61,7 +69,8 @@ class Saved:
         if not all(isinstance(states.get(key, {}), Mapping) for key in keys):
             raise CheckpointError(_NOT_TORCHS_KIND)
         # torch.distributed.checkpoint puts names in place of the numbers.
-        by_name = all(isinstance(key, str) for key in keys)
+        self._by_name = by_name = all(isinstance(key, str) for key in keys)
+        self.is_distributed = by_name or checkpoints.is_caller() or states is store.empty_template
         names = keys if by_name else self._names()
         owners = [group for group in self.groups for _ in group["params"]]
         # A tensor that a group lists twice has one entry.
@@ -74,10 +83,10 @@ class Saved:
     def released(self, table: ParamTable) -> list[Release]:
         """The frozen parameters that the saved run had unfrozen."""
         frozen = {parameter.name: parameter for parameter in table.frozen}
-        batches = []
+        batches, listed = [], {entry.name for entry in self.entries}
         for place, group in enumerate(self.groups):
             names = recorded(group, "released")
-            if batch := [frozen[name] for name in names if name in frozen]:
+            if batch := [frozen[name] for name in names if name in frozen and name in listed]:
                 alone, values = (
                     len(names) == len(group["params"]),
                     recorded(group, "released_with"),
@@ -92,6 +101,28 @@ class Saved:
         self, table: ParamTable, strict: bool
     ) -> tuple[dict[TrainedParam, Entry], list[Entry]]:
         """The entry of each of our parameters that has one, and the entries that are left."""
+        matched, left = self._match(table, strict)
+        return {param: self._with_kind(table, param, e) for param, e in matched.items()}, left
+
+    def added_values(self, group: Mapping[str, Any]) -> Mapping[str, Any]:
+        return self._origins[id(group)].values
+
+    def _with_kind(self, table: ParamTable, param: TrainedParam, entry: Entry) -> Entry:
+        kinds, run = self._origins[id(entry.group)].kinds, self.run
+        # Where torch has put in names of its own, the origin still has the optimizer's.
+        names = [*param.source.all_names] if self._by_name else [entry.name]
+        if self._by_name and run and len(run.trained) == len(table.params) and not run.is_pipeline:
+            names.append(f"#{param.number}")
+        name = next((name for name in (*names, entry.name) if name in kinds), None)
+        if name is not None:
+            return entry._replace(kind=kinds[name])
+        if self._by_name and run and any(name in run.trained for name in names):
+            return entry._replace(is_misplaced=True)
+        return entry
+
+    def _match(
+        self, table: ParamTable, strict: bool
+    ) -> tuple[dict[TrainedParam, Entry], list[Entry]]:
         if not self.goes_by_name(table, strict):
             return dict(zip(self._by_position(table), self.entries, strict=True)), []
         params = {name: param for param in table.params for name in param.source.names}

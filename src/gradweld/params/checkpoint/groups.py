@@ -8,7 +8,7 @@ from typing import Any
 from gradweld.params.checkpoint.findings import Findings
 from gradweld.params.checkpoint.format import Entry, Saved
 from gradweld.params.checkpoint.save import plain
-from gradweld.params.groups import SCHEDULER_TRACES, Group, plainly
+from gradweld.params.groups import SCHEDULER_TRACES, Group, added_arguments, plainly
 from gradweld.params.like_torch.groups import FLAGS
 from gradweld.params.param import TrainedParam
 from gradweld.params.table import PROGRESS, RULE, ParamTable
@@ -33,7 +33,7 @@ class GroupsToLoad:
         hyperparameters: bool,
         takes_names: bool,
     ) -> None:
-        self.table, self._like_torch = table, saved.like_torch
+        self.table, self._saved, self._like_torch = table, saved, saved.like_torch
         self._findings = findings
         self.updates: list[dict[str, Any]] = []
         self.names: list[list[str] | None] = []
@@ -46,6 +46,7 @@ class GroupsToLoad:
             if not values.params and len(saved.groups) == len(table.groups):
                 sources = {0: saved.groups[len(self.forms)]}
             usable = [source for source in sources.values() if self.same_rule(values, source)]
+            usable = [self._completed(values, source) for source in usable]
             self.updates.append(self._values(values, usable) if hyperparameters and usable else {})
             self.names.append(_saved_names(values, group, matched) if takes_names else None)
             merged = {**values.declared, **group, **self.updates[-1]}
@@ -64,6 +65,10 @@ class GroupsToLoad:
             group.update(update)
             group |= {} if names is None else {"param_names": names}
             values.written = {name: update.get(name, old) for name, old in values.written.items()}
+            if values.borrowed is not None and "betas" in group:
+                # A scheduler that cycles the momentum has just set that of the next update.
+                is_cycled = SCHEDULER_TRACES["betas"] in group
+                values.borrowed = (None,) if is_cycled else tuple(group["betas"])
             values.read(group)
 
     def same_rule(self, values: Group, source: Mapping[str, Any]) -> bool:
@@ -76,9 +81,32 @@ class GroupsToLoad:
         if self._like_torch and values.definition.switches_in_torch(theirs) is not None:
             return True
         problem = f"it was saved by {theirs}, where this recipe has {name}"
-        if theirs != name and problem not in self._findings.problems:
+        if theirs != name:
             self._findings.problems.append(problem)
         return bool(theirs == name)
+
+    def _completed(self, values: Group, source: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The saved group, as this optimizer must read it to make the same update."""
+        if RULE not in source:
+            return source
+        if self._like_torch:
+            return self._without_lr_scale(source)
+        # These are left out at their default, and a distributed checkpoint drops them unasked.
+        known, saved = values.definition.arguments, self._saved.added_values(source)
+        added = {k: saved.get(k, known[k].default) for k in added_arguments(values.definition)}
+        live = self.table.param_groups[len(self.forms)]
+        wanted = (key for key in added if key in saved or key in live)
+        return {key: plainly(added[key]) for key in wanted} | dict(source)
+
+    def _without_lr_scale(self, source: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A drop-in ignores `lr_scale`, so it takes a recipe's into its rates."""
+        run, scale = self._saved.run, source.get("lr_scale", 1)
+        declared = source[RULE].get("declared", {}).get("lr_scale", 1)
+        is_applied = run.applies_lr_scale if run else declared != 1
+        if not is_applied or not isinstance(scale, int | float) or scale == 1:
+            return source
+        rates = {key: source[key] * scale for key in ("lr", "initial_lr") if key in source}
+        return {**source, **rates, "lr_scale": 1.0}
 
     def _values(self, values: Group, sources: list[Mapping[str, Any]]) -> dict[str, Any]:
         """What a group takes from the saved groups that its parameters were in."""
@@ -92,6 +120,10 @@ class GroupsToLoad:
         for key in values.scheduled:
             update.pop(SCHEDULER_TRACES.get(key, ""), None)
         ignored = [*values.scheduled, *["lr_scale"] * self._like_torch]
+        if not self._like_torch:
+            ours |= {
+                key: plainly(values.declared[key]) for key in added_arguments(values.definition)
+            }
         for key in (key for key in ours if key in first and key not in ignored):
             value = plainly(first[key])
             if any(plainly(source.get(key, value)) != value for source in sources):

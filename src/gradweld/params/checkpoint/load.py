@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 from gradweld.errors import CheckpointError, RecipeError
+from gradweld.interop.distributed import checkpoints
+from gradweld.params.checkpoint import changes
 from gradweld.params.checkpoint.findings import Findings, Loaded, labels
 from gradweld.params.checkpoint.format import Saved
 from gradweld.params.checkpoint.groups import GroupsToLoad
@@ -18,19 +20,22 @@ from gradweld.params.progress import Progress
 from gradweld.params.settings import DynamicScale
 from gradweld.params.state import StateStore
 from gradweld.params.table import ParamTable
-from gradweld.recipe.arguments import is_sequence
 
 
 def load(
     store: StateStore, progress: Progress, saved: Saved, strict: bool, hyperparameters: bool
 ) -> Loaded:
     table = store.table
+    if (request := checkpoints.request()) is not None:
+        # torch does not pass its own `strict` on.
+        strict = strict and request.strict
     findings, (matched, left) = Findings(), saved.match(table, strict)
     frozen = {name for parameter in table.frozen for name in parameter.names}
     for entry in left:
         hint = " (it is frozen; see opt.unfreeze)" * (entry.name in frozen)
         findings.problems.append(f"{entry.name} is in the checkpoint but is not trained here{hint}")
         findings.result.dropped.extend(labels(entry.name, entry.state or ()))
+    changes.find_unread(store, saved, matched, findings)
     takes_names = not table.named or (store.like_torch and not saved.goes_by_name(table, strict))
     try:
         # State that is made in inference mode could never be written outside it.
@@ -40,11 +45,13 @@ def load(
     except RecipeError as error:
         raise CheckpointError(f"the checkpoint does not fit: {error}") from error
     if strict and findings.problems:
-        shown, more = findings.problems[:5], len(findings.problems) - 5
+        problems = list(dict.fromkeys(findings.problems))
+        shown, more = problems[:5], len(problems) - 5
         raise CheckpointError(
             f"the checkpoint does not fit this optimizer: {'; '.join(shown)}"
             + f"; and {more} more" * (more > 0)
-            + ". Load with strict=False to keep what applies"
+            + f". Load with {'StateDictOptions(strict=False)' if request else 'strict=False'} to "
+            "keep what applies"
         )
     if findings.differences:
         warnings.warn(
@@ -52,25 +59,22 @@ def load(
             "Load with hyperparameters=False to keep the recipe's",
             stacklevel=4,
         )
-    _warn_of_frozen(table, saved)
+    changed = changes.find_changed(states.describer, store, saved, matched)
+    if changed and strict and hyperparameters:
+        warnings.warn(
+            f"the recipe is not that of the saved run: {'; '.join(changed[:5])}. It goes on with "
+            "the recipe's. Load with strict=False if that is meant",
+            stacklevel=4,
+        )
 
     progress.take(vars(_progress(table, saved, states.states.values())))
+    if table.settings.seed is None and saved.progress is not None:
+        # Format 1 had the default 0.
+        seed = saved.run.seed if saved.run else 0
+        table.seed = table.seed if seed is None and not store.team.topology.alone else seed
     groups.commit()
     states.commit()
     return findings.result
-
-
-def _warn_of_frozen(table: ParamTable, saved: Saved) -> None:
-    """A distributed checkpoint gives only the state that was asked for, but all the saved names."""
-    lists = filter(is_sequence, (group.get("param_names", ()) for group in saved.groups))
-    names = {name for each in lists for name in each}
-    unseen = names - {entry.name for entry in saved.entries}
-    if frozen := [parameter.name for parameter in table.frozen if parameter.name in unseen]:
-        warnings.warn(
-            f"the saved run trained {frozen[0]}, which is frozen here and stays so. To go on "
-            "training it, call opt.unfreeze before loading a distributed checkpoint",
-            stacklevel=5,
-        )
 
 
 def _progress(table: ParamTable, saved: Saved, states: Iterable[Mapping[str, Any]]) -> Progress:

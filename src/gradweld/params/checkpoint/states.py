@@ -3,35 +3,32 @@
 from __future__ import annotations
 
 import copy
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
 from gradweld.compiler.ir.node import SCALAR
-from gradweld.compiler.ir.program import TracedState
 from gradweld.compiler.plan import codecs
 from gradweld.compiler.trace.frame import STEP
 from gradweld.errors import CheckpointError, RecipeError
 from gradweld.interop.tensors.overlap import is_alias
 from gradweld.params.allocation import Allocator, Writes, count_in, fill
-from gradweld.params.checkpoint import sealed, views
+from gradweld.params.checkpoint import sealed, vectors
 from gradweld.params.checkpoint.findings import Findings, labels
-from gradweld.params.checkpoint.format import Entry, Saved, is_buffer_key, recorded
+from gradweld.params.checkpoint.format import BUFFERS, Entry, Saved, is_buffer_key
 from gradweld.params.checkpoint.groups import GroupsToLoad
+from gradweld.params.checkpoint.origin import Describer
 from gradweld.params.like_torch.state import count_by_buffer
 from gradweld.params.param import ParamFormat, TrainedParam
 from gradweld.params.signatures import trace
 from gradweld.params.state import StateStore
 from gradweld.params.tracked import Entries
 from gradweld.recipe.chain import Signature
+from gradweld.recipe.stages import Average
 from gradweld.recipe.transform import Stage
 
-_NO_STATE = (
-    "the checkpoint has made updates but holds no state, so the moments start afresh. A new "
-    "drop-in's state_dict() has no state for dcp.load to fill: use get_state_dict for that"
-)
+_NO_COUNT = "it holds no count of updates, so the recipe's schedule would start over"
 
 
 class StatesToLoad:
@@ -52,6 +49,7 @@ class StatesToLoad:
         self._findings = findings
         self._groups = groups
         self.traces, self.signatures = trace(table, store.team, table.groups, groups.forms)
+        self.describer = Describer(table.recipe, self.traces)
         self._allocator = Allocator(self.traces, table.settings, 0)
         # While nobody else has the present state tensors, they take the saved values. Until
         # `commit` that is only noted here, by parameter and key.
@@ -61,9 +59,6 @@ class StatesToLoad:
             for param, signature in zip(table.params, self.signatures, strict=True)
         }
         self._match_buffers()
-        if saved.progress and saved.progress.updates and store.defers and table.params:
-            if not any(entry.state for entry in saved.entries):
-                warnings.warn(_NO_STATE, stacklevel=5)
         self.others = copy.deepcopy(saved.others, {id(t): t for t in table.tensors})
 
     def commit(self) -> None:
@@ -94,9 +89,23 @@ class StatesToLoad:
                 problems.append(f"{key} has {'another shape' if key in ours else 'no place'} here")
                 result.dropped.extend(labels(param.name, [key]))
                 del state[key]
+        for key in self._left_live(ours, found):
+            self.states[ours[key][0]][key] = torch.tensor(-1.0, dtype=torch.float64)
+            found.update(each for each in ours if each.startswith(key.removesuffix(":mass")))
         for key in (key for key in ours if key not in found):
             problems.append(f"{key} is missing")
             result.new.extend(labels(ours[key][0].name, [key]))
+
+    def _left_live(self, ours: Mapping[str, Any], found: set[str]) -> Iterator[str]:
+        """The key of the mass, for each average that in format 1 had no statistics by default."""
+        for transform in self.table.recipe.averages.values() if not self.saved.run else ():
+            prefix = transform.definition.prefix(transform.arguments)
+            key = f"{prefix}{BUFFERS}:mass"
+            if transform.arguments["buffers"] is None and key in ours:
+                state = self.states[ours[key][0]]
+                # With `allow_partial_load`, it has kept the template's 0.
+                if state.get(prefix + Average.moves) and not (key in found and state.get(key, 1)):
+                    yield key
 
     def _state(
         self, param: TrainedParam, signature: Signature, entry: Entry | None
@@ -108,6 +117,11 @@ class StatesToLoad:
             for key in list(saved)
             if key not in own and self._is_other_codes(key, param)
         }
+        rule = self.table.groups[param.group].definition
+        for key in rule.opaque_state:
+            if not self._fits_opaque(param, entry, others.get(key)):
+                self._findings.result.new.extend(labels(param.name, [key]))
+                others[key] = ()
         if self.store.like_torch and saved and "step" in own:
             count_by_buffer(saved, own)
         saved = {key: value for key, value in saved.items() if value is not None}
@@ -117,6 +131,21 @@ class StatesToLoad:
         if self.store.like_torch:
             others = {key: _cast(value, param.tensor) for key, value in others.items()}
         return self._own_state(param, signature, entry, saved) | others
+
+    def _fits_opaque(self, param: TrainedParam, entry: Entry | None, value: Any) -> bool:
+        """Whether the rule can go on from this state, whose structure only it knows."""
+        group, shape = self.table.groups[param.group], tuple(param.tensor.shape)
+        rule = group.definition
+        if entry is None or not self._groups.same_rule(group, entry.group):
+            return False
+        if entry.kind.shape is not None and tuple(entry.kind.shape) != shape:
+            problem = f"{param.name} was saved with shape {tuple(entry.kind.shape)}, not {shape}"
+        elif (value is not None or param.tensor.requires_grad) and not rule.opens(value):
+            problem = f"the state of {param.name} is missing or damaged"
+        else:
+            return value is not None
+        self._findings.problems.append(problem)
+        return False
 
     def _is_other_codes(self, key: Any, param: TrainedParam) -> bool:
         """Whether the key is one that no program uses but a load must keep, such as a wrapper's."""
@@ -149,11 +178,13 @@ class StatesToLoad:
         if self.foreign and saved.keys() == {"momentum_buffer"}:
             # torch's SGD and Muon count no steps. That the first has been made is what matters.
             saved["step"] = 1
+            if not self.store.like_torch and self.table.groups[param.group].scheduled:
+                self._findings.problems.append(_NO_COUNT)
 
         values, states = self.table.groups[param.group], self.traces.states[signature]
         needed, idle = {state.key for state in states}, []
         if entry is not None and not self.foreign:
-            _refuse_cast_codes(param, entry, saved)
+            _mend_cast_codes(param, entry, saved, self.saved.is_distributed)
             # A momentum that was set to 0 leaves its buffer behind, as in torch.
             links = (
                 link for link in self.traces.links(signature) if link.position == values.position
@@ -162,7 +193,7 @@ class StatesToLoad:
             idle = [s for s in declared if s.key in saved and s.key not in needed]
         format = self._allocator.format_of(param, signature, tuple(idle))
 
-        unfit = set() if entry is None else self._under_another_view(param, states, entry)
+        unfit = set() if entry is None else self._under_another_view(param, signature, entry)
         sources: dict[str, dict[str, Any]] = {}
         found: dict[str, dict[str, Any]] = {}
         for key in (key for key in format.specs if not codecs.is_blocked(key)):
@@ -189,16 +220,16 @@ class StatesToLoad:
         return self._completed(param, signature, loaded)
 
     def _under_another_view(
-        self, param: TrainedParam, states: Sequence[TracedState], entry: Entry
+        self, param: TrainedParam, signature: Signature, entry: Entry
     ) -> set[str]:
         """The state whose shapes were those of other matrices."""
-        theirs, ours = views.saved(entry), views.described(param.tensor.ndim, states)
+        theirs, ours = entry.kind.view, self.describer.view(signature)
         if theirs is None or ours in (None, theirs):
             return set()
         self._findings.problems.append(
             f"{param.name} was saved under {theirs}, and here has {ours}"
         )
-        return {state.key for state in states if state.shaped is not None}
+        return {state.key for state in self.traces.states[signature] if state.shaped is not None}
 
     def _bound_to(
         self, lacking: set[str], signature: Signature, found: set[str], extended: bool
@@ -277,11 +308,16 @@ def _moved(value: Any, weight: torch.Tensor) -> Any:
     return copy.deepcopy(value)
 
 
-def _refuse_cast_codes(param: TrainedParam, entry: Entry, saved: Mapping[str, Any]) -> None:
+def _mend_cast_codes(
+    param: TrainedParam, entry: Entry, saved: dict[str, Any], is_distributed: bool
+) -> None:
     """torch casts saved int8 codes to the dtype that it has to fill, as if they were values."""
-    if entry.name in recorded(entry.group, "int8"):
-        if not any(getattr(value, "dtype", None) is torch.int8 for value in saved.values()):
-            raise CheckpointError(
-                f"the state of {param.name} was saved as int8 and has been cast on the way, by "
-                "torch.distributed.checkpoint or torch.optim. Load it with state_dtype=torch.int8"
-            )
+    has_codes = any(getattr(value, "dtype", None) is torch.int8 for value in saved.values())
+    if not (saved and entry.kind.has_codes) or has_codes:
+        return
+    if not (is_distributed and any(map(codecs.is_blocked, saved))):
+        raise CheckpointError(
+            f"the state of {param.name} was saved as int8 and has been cast on the way, by "
+            "torch.distributed.checkpoint or torch.optim. Load it with state_dtype=torch.int8"
+        )
+    vectors.restore_codes(saved)

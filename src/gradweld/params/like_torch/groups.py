@@ -6,8 +6,8 @@ import dataclasses
 import functools
 from typing import Any
 
-from gradweld.params.groups import Group
-from gradweld.recipe.arguments import Argument, Mark, Range
+from gradweld.params.groups import Group, added_arguments
+from gradweld.recipe.arguments import Argument, Range
 from gradweld.recipe.transform import Arguments, Definition
 
 # Keys of torch's groups that need not be arguments of the rule.
@@ -46,12 +46,6 @@ class TorchGroup(Group):
         # torch has none of these, and so ignores them in a group.
         read |= {name: self.declared[name] for name in added_arguments(self.definition)}
         return self.definition.as_torch_reads(read)
-
-
-@functools.cache
-def added_arguments(definition: Definition) -> list[str]:
-    """The rule's arguments that torch lacks."""
-    return [name for name, spec in definition.arguments.items() if Mark.ADDED in spec.marks]
 
 
 @functools.cache

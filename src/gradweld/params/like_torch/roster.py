@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from gradweld.errors import RecipeError
-from gradweld.params.groups import Group
-from gradweld.params.like_torch.groups import TorchGroup, added_arguments
+from gradweld.params.groups import Group, added_arguments
+from gradweld.params.like_torch.groups import TorchGroup
 from gradweld.params.roster import Roster
 from gradweld.params.table import PROGRESS, RULE
 from gradweld.recipe import parameters, resolve

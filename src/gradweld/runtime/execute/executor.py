@@ -71,6 +71,7 @@ class Sources(NamedTuple):
     counters: np.ndarray
     shared: Sequence[SharedCounter]
     blocks: Blocks
+    seed: int
 
 
 class Executor:
@@ -123,7 +124,7 @@ class Executor:
         self._stores = [(_plain(a), _plain(b)) for a, b in zip(counters, new, strict=True)]
         self._shared, self._blocks = sources.shared, sources.blocks
         self._keys = joined([slot.positions() for slot in inputs.noise.values()])
-        names = [param.source.identity(settings.seed) for param in params] if inputs.noise else []
+        names = [param.source.identity(sources.seed) for param in params] if inputs.noise else []
         identities = np.array(names, np.uint64)
         self._seeds = joined([noise.seeds(identities, lane) for lane in inputs.noise])
         self._summary = _plain(host[outputs.summary.range])

@@ -89,6 +89,7 @@ class Executors:
             allocator.counters,
             shared,
             self._team.blocks,
+            self._table.seed or 0,
         )
 
 

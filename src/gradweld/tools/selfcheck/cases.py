@@ -24,7 +24,7 @@ class Case(NamedTuple):
 
 
 def _full(weights: Weights) -> gw.Optimizer:
-    return gw.Optimizer(weights, [gw.clip_norm(1.0), gw.adamw(lr=0.01), gw.ema(0.9)])
+    return gw.Optimizer(weights, [gw.clip_norm(1.0), gw.adamw(lr=0.01), gw.ema(0.9, "weights")])
 
 
 def _full_in_torch(weights: Weights) -> Contender:
