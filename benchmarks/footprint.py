@@ -5,9 +5,12 @@ from __future__ import annotations
 import multiprocessing
 import re
 import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import torch
 
 import gradweld as gw
 from benchmarks import workloads
@@ -31,6 +34,16 @@ def run(device: str) -> None:
         )
         work = "GPT-2: building and loading, memory / the state's"
         report(work, isolated(_load_memory), "x", at_most=1.05)
+        few, many = (_checkpoint_seconds(count) for count in (2_000, 20_000))
+        detail = f"{few:.2f} / {many:.2f} s"
+        report("Saving and loading, 20,000 / 2,000 tensors", many / few, "x", detail, at_most=13)
+
+
+def _checkpoint_seconds(count: int) -> float:
+    """The least of three rounds, with int8 state and state of a shape of its own."""
+    weights = {f"layers.{i}.weight": torch.zeros(2, 16, requires_grad=True) for i in range(count)}
+    opt = gw.Optimizer(weights, [gw.muon(normuon=0.95), gw.ema(0.99)], state_dtype=torch.int8)
+    return min(timeit.repeat(lambda: opt.load_state_dict(opt.state_dict()), number=1, repeat=3))
 
 
 def isolated(function: Callable[..., Any], *args: Any) -> Any:

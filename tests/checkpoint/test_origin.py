@@ -1,6 +1,7 @@
 """A checkpoint says what made it, so that a load goes on with that run or names the difference."""
 
 import copy
+import cProfile
 import json
 import pickle
 import signal
@@ -13,12 +14,14 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict
 
 import gradweld as gw
-from gradweld.params.checkpoint import names
+from gradweld.params.checkpoint import names, vectors
 from tests.checkpoint.ways import WAYS, carry
 from tests.models import assert_identical, assert_same_change, flat, make_net, set_gradients, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 every_way = pytest.mark.parametrize("way", WAYS)
+# Where a whole dict has keys that the optimizer lacks, torch itself raises a KeyError for one.
+with_more = pytest.mark.parametrize("way", [way for way in WAYS if way != "whole"])
 by_name = pytest.mark.parametrize("way", ["nested", "flat"])
 
 
@@ -39,7 +42,7 @@ def muon(**values):
     return [gw.muon(lr=0.02, on="hidden.weight", **values), gw.adamw()]
 
 
-@every_way
+@with_more
 @pytest.mark.parametrize("option", [{"summed": True}, {"cautious_decay": True}], ids=str)
 def test_a_saved_value_replaces_a_default_that_no_group_shows(option, way):
     source = started(muon(**option), 2)
@@ -51,17 +54,18 @@ def test_a_saved_value_replaces_a_default_that_no_group_shows(option, way):
     assert_go_on_alike(source, target)
 
 
-def test_a_saved_default_replaces_the_recipes_value():
+@pytest.mark.parametrize("way", ["file", "whole"])
+def test_a_saved_default_replaces_the_recipes_value(way):
     source = started(muon(), 2)
     target = started(muon(normuon=0.9), model=source[0])
 
     with pytest.warns(UserWarning, match="normuon is None, not 0.9"):
-        carry("file", source, target)
+        carry(way, source, target)
 
     assert_go_on_alike(source, target)
 
 
-@every_way
+@with_more
 def test_state_that_nobody_asked_for_is_named(way):
     source = started([gw.adamw(), gw.ema(0.9), gw.ema(0.99, name="slow", on="head.*")], 2)
     target = started([gw.adamw(), gw.ema(0.9)], model=source[0])
@@ -71,6 +75,13 @@ def test_state_that_nobody_asked_for_is_named(way):
     carry(way, source, target, strict=False)
 
     assert_go_on_alike(source, target)
+
+
+def test_state_that_a_whole_dict_lacks_is_not_taken_from_the_new_optimizer():
+    source, target = started([gw.adamw()], 2), started([gw.adamw(), gw.ema(0.9)])
+
+    with pytest.raises(gw.CheckpointError, match=r"ema of conv\.weight is missing"):
+        carry("whole", source, target)
 
 
 @every_way
@@ -85,7 +96,7 @@ def test_other_transforms_and_keywords_are_named(way):
 def test_a_flat_checkpoint_does_not_give_a_parameter_another_groups_values():
     source = started([gw.adamw(), gw.override(weight_decay=0.5, on=gw.vectors)], 1)
 
-    with pytest.raises(gw.CheckpointError, match=r"conv\.bias was saved in another group"):
+    with pytest.raises(gw.CheckpointError, match=r"conv\.weight was saved in another group"):
         carry("flat", source, started([gw.adamw()]))
 
 
@@ -155,8 +166,7 @@ def test_a_drop_in_takes_a_recipes_lr_scale_into_its_rate():
     target = model, gw.optim.AdamW([{"params": rest}, {"params": [weight, bias]}], lr=0.1)
     start = flat(model)
 
-    with pytest.warns(UserWarning, match="lr is 0.025"):
-        carry("file", source, target)
+    carry("file", source, target)
 
     for run in source, target:
         train(*run, 2)
@@ -320,3 +330,41 @@ class TestTheDefaultSeed:
             carry(way, source, target)
 
         assert_go_on_alike(source, target)
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_an_int8_vector_resumes_exactly(is_old, monkeypatch):
+    def build():
+        model = nn.RMSNorm(4096)
+        return model, gw.Optimizer(model, [gw.adamw()], state_dtype=torch.int8)
+
+    def step(model, opt, seed):
+        set_gradients(model, seed)
+        opt.step()
+
+    source, target = build(), build()
+    step(*source, 0)
+    target[0].load_state_dict(source[0].state_dict())
+    if is_old:
+        # Format 1 saved the codes.
+        kept, widen = source[0].weight, vectors.widen
+        monkeypatch.setattr(
+            vectors, "widen", lambda p, *a, **k: p.tensor is kept or widen(p, *a, **k)
+        )
+
+    carry("flat", source, target)
+
+    for run in source, target:
+        step(*run, 1)
+    assert_identical(target[1].state_dict()["state"], source[1].state_dict()["state"])
+
+
+def test_saving_and_loading_make_as_many_calls_for_each_of_many_tensors():
+    def calls(count):
+        weights = {f"{i}.weight": nn.Parameter(torch.zeros(2, 16)) for i in range(count)}
+        opt = gw.Optimizer(weights, [gw.muon(normuon=0.9)], state_dtype=torch.int8)
+        with cProfile.Profile() as profile:
+            opt.load_state_dict(opt.state_dict())
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls(500) < 10 * calls(50)

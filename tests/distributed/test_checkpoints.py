@@ -2,8 +2,18 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    get_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 
 import gradweld as gw
 from tests.distributed.language import assert_same_change, batch, gathered, make_model, weights
@@ -205,3 +215,36 @@ def test_a_drop_in_resumes_without_a_step_of_torchs_making(layout, tmp_path):
     unbroken.train(first, [batch(1)])
     resumed.train(second, [batch(1)])
     assert_same_change(weights(resumed.model), weights(unbroken.model), make_model().state_dict())
+
+
+def vector_leg(layout, ranks, folder, saves):
+    """On the first ranks of the world. A vector of 4,096 has whole blocks on 2, but not on 3."""
+    group = dist.new_group(range(ranks))
+    if dist.get_rank() >= ranks:
+        return
+    model, twin = nn.RMSNorm(4096), nn.RMSNorm(4096)
+    if layout == "fsdp":
+        fully_shard(model, mesh=DeviceMesh.from_group(group, "cpu"))
+    else:
+        model = nn.parallel.DistributedDataParallel(model, process_group=group)
+    opt = gw.Optimizer(model, [gw.adamw()], state_dtype=torch.int8, shard_state=layout != "fsdp")
+    reference, data = torch.optim.AdamW(twin.parameters()), 1 + torch.rand(1, 4096)
+    for each, optimizer in [(twin, reference)] + [(model, opt)] * saves:
+        each(data).sum().backward()
+        optimizer.step()
+
+    state = get_optimizer_state_dict(model, opt)
+    (dcp.save if saves else dcp.load)(state, checkpoint_id=folder, process_group=group)
+    set_optimizer_state_dict(model, opt, state)
+
+    found = get_optimizer_state_dict(model, opt)["state"]["weight"]["exp_avg"].full_tensor()
+    wanted = reference.state[twin.weight]["exp_avg"]
+    torch.testing.assert_close(found.float(), wanted, rtol=0.06, atol=0)
+
+
+@shares_worlds
+@pytest.mark.parametrize("layout", ["fsdp", "shard_state"])
+@pytest.mark.parametrize("ranks", [(2, 3), (3, 2)], ids=str)
+def test_an_int8_vector_goes_to_any_number_of_ranks(worlds, tmp_path, ranks, layout):
+    worlds[4].run(vector_leg, layout, ranks[0], tmp_path, True)
+    worlds[4].run(vector_leg, layout, ranks[1], tmp_path, False)

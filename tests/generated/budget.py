@@ -22,3 +22,8 @@ def examples(count, **more):
         suppress_health_check=list(HealthCheck),
         **more,
     )
+
+
+def numbers(count):
+    """The seeds of a test that draws its own cases."""
+    return range(max(round(count * (_CAMPAIGN or 1)), 1))

@@ -3,6 +3,7 @@
 import pytest
 import torch.distributed as dist
 from torch.distributed.checkpoint import DefaultLoadPlanner
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_optimizer_state_dict
 
 import gradweld as gw
 from tests.distributed import language
@@ -133,3 +134,18 @@ def test_every_file_has_its_run():
     runs = {*stored.STORED, *(f"ranks.{name}" for name in on_ranks.ON_RANKS)}
 
     assert set(stored.FOLDER.iterdir()) == set(map(stored.path_of, runs))
+
+
+@pytest.mark.parametrize("name", ["net.views", "net.live_buffers", "soap", "state_int8"])
+def test_a_full_state_dict(name):
+    saved = stored.read(name)
+    model, parameters, opt = rebuilt(name, saved)
+    whole, groups = saved["state_dict"], saved["state_dict"]["param_groups"]
+    for group in groups:
+        for number, key in zip(group["params"], group["param_names"], strict=True):
+            whole["state"][key] = whole["state"].pop(number)
+        group["params"] = group["param_names"]
+
+    set_optimizer_state_dict(model, opt, whole, options=StateDictOptions(full_state_dict=True))
+
+    assert_goes_on(name, saved, parameters, opt)

@@ -52,6 +52,8 @@ class StateStore:
         self.lent = Lent()
         # The `state` of the last state dict that had none, in which `dcp.load` can fill nothing.
         self.empty_template: dict[Any, Any] | None = None
+        # By id, what `set_state_dict` has just read. It fills a checkpoint's gaps with them.
+        self.offered: dict[int, Any] = {}
         self._on_edit = table.version.advance
         table.version.listen(self._let_go)
         self._let_go()

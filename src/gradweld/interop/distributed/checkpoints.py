@@ -15,8 +15,9 @@ class Request(NamedTuple):
     """A running call of `get_state_dict`, `set_state_dict` or their kin."""
 
     is_loading: bool
-    # That of its `StateDictOptions`.
+    # These are from its `StateDictOptions`.
     strict: bool
+    is_whole: bool
 
 
 def is_caller() -> bool:
@@ -28,8 +29,12 @@ def request() -> Request | None:
     calls = [frame for frame in _frames() if frame.f_code.co_name.endswith("_optim_state_dict")]
     if not calls:
         return None
-    strict = getattr(calls[-1].f_locals.get("info"), "strict", True)
-    return Request("load" in calls[-1].f_code.co_name, strict)
+    options = calls[-1].f_locals.get("info")
+    return Request(
+        "load" in calls[-1].f_code.co_name,
+        getattr(options, "strict", True),
+        getattr(options, "full_state_dict", False),
+    )
 
 
 def _frames() -> Iterator[FrameType]:

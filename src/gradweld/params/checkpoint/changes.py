@@ -32,6 +32,11 @@ def find_unread(store: StateStore, saved: Saved, matched: Matched, findings: Fin
         elif is_whole and table.named != name.startswith("#"):
             findings.problems.append(f"{name} is in the checkpoint but is not trained here")
 
+    if run and saved.is_distributed and not run.is_pipeline:
+        # A partial load leaves the new optimizer's own state where the checkpoint has none.
+        new = [p.name for p in matched if run.trained.keys().isdisjoint(p.source.all_names)]
+        if len(new) < len(matched):
+            findings.problems += [f"{name} is not in the checkpoint" for name in new]
     for param, entry in matched.items():
         if entry.is_misplaced:
             findings.problems.append(f"{param.name} was saved in another group than it has here")
@@ -43,7 +48,7 @@ def find_unread(store: StateStore, saved: Saved, matched: Matched, findings: Fin
 
 
 def _unread(key: str, param: TrainedParam, entry: Entry, store: StateStore) -> str:
-    lost = f"{key} of {param.name} was saved, but"
+    lost = f"{key} of {entry.name} was saved, but"
     if not (param.tensor.requires_grad or entry.state):
         return f"{lost} torch loads no state while requires_grad is off. Turn it off after the load"
     if store.like_torch and not entry.state:

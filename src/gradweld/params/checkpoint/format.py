@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from gradweld.errors import CheckpointError
 from gradweld.interop.distributed import checkpoints
+from gradweld.interop.tensors import dtensor
 from gradweld.params.checkpoint import origin
 from gradweld.params.param import TrainedParam
 from gradweld.params.progress import FORMAT, Progress
@@ -54,6 +55,10 @@ class Saved:
                 "StateDictOptions(flatten_optimizer_state_dict=True)"
             )
         keys = [key for group in self.groups for key in group["params"]]
+        states = _rejoined(states, keys) if states is not store.empty_template else states
+        offered, store.offered = store.offered, {}
+        if offered and self.progress is not None and self.progress.format > 1:
+            states = {key: _without(offered, state) for key, state in states.items()}
         # The keys of `state`, and of the dicts in it, that other code than gradweld has put there.
         self.other_keys = {key for group in self.groups for key in recorded(group, "other_keys")}
         origins, run = origin.read(self.groups, self.progress.format if self.progress else 0)
@@ -211,6 +216,22 @@ def _sections(checkpoint: Any) -> tuple[Sequence[Mapping[str, Any]], Mapping[Any
         ):
             raise CheckpointError(f"the checkpoint is damaged: its {RULE} is {record!r}")
     return groups, states
+
+
+def _rejoined(states: Mapping[Any, Any], keys: Sequence[Any]) -> Mapping[Any, Any]:
+    """`dcp.load` puts what is no tensor under the text of a parameter's number."""
+    joined = dict(states)
+    for key in (key for key in keys if isinstance(key, int) and str(key) in joined):
+        if isinstance(joined.get(key), Mapping) and isinstance(joined[str(key)], Mapping):
+            joined[key] = {**joined[key], **joined.pop(str(key))}
+    return joined
+
+
+def _without(offered: Mapping[int, Any], state: Any) -> Any:
+    if not isinstance(state, Mapping):
+        return state
+    # torch fills a DTensor in place, and replaces any other value.
+    return {k: v for k, v in state.items() if id(v) not in offered or dtensor.is_distributed(v)}
 
 
 def recorded(group: Mapping[str, Any], key: str) -> Any:

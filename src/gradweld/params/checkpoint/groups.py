@@ -96,7 +96,9 @@ class GroupsToLoad:
         added = {k: saved.get(k, known[k].default) for k in added_arguments(values.definition)}
         live = self.table.param_groups[len(self.forms)]
         wanted = (key for key in added if key in saved or key in live)
-        return {key: plainly(added[key]) for key in wanted} | dict(source)
+        found = {key: plainly(added[key]) for key in wanted}
+        is_recorded = self._saved.run and self._saved.is_distributed
+        return {**source, **found} if is_recorded else found | dict(source)
 
     def _without_lr_scale(self, source: Mapping[str, Any]) -> Mapping[str, Any]:
         """A drop-in ignores `lr_scale`, so it takes a recipe's into its rates."""
@@ -120,10 +122,8 @@ class GroupsToLoad:
         for key in values.scheduled:
             update.pop(SCHEDULER_TRACES.get(key, ""), None)
         ignored = [*values.scheduled, *["lr_scale"] * self._like_torch]
-        if not self._like_torch:
-            ours |= {
-                key: plainly(values.declared[key]) for key in added_arguments(values.definition)
-            }
+        added = [] if self._like_torch else added_arguments(values.definition)
+        ours |= {key: plainly(values.declared[key]) for key in added}
         for key in (key for key in ours if key in first and key not in ignored):
             value = plainly(first[key])
             if any(plainly(source.get(key, value)) != value for source in sources):
@@ -131,7 +131,7 @@ class GroupsToLoad:
                     f"parameters that share {name}'s {key} here had different ones"
                 )
                 del update[key]
-            elif value != ours[key] and not _was_driven(first, key):
+            elif value != ours[key] and (key in added or not _was_driven(first, key)):
                 difference = f"{name}'s {key} is {show(value)}, not {show(ours[key])}"
                 self._findings.differences[difference] = None
         return update

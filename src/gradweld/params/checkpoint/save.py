@@ -13,7 +13,7 @@ from gradweld.compiler.plan import codecs
 from gradweld.interop.distributed import checkpoints
 from gradweld.params.checkpoint import origin, vectors
 from gradweld.params.checkpoint.format import is_buffer_key
-from gradweld.params.checkpoint.sealed import Sealed
+from gradweld.params.checkpoint.sealed import Sealed, SealedWhole
 from gradweld.params.groups import Group, added_arguments, plainly
 from gradweld.params.lent import is_unused
 from gradweld.params.param import TrainedParam
@@ -35,7 +35,7 @@ def save(store: StateStore, progress: Progress) -> dict[str, Any]:
     # torch's Adagrad fails to load a dict whose first entry has no `step`.
     params = [param for param in table.params if param.tensor in live_state]
     params.sort(key=lambda param: param.is_reserved or not param.state)
-    states = {param: _state(store, param) for param in params}
+    states = {param: _state(store, param, bool(request and request.is_whole)) for param in params}
     if request and table.settings.state_dtype is torch.int8:
         for param, state in states.items():
             vectors.widen(param, state, is_template=not progress.updates)
@@ -44,6 +44,10 @@ def save(store: StateStore, progress: Progress) -> dict[str, Any]:
     names = {p: p.name if table.named else f"#{number_of[p.tensor]}" for p in table.params}
     run, describer = _run_text(store, progress, names), origin.Describer(table.recipe, store.traces)
 
+    is_by_name = request is not None and not request.is_loading
+    if request and request.is_loading:
+        store.offered = {id(value): value for state in states.values() for value in state.values()}
+
     groups = []
     for live, group in zip(table.param_groups, table.groups, strict=True):
         saved = {key: plain(value) for key, value in live.items() if key != "params"}
@@ -51,17 +55,25 @@ def save(store: StateStore, progress: Progress) -> dict[str, Any]:
         kinds = {names[p]: _kind(store, describer, p, states.get(p, {})) for p in group.params}
         values = {k: plainly(live[k]) for k in added_arguments(group.definition) if k in live}
         own = origin.group_text(origin.GroupOrigin(kinds, values))
-        record = group.record() | {origin.KEY: [own, run]} | _rare(store, group, others, request)
-        if request and "param_names" in saved:
+        record = group.record() | {origin.KEY: [own, run]} | _rare(store, group, others, is_by_name)
+        if is_by_name and "param_names" in saved:
             # torch puts the names in `params`, and would copy this list for each of them.
             saved["param_names"] = []
+        if request and request.is_loading and group.params:
+            _make_room(record, group)
         groups.append(saved | {PROGRESS: dict(vars(progress)), RULE: record})
-    if request and request.is_loading and table.tensors:
-        # torch is looking for a tensor that shows the device, and some rules keep none.
-        groups[0][RULE]["device"] = torch.zeros(1, device=table.tensors[0].device)
     if not (everything := numbered | others):
         store.empty_template = everything
     return {"state": everything, "param_groups": groups}
+
+
+def _make_room(record: dict[str, Any], group: Group) -> None:
+    """`set_state_dict` is about to copy a whole dict into this one, and fails on any other key."""
+    # It also looks for a tensor that shows the device, and some rules keep none.
+    record["device"] = torch.zeros(1, device=group.params[0].tensor.device)
+    # These are for format 1.
+    record[origin.KEY] += [""] * 2 * len(group.params)
+    record["extra_steps"] = 0
 
 
 def _run_text(store: StateStore, progress: Progress, names: Mapping[TrainedParam, str]) -> str:
@@ -97,13 +109,13 @@ def _kind(
 
 
 def _rare(
-    store: StateStore, group: Group, others: Mapping[Any, Any], request: Any
+    store: StateStore, group: Group, others: Mapping[Any, Any], is_by_name: bool
 ) -> dict[str, Any]:
     """A distributed checkpoint must hold every key of the dict that it is loaded into, so these
     are left out unless they say something."""
     keys = [key for param in group.params for key in _other_keys(store, param)]
     # `set_state_dict` can load only into parameters that are unfrozen already.
-    released = [param.source for param in group.params if param.source.released and not request]
+    released = [param.source for param in group.params if param.source.released and not is_by_name]
     given = (released and released[0].options) or {}
     rare = {
         "released": [parameter.name for parameter in released],
@@ -128,11 +140,11 @@ def plain(value: Any) -> Any:
     return value
 
 
-def _state(store: StateStore, param: TrainedParam) -> dict[str, Any]:
+def _state(store: StateStore, param: TrainedParam, is_whole: bool) -> dict[str, Any]:
     """Shares the tensors with the optimizer, as torch does, and a drop-in's used counters."""
     saved = dict(_shown(store, param))
     for key in saved.keys() & store.table.groups[param.group].definition.opaque_state:
-        saved[key] = Sealed.of(saved[key])
+        saved[key] = (SealedWhole if is_whole else Sealed).of(saved[key])
     for key in filter(is_buffer_key, saved):
         # A view would be saved with all the others that share its memory.
         saved[key] = saved[key].clone()

@@ -7,6 +7,8 @@ from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
+
 
 class Sealed(int):
     """A tuple in the guise of a number.
@@ -44,8 +46,17 @@ class Sealed(int):
         return OrderedDict, ([("sealed", self._items)],)
 
 
+class SealedWhole(Sealed):
+    """For `full_state_dict=True`, whose load takes any container from a file apart."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        carrier = torch.zeros(())
+        vars(carrier)["sealed"] = self._items
+        return carrier.__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+
 def opened(value: Any) -> Any:
     """The tuple that was sealed, whether or not it has been through a file."""
     if isinstance(value, Mapping) and value.keys() == {"sealed"}:
         return value["sealed"]
-    return tuple(value) if isinstance(value, Sealed) else value
+    return tuple(value) if isinstance(value, Sealed) else getattr(value, "sealed", value)

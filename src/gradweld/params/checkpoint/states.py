@@ -112,6 +112,11 @@ class StatesToLoad:
     ) -> dict[str, Any]:
         saved = dict((entry and entry.state) or {})
         own = {state.key for state in self.traces.states[signature]}
+        if entry is not None and entry.kind.state is not None and self.saved.is_distributed:
+            # A partial load leaves the new optimizer's own values where the checkpoint has none.
+            unsaved = {*own, *filter(is_buffer_key, saved)}.difference(entry.kind.state)
+            unsaved |= set(map(codecs.scale_key, unsaved))
+            saved = {key: value for key, value in saved.items() if key not in unsaved}
         others = {
             key: _moved(sealed.opened(saved.pop(key)), param.tensor)
             for key in list(saved)
@@ -312,12 +317,11 @@ def _mend_cast_codes(
     param: TrainedParam, entry: Entry, saved: dict[str, Any], is_distributed: bool
 ) -> None:
     """torch casts saved int8 codes to the dtype that it has to fill, as if they were values."""
-    has_codes = any(getattr(value, "dtype", None) is torch.int8 for value in saved.values())
-    if not (saved and entry.kind.has_codes) or has_codes:
+    if not saved or any(getattr(value, "dtype", None) is torch.int8 for value in saved.values()):
         return
-    if not (is_distributed and any(map(codecs.is_blocked, saved))):
+    if entry.kind.has_codes and not (is_distributed and any(map(codecs.is_blocked, saved))):
         raise CheckpointError(
             f"the state of {param.name} was saved as int8 and has been cast on the way, by "
             "torch.distributed.checkpoint or torch.optim. Load it with state_dtype=torch.int8"
         )
-    vectors.restore_codes(saved)
+    vectors.restore_codes(saved, entry.kind.has_codes)

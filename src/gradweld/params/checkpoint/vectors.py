@@ -1,7 +1,7 @@
 """Long vectors with int8 state, in a distributed checkpoint.
 
 Their shards hold whole blocks only on some numbers of ranks, and on the others the state is bf16.
-So that any layout can load them, they are saved as plain values, beside scales that mean nothing.
+So that any layout can load them, they are saved as plain values, beside their scales or zeros.
 """
 
 from __future__ import annotations
@@ -31,7 +31,15 @@ def widen(param: TrainedParam, state: dict[str, Any], is_template: bool) -> None
                 state[scale_key] = torch.zeros(shape, device=param.format.device)
 
 
-def restore_codes(state: dict[str, Any]) -> None:
-    """Format 1 saved the codes, which the widened template has taken as values."""
+def restore_codes(state: dict[str, Any], are_codes: bool) -> None:
+    """`are_codes` is for format 1, whose codes the widened template has taken as values."""
     for key in [key for key in state if codecs.scale_key(key) in state]:
-        state[key] = state[key].to(torch.int8)
+        values, scales = state[key], state[codecs.scale_key(key)]
+        if not (torch.is_tensor(values) and torch.is_tensor(scales) and values.is_floating_point()):
+            continue
+        if are_codes:
+            state[key] = values.to(torch.int8)
+        elif values.ndim == 1 and (scales := dtensor.whole(scales)).any():
+            # The codes do not depend on the scales' last bits, which only the saved ones have.
+            state[key] = state_dtypes.quantized(dtensor.whole(values))[0]
+            state[codecs.scale_key(key)] = scales
