@@ -118,7 +118,7 @@ def neon_rmsprop(
     c = min(1, clip_norm / the global gradient norm), and `clip_value` clamps g. 0 turns either off.
     """
     g, factor = _neon_clips(g, clip_norm, clip_value)
-    return g / (_running_root(g, s, alpha, eps) + eps) * factor
+    return ops.bounded(g) / (_running_root(g, s, alpha, eps) + eps) * factor
 
 
 @rule(state=["square_avg", "velocity"], lr=1e-4)
@@ -141,7 +141,7 @@ def neon_rmsprop_nesterov(
     c = min(1, clip_norm / the global gradient norm), and `clip_value` clamps g. 0 turns either off.
     """
     g, factor = _neon_clips(g, clip_norm, clip_value)
-    step = g / _running_root(g, s, alpha, eps) * (lr * factor)
+    step = ops.bounded(g) / _running_root(g, s, alpha, eps) * (lr * factor)
     return _with_velocity(step, s, momentum, nesterov=True)
 
 
@@ -162,8 +162,8 @@ def neon_adagrad(
     c = min(1, clip_norm / the global gradient norm), and `clip_value` clamps g. 0 turns either off.
     """
     g, factor = _neon_clips(g, clip_norm, clip_value)
-    s.sum = s.sum + g * g
-    return g / ops.sqrt(s.sum + eps) * factor
+    s.sum = s.sum + ops.bounded(g) ** 2
+    return ops.bounded(g) / ops.sqrt(s.sum + eps) * factor
 
 
 @rule(state=["exp_avg", "exp_avg_sq"], lr=1e-3)
@@ -203,6 +203,7 @@ def neon_shift_adamax(
     It debiases by the 0-based epoch, so give `epoch=lambda n: n // updates_per_epoch`. neon always
     follows it with `clamp(1.0)`. Keeps `exp_avg` and `peak`, the decaying maximum of |g|.
     """
+    g = ops.bounded(g)
     s.exp_avg = ops.lerp(s.exp_avg, g, 1 - betas[0])
     s.peak = ops.maximum(betas[1] * s.peak, abs(g))
     rate = lr / (1 - betas[0] ** (epoch + 1))
@@ -235,7 +236,7 @@ def _tf_direction(g: Value, s: StateView, betas: tuple[Number, Number], eps: Num
 
 
 def _running_root(g: Value, s: StateView, alpha: Number, eps: Number) -> Value:
-    s.square_avg = ops.lerp(s.square_avg, g * g, 1 - alpha)
+    s.square_avg = ops.lerp(s.square_avg, ops.bounded(g) ** 2, 1 - alpha)
     return ops.sqrt(s.square_avg + eps)
 
 

@@ -1,6 +1,6 @@
 """The functions that a transform may use on traced values, beside Python's operators.
 
-Each has the meaning of torch's function of the same name. A reduction is over one of:
+Each means what torch's function of the same name does. A reduction is over one of:
 
 - `"unit"`: each index along `dim` on its own. A vector is one unit.
 - `"axis"`: along `dim` alone, as torch's own `dim=` does.
@@ -32,6 +32,7 @@ __all__ = [
     "abs",
     "amax",
     "amin",
+    "bounded",
     "call",
     "clamp",
     "epsilon",
@@ -131,6 +132,17 @@ def clamp(x: Number, min: Number | None = None, max: Number | None = None) -> Va
     """Each element limited to [min, max], as `torch.clamp`. A bound of None does not apply."""
     x = Value(real(x)) if min is None else maximum(x, min)
     return x if max is None else minimum(x, max)
+
+
+def bounded(x: Number, limit: float = 2.0**60) -> Value:
+    """Each element limited to ±limit, by default so that fp32 holds its square.
+
+    Use it on a gradient that goes into a second moment: one that has overflowed never decays, and
+    its weight never moves again. It changes nothing for fp64 weights, or with `nonfinite="ignore"`.
+    """
+    if isinstance(limit, Value):
+        raise RecipeError("bounded's limit is a plain number. For an argument, use gw.ops.clamp")
+    return arithmetic("bounded", x, limit)
 
 
 def lerp(start: Number, end: Number, weight: Number) -> Value:

@@ -11,6 +11,7 @@ from gradweld.recipe.parameters import Parameter
 from gradweld.recipe.stages import Rule, defines
 from gradweld.recipe.state import State
 from gradweld.recipe.transform import Arguments, refuse_complex
+from gradweld.transforms.bounds import mean_square
 
 
 class _Factored(Rule):
@@ -51,15 +52,15 @@ def adafactor(
     tiny = ops.epsilon() if eps[0] is None else eps[0]
     share = s.step**beta2_decay
     if ops.ndim() < 2:
-        s.variance = ops.lerp(s.variance, g * g, share)
+        s.variance = ops.lerp(s.variance, ops.bounded(g) ** 2, share)
         inverse_root = ops.rsqrt(s.variance)
     else:
-        s.row_var = ops.lerp(s.row_var, ops.mean(g * g, over="axis", dim=-1), share)
-        s.col_var = ops.lerp(s.col_var, ops.mean(g * g, over="axis", dim=-2), share)
+        s.row_var = ops.lerp(s.row_var, mean_square(g, -1), share)
+        s.col_var = ops.lerp(s.col_var, mean_square(g, -2), share)
         rows = ops.mean(s.row_var, over="axis", dim=-2)
         # Roots of the factors, since one for each element would outlast the memory traffic.
         inverse_root = ops.rsqrt(s.row_var / ops.maximum(rows, tiny)) * ops.rsqrt(s.col_var)
-    update = g * ops.minimum(inverse_root, 1 / tiny)
+    update = ops.bounded(g) * ops.minimum(inverse_root, 1 / tiny)
     size = ops.maximum(eps[1], _rms(p)) * ops.minimum(lr, ops.rsqrt(s.step))
     return update * ((-size if maximize else size) / ops.maximum(1, _rms(update) / d))
 

@@ -73,7 +73,8 @@ def gradient_ema(g: Value, p: Value, s: StateView, decay: Fraction, debias: bool
 
     `debias=True` makes it a weighted mean of the gradients alone, so that the start has no share.
     """
-    s.mean = ops.lerp(g, s.mean, decay)
+    # Only so far that the difference of two gradients is finite.
+    s.mean = ops.lerp(ops.bounded(g, 2.0**126), s.mean, decay)
     if not debias:
         return s.mean
     # Not from `s.step`, which misses the calls that a later `accumulate` holds.

@@ -18,6 +18,7 @@ def lion(g: Value, p: Value, s: StateView, betas: Betas = (0.9, 0.99)) -> Value:
 
     Keeps `exp_avg`. Decay is decoupled.
     """
+    g = ops.bounded(g)
     direction = ops.sign(ops.lerp(g, s.exp_avg, betas[0]))
     s.exp_avg = ops.lerp(g, s.exp_avg, betas[1])
     return direction
@@ -96,6 +97,7 @@ def schedule_free_adamw(
     z takes the steps, x is their running mean, and the model trains at y = lerp(z, x, betas[0]).
     Keeps `z` and `exp_avg_sq`. It needs no decay of the rate, but does want a warm-up.
     """
+    g = ops.bounded(g)
     s.exp_avg_sq = betas[1] * s.exp_avg_sq + (1 - betas[1]) * g * g
     root = eps + ops.sqrt(s.exp_avg_sq) * ops.rsqrt(1 - betas[1] ** s.step)
     direction = g / root + weight_decay * p
@@ -144,7 +146,7 @@ def ademamix(
         lives = (math.log(0.5) / ops.log(beta + 1e-8) for beta in (fast, slow))
         life = ops.lerp(*lives, s.step / beta3_warmup)  # type: ignore[call-arg]
         slow = ops.where(s.step < beta3_warmup, 0.5 ** (1 / life), slow)
-    momentum = g
+    momentum = g = ops.bounded(g)
     if betas[0] is not None:
         s.exp_avg = ops.lerp(s.exp_avg, g, 1 - fast)
         momentum = s.exp_avg * (1 / (1 - fast**s.step))

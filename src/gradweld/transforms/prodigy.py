@@ -9,6 +9,7 @@ from gradweld.compiler.trace.value import Number, Value
 from gradweld.recipe.arguments import Betas, NonNegative, Positive, Range
 from gradweld.recipe.stages import rule
 from gradweld.recipe.state import State
+from gradweld.transforms.bounds import IN_MATRIX
 
 _SHARED = State((), shared=True)
 
@@ -47,6 +48,8 @@ def prodigy(
     parameters with the decay `beta3`, by default sqrt(betas[1]). Leave `lr` at 1, or schedule it
     from there, with `safeguard_warmup=True` under a warm-up. Each parameter's state shows `d`.
     """
+    # The lower bound, which leaves room for the factor d.
+    g = ops.bounded(g, IN_MATRIX)
     beta3 = ops.sqrt(betas[1]) if beta3 is None else beta3
     d, largest = (ops.where(each > 0, each, d0) for each in (s.d, s.d_max))
     rate = d * lr

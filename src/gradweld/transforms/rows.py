@@ -1,7 +1,12 @@
 """For tables whose gradients are sparse: moving only the listed rows, and Adagrad by the row."""
 
+import torch
+
 from gradweld import ops
+from gradweld.compiler.ir import node as ir
+from gradweld.compiler.ir.call import Shaped
 from gradweld.compiler.ir.program import LISTED
+from gradweld.compiler.trace import calls
 from gradweld.compiler.trace.frame import StateView, current
 from gradweld.compiler.trace.value import Value
 from gradweld.errors import RecipeError
@@ -10,6 +15,7 @@ from gradweld.recipe.parameters import Parameter
 from gradweld.recipe.stages import Constraint, defines, rule
 from gradweld.recipe.state import State
 from gradweld.recipe.transform import Arguments, refuse_complex
+from gradweld.transforms.bounds import mean_square
 
 
 class _Lazy(Constraint):
@@ -21,11 +27,11 @@ class _Lazy(Constraint):
 
 @defines(_Lazy)
 def lazy(p: Value, s: StateView) -> Value:
-    """Moves only the rows that a sparse gradient lists, as torch's SparseAdam does, for any rule.
+    """Moves only the rows that a sparse gradient lists, as torch's SparseAdam does, for most rules.
 
     The other rows keep their weights and their state: they neither coast nor decay. `step` counts
     every update, and an average still moves in all rows. It may stand anywhere in the recipe, and
-    refuses dense gradients.
+    refuses dense gradients, `torch_optimizer`, and rules whose state mixes the rows.
     """
     frame, listed = current(), Value(LISTED)
     if not frame.variant.fresh:
@@ -33,7 +39,18 @@ def lazy(p: Value, s: StateView) -> Value:
             "it cannot tell which rows an accumulate's earlier calls listed. Sum the micro-batches "
             "in .grad instead, with one opt.backward for each"
         )
+    if any(node.op == "call" and node.attr.joint for node in ir.walk([p.node])):
+        raise RecipeError(
+            "it cannot hold back the state of a torch optimizer class. Use gradweld's own rule for "
+            "the table, such as gw.adam"
+        )
     for state, new in list(frame.states.items()):
+        if state.shaped is not None:
+            if _has_a_number_for_each_row(state.key, state.shaped, frame.ndim):
+                old, rows = calls.read(state), ops.where(listed, 1.0, 0.0)
+                (held,) = calls.call(_held, (new, old, rows), state.shaped.view, batched=True)
+                frame.write(state, held)
+            continue
         kept, is_listed = range(frame.ndim) if state.extent is None else state.extent, listed
         if new.node is state.node or not (state.extent is None or 0 in kept):
             continue
@@ -41,6 +58,23 @@ def lazy(p: Value, s: StateView) -> Value:
             is_listed = ops.sum(ops.where(is_listed, 1.0, 0.0), over="axis", dim=dim) > 0
         frame.write(state, ops.where(is_listed, new, Value(state.node)))
     return ops.where(listed, p, frame.before)
+
+
+def _has_a_number_for_each_row(key: str, shaped: Shaped, ndim: int) -> bool:
+    """False for state that has nothing of the rows. Any other mixes them, and is refused."""
+    rest = (5,) * (min(ndim, 2) - 1 if shaped.view.flatten or shaped.view.stacked else ndim - 1)
+    few, many = (shaped.function(rows, *rest, **dict(shaped.options)) for rows in (3, 7))
+    by_row = (few, many) == ((3, 1), (7, 1))
+    if not by_row and few != many:
+        raise RecipeError(
+            f"the rule's {key} mixes the rows, so none can be held back. Give the table an "
+            "elementwise rule, such as gw.adamw, or leave lazy out"
+        )
+    return by_row
+
+
+def _held(new: torch.Tensor, old: torch.Tensor, listed: torch.Tensor) -> torch.Tensor:
+    return torch.where(listed.flatten(2).any(-1, keepdim=True), new, old)
 
 
 @rule(state={"sum": State(reduced=1)}, lr=1e-2)
@@ -52,5 +86,5 @@ def rowwise_adagrad(g: Value, p: Value, s: StateView, eps: NonNegative = 1e-8) -
     """
     if ops.ndim() > 2:
         raise RecipeError("it takes tables and vectors. Leave this tensor out with on=")
-    s.sum = s.sum + (ops.mean(g * g, over="axis", dim=1) if ops.ndim() > 1 else g * g)
-    return g * (1 / (ops.sqrt(s.sum) + eps))
+    s.sum = s.sum + (mean_square(g, 1) if ops.ndim() > 1 else ops.bounded(g) ** 2)
+    return ops.bounded(g) * (1 / (ops.sqrt(s.sum) + eps))

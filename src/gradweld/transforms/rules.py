@@ -25,6 +25,7 @@ def coupled(g: Value, p: Value, weight_decay: Number | None, maximize: bool = Fa
 
 
 def update_moments(g: Value, s: StateView, betas: tuple[Number, Number]) -> None:
+    g = ops.bounded(g)
     s.exp_avg = ops.lerp(s.exp_avg, g, 1 - betas[0])
     s.exp_avg_sq = betas[1] * s.exp_avg_sq + (1 - betas[1]) * g * g
 
@@ -165,7 +166,7 @@ def rmsprop(
 
     Keeps `square_avg`, and `grad_avg` and `momentum_buffer` if it is centered or has momentum.
     """
-    g = coupled(g, p, weight_decay, maximize)
+    g = ops.bounded(coupled(g, p, weight_decay, maximize))
     s.square_avg = variance = alpha * s.square_avg + (1 - alpha) * g * g
     if centered:
         s.grad_avg = ops.lerp(s.grad_avg, g, 1 - alpha)
@@ -197,7 +198,7 @@ def adagrad(
     maximize: bool = False,
 ) -> Value:
     """Adagrad (Duchi et al., 2011): p <- p - lr * g / (sqrt(sum of g^2) + eps). Keeps `sum`."""
-    g = coupled(g, p, weight_decay, maximize)
+    g = ops.bounded(coupled(g, p, weight_decay, maximize))
     s.sum = s.sum + g * g
     return g / (ops.sqrt(s.sum) + eps) * (1 / (1 + (s.step - 1) * lr_decay))
 
@@ -217,7 +218,7 @@ def adadelta(
 
     Keeps v as `square_avg` and u as `acc_delta`.
     """
-    g = coupled(g, p, weight_decay, maximize)
+    g = ops.bounded(coupled(g, p, weight_decay, maximize))
     s.square_avg = rho * s.square_avg + (1 - rho) * g * g
     delta = ops.sqrt((s.acc_delta + eps) / (s.square_avg + eps)) * g
     s.acc_delta = rho * s.acc_delta + (1 - rho) * delta * delta
@@ -239,7 +240,7 @@ def adamax(
 
     Keeps `exp_avg` and `exp_inf`.
     """
-    g = coupled(g, p, weight_decay, maximize)
+    g = ops.bounded(coupled(g, p, weight_decay, maximize))
     s.exp_avg = ops.lerp(s.exp_avg, g, 1 - betas[0])
     s.exp_inf = ops.maximum(betas[1] * s.exp_inf, abs(g) + eps)
     return s.exp_avg / s.exp_inf * (1 / (1 - betas[0] ** s.step))
@@ -269,7 +270,7 @@ def nadam(
     update_moments(g, s, betas)
     now, coming = (betas[0] * (1 - 0.96 ** (t * momentum_decay) / 2) for t in (s.step, s.step + 1))
     s.mu_product *= now
-    blend = g * ((1 - now) / (1 - s.mu_product))
+    blend = ops.bounded(g) * ((1 - now) / (1 - s.mu_product))
     blend += s.exp_avg * (coming / (1 - s.mu_product * coming))
     return blend / (eps + ops.sqrt(s.exp_avg_sq) * ops.rsqrt(1 - betas[1] ** s.step))
 

@@ -46,7 +46,7 @@ def sparse_adam(
     if "listed" in frame.notes or not frame.variant.fresh:
         # The gradient comes from an accumulator.
         listed, s.listed = s.listed, False
-    g = -g if maximize else g
+    g = ops.bounded(-g if maximize else g)
     s.exp_avg = ops.where(listed, ops.lerp(s.exp_avg, g, 1 - betas[0]), s.exp_avg)
     s.exp_avg_sq = ops.where(listed, ops.lerp(s.exp_avg_sq, g * g, 1 - betas[1]), s.exp_avg_sq)
     gain = ops.sqrt(1 - betas[1] ** s.step) / (1 - betas[0] ** s.step)

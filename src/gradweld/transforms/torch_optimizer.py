@@ -45,6 +45,12 @@ def torch_optimizer(
         raise RecipeError(
             f"torch_optimizer takes a class, such as torch.optim.NAdam; got {optimizer!r}"
         )
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        raise RecipeError(
+            f"{optimizer.__name__} needs a closure, to evaluate the loss again within a step, and "
+            "a rule gets only the gradients. Use the class itself"
+        )
     known = inspect.signature(optimizer).parameters
     open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values())
     extra = sorted(arguments.keys() - known.keys() - {"gather", "lr_scale"}) if open_ended else []

@@ -30,6 +30,8 @@ TORCH: dict[str, Callable[..., Any]] = {
     "add_product": torch.addcmul,
     "sub_product": lambda a, b, c: torch.addcmul(a, b, c, value=-1),
     **{name: getattr(torch, name) for name in _SAME_NAME},
+    # For arithmetic on the results of calls. Elsewhere the guard lowers it.
+    "bounded": lambda x, limit: x if x.dtype is torch.float64 else x.clamp(-limit, limit),
     "to_real": lambda x: x,
     "to_bits": lambda x: x.to(torch.int32),
     "as_bits": lambda x: x.float().view(torch.int32),

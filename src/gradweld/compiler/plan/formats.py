@@ -40,12 +40,16 @@ def _rounded(bits: Node, dropped: int, noise: Node | None) -> Node:
     return _op("shr", _op("add", bits, nudge), dropped)
 
 
+def floor_of(dtype: torch.dtype) -> float:
+    return _FLOOR_FP64 if dtype is torch.float64 else _FLOOR
+
+
 def floored(x: Node, dtype: torch.dtype) -> Node:
     """Keeps decaying state out of the subnormal numbers, which slow many CPUs severalfold.
 
     Left alone it would stick among them for ever. At 0 it would turn m / sqrt(v) into NaN.
     """
-    floor = _FLOOR_FP64 if dtype is torch.float64 else _FLOOR
+    floor = floor_of(dtype)
     raised = _op("where", _op("lt", x, floor), floor, x)
     lowered = _op("where", _op("lt", -floor, x), -floor, x)
     return _op("where", _op("lt", 0.0, x), raised, _op("where", _op("lt", x, 0.0), lowered, x))

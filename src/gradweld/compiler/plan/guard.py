@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from gradweld.compiler.ir import node as ir
 from gradweld.compiler.ir.node import SCALAR
-from gradweld.compiler.ir.program import GRADIENT, Program, Total
+from gradweld.compiler.ir.program import GRADIENT, TRUE, Program, Total
 
 # A sum in fp64 of the squares of narrower numbers is finite exactly if they all are.
 SQUARES = ir.reduce("sumsq", ir.load(GRADIENT), SCALAR)
@@ -29,6 +29,23 @@ def measured(program: Program, fresh: bool, guarded: bool, own_norm: bool) -> Pr
         outputs=(*program.outputs, ("squares", term), ("norm", norm)),
         finite=finite if guarded else program.finite,
     )
+
+
+def with_bounds(program: Program, is_fp32: bool) -> Program:
+    """Lowers `bounded`. Without the guard it would hide an inf, and fp64 has room enough."""
+
+    def lowered(node: ir.Node) -> ir.Node:
+        if node.op != "bounded":
+            return node
+        x, limit = node.args
+        if not is_fp32 or program.finite is TRUE:
+            return x
+        # Each choice is one instruction, which `minimum` with its care for NaN is not.
+        low = ir.const(-limit.attr)
+        x = ir.apply("where", ir.apply("lt", x, low), low, x)
+        return ir.apply("where", ir.apply("lt", limit, x), limit, x)
+
+    return program.rewritten(lowered)
 
 
 def obeyed(program: Program) -> Program:

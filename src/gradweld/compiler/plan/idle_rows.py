@@ -70,7 +70,7 @@ def _fact(node: Node, args: list[Fact]) -> Fact | None:
             return x
         case "sum" | "sumsq" | "max", [0] if _has_rows(node):
             return 0.0
-        case ("neg" | "abs" | "sqrt" | "tanh" | "floor", [0]) | ("div", [0, _]):
+        case ("neg" | "abs" | "sqrt" | "tanh" | "floor", [0]) | ("div" | "bounded", [0, _]):
             return 0.0
         case "mul" | "and", [0, _] | [_, 0]:
             return 0.0

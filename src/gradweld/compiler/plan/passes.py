@@ -12,7 +12,7 @@ import torch
 from gradweld.compiler.ir import node as ir
 from gradweld.compiler.ir.node import ELEMENT, Node
 from gradweld.compiler.ir.program import SCALE, WEIGHT, Program
-from gradweld.compiler.plan import codecs, factors, kernel
+from gradweld.compiler.plan import codecs, factors, guard, kernel
 from gradweld.compiler.plan.kernel import Pass
 from gradweld.compiler.plan.timeline import Timeline, round_at
 
@@ -112,7 +112,8 @@ class Planner:
         if found is None:
             types = dict(dtypes)
             real = real_type(types[WEIGHT])
-            fitted = program.rewritten(factors.in_two_parts) if real is torch.float32 else program
+            fitted = guard.with_bounds(program, real is torch.float32)
+            fitted = fitted.rewritten(factors.in_two_parts) if real is torch.float32 else fitted
             found = _plan(codecs.coded(fitted, types, self._stochastic), self.timeline, real, types)
             self._plans[program, dtypes] = found
         return found

@@ -11,6 +11,7 @@ import torch
 
 from gradweld.compiler import views
 from gradweld.compiler.ir.call import Task, View
+from gradweld.compiler.plan.formats import floor_of
 from gradweld.compiler.plan.passes import real_type
 from gradweld.errors import RecipeError
 from gradweld.interop.tensors import dtensor, layout
@@ -249,16 +250,28 @@ def store(command: Store, buffers: Buffers) -> None:
         if 0 in shape or not (buffers.may_hold(active) and buffers.may_hold(gate)):
             continue
         if (ready := buffers.tensors[each.ready]) is not None:
-            buffers.tensors[each.target].copy_(ready)
+            _write(ready, buffers.tensors[each.target])
             continue
         assert each.state.shaped is not None
         targets = views.unpack(each.state.shaped, shape, buffers.tensors[each.target])
         found = [results[each.result] for results in buffers.tensors[each.source]]
         for target, value in zip(*map(stacked.tensors_in, (targets, found)), strict=True):
             if buffers.on_host[gate]:
-                target.copy_(value)
+                _write(value, target)
             else:
                 torch.where(buffers.values[gate] != 0, value.to(target.dtype), target, out=target)
+
+
+def _write(value: torch.Tensor, state: torch.Tensor) -> None:
+    """Keeps decaying state off the subnormal numbers, which slow a CPU's products severalfold.
+
+    To add the floor takes fewer passes than to clamp, and changes no number above 2^25 times it.
+    """
+    if state.is_cpu:
+        value = value.to(state)
+        torch.add(value, value.sign(), alpha=floor_of(state.dtype), out=state)
+    else:
+        state.copy_(value)
 
 
 def _is_ready(

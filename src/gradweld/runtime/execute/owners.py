@@ -75,7 +75,7 @@ class OwnedCalls(Calls):
     def _run_rounds(self, members: Sequence[CallMember]) -> None:
         sent = [member for member in members if member.place not in self._local]
         rounds = _in_rounds(sent, len(self._ranks))
-        error: Exception | None = None
+        error: BaseException | None = None
 
         def run(own: Sequence[CallMember]) -> None:
             """After an error this rank goes on sending, or the others would wait for it."""
@@ -83,7 +83,7 @@ class OwnedCalls(Calls):
             try:
                 if error is None:
                     self._run_all(own)
-            except Exception as raised:
+            except BaseException as raised:
                 error = raised
 
         receive, arrivals = self._send_arguments(rounds[0]), []
@@ -103,7 +103,7 @@ class OwnedCalls(Calls):
             arrival()
         self._raise_together([int(each) for (each,) in states()], error)
 
-    def _raise_together(self, states: Sequence[int], own: Exception | None) -> None:
+    def _raise_together(self, states: Sequence[int], own: BaseException | None) -> None:
         """All raise a `RecipeError`, or all another error, since the two end a step differently."""
         if (worst := max(states)) == _DONE:
             return

@@ -9,6 +9,7 @@ from gradweld.recipe.arguments import Betas, Count, NonNegative
 from gradweld.recipe.selectors import matrices
 from gradweld.recipe.stages import rule
 from gradweld.recipe.state import State
+from gradweld.transforms.bounds import IN_MATRIX
 from gradweld.transforms.matrix import factors
 from gradweld.transforms.rules import update_moments
 
@@ -50,6 +51,7 @@ def galore(
 
     `original=True` is the authors' code, which leaves the moments as they are under new directions.
     """
+    g = ops.bounded(g, IN_MATRIX)
     on_root, on_direction = factors.corrections(betas, s.step, original)
     if len(ops.shape()) < 2:
         update_moments(g, s, betas)
@@ -82,7 +84,8 @@ def _renewed(
         # The moments are not carried over, so the result depends on signs that the SVD leaves open.
         largest = basis.take_along_dim(basis.abs().argmax(-2, keepdim=True), -2)
         return basis * largest.sign(), first, second
-    basis = factors.eigen(factors.without_ties(g @ g.mT))[1][..., :rank]
+    wide = factors.in_fp64(g)
+    basis = factors.eigen(factors.without_ties(wide @ wide.mT))[1][..., :rank].to(g.dtype)
     overlap = basis.mT @ old
     # A mean, so that a direction that is new starts from the usual size and takes no large step.
     shares = overlap.square() + torch.finfo(g.dtype).eps

@@ -15,6 +15,7 @@ from gradweld.recipe.arguments import Mark, NonNegative, Range
 from gradweld.recipe.selectors import matrices
 from gradweld.recipe.stages import rule
 from gradweld.recipe.state import State
+from gradweld.transforms.bounds import IN_MATRIX
 from gradweld.transforms.matrix.polar import TABLES, Table, polar
 
 _ADDED = Mark.ADDED
@@ -68,6 +69,7 @@ def muon(
         raise RecipeError(
             'the Gram form diverges in bf16. Write precision="float16", or leave it out'
         )
+    g = ops.bounded(g, IN_MATRIX)
     if summed:
         s.momentum_buffer = momentum * s.momentum_buffer + g
         update = g + momentum * s.momentum_buffer if nesterov else s.momentum_buffer

@@ -14,6 +14,7 @@ from gradweld.recipe.arguments import Betas, Count, Fraction, NonNegative
 from gradweld.recipe.selectors import matrices
 from gradweld.recipe.stages import rule
 from gradweld.recipe.state import State
+from gradweld.transforms.bounds import IN_MATRIX
 from gradweld.transforms.matrix import factors
 from gradweld.transforms.rules import update_moments
 
@@ -62,6 +63,7 @@ def shampoo(
     `betas` and `eps` are Adam's. `relative_eps=0` is the authors' code, in which a factor of low
     rank magnifies rounding noise.
     """
+    g = ops.bounded(g, IN_MATRIX)
     update_moments(g, s, betas)
     on_root, debiased = factors.corrections(betas, s.step, original=False)
     momentum = s.exp_avg * debiased

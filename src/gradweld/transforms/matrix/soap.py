@@ -11,6 +11,7 @@ from gradweld.recipe.arguments import Betas, Count, NonNegative, Range
 from gradweld.recipe.selectors import matrices
 from gradweld.recipe.stages import rule
 from gradweld.recipe.state import State
+from gradweld.transforms.bounds import IN_MATRIX
 from gradweld.transforms.matrix import factors
 from gradweld.transforms.rules import update_moments
 
@@ -59,6 +60,7 @@ def soap(
     `original=True` is the authors' code. It spends the first update on the first basis, which
     rounding decides where a matrix is not nearly square.
     """
+    g = ops.bounded(g, IN_MATRIX)
     is_vector = len(ops.shape()) < 2
     beta = betas[1] if factor_beta is None else factor_beta
     if original and s.when(s.step == 1):
@@ -132,11 +134,12 @@ def _renewed(
     original: bool,
 ) -> tuple[Tensors, torch.Tensor, torch.Tensor]:
     """New bases, and the moments in them."""
-    given = given if original else list(map(factors.without_ties, given))
     axes = _axes(squares, max_dim)
-    new, squares = (
-        _first_bases(given, squares, axes) if is_first else _refined(given, old, squares, axes)
-    )
+    if is_first:
+        new, squares = _first_bases(given, squares, axes)
+    else:
+        given = given if original else list(map(factors.without_ties, given))
+        new, squares = _refined(given, old, squares, axes)
     return new, _rotated(_rotated(momentum, old, max_dim, back=True), new, max_dim), squares
 
 
@@ -150,7 +153,8 @@ def _first_bases(
     """The second moment keeps its sum along each axis, and divides it as the eigenvalues do."""
     bases = []
     for factor, axis in zip(given, axes, strict=True):
-        values, vectors = factors.eigen(factor)
+        found = factors.eigen(factors.without_ties(factors.in_fp64(factor)))
+        values, vectors = (each.to(factor.dtype) for each in found)
         shares = _along(values.abs() / values.abs().sum(-1, keepdim=True), axis, squares)
         squares = squares.sum(axis, keepdim=True) * shares
         bases.append(vectors)
