@@ -6,7 +6,7 @@ from torch import nn
 import gradweld as gw
 
 # The ops that are no function of their arguments' elements. They have tests of their own.
-NO_FORMULAS = {"call", "shape", "ndim", "epsilon", "rand", "randn", "seed"}
+NO_FORMULAS = {"bounded", "call", "shape", "ndim", "epsilon", "rand", "randn", "seed"}
 
 
 @gw.rule(state=["velocity"])

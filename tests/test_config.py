@@ -4,13 +4,16 @@ import json
 import re
 import subprocess
 import sys
+import time
 import tomllib
 
 import pytest
+import torch
 import yaml
 from torch import nn
 
 import gradweld as gw
+from gradweld import schedules
 from gradweld.recipe.transform import Definition
 from tests.models import assert_identical, flat, make_net, train, twins
 from tests.recipes import unit_momentum
@@ -46,7 +49,6 @@ limit = 0.4
 
 
 def by_hand():
-    schedules = gw.schedules
     return [
         gw.freeze("conv.bias"),
         gw.clip_norm(0.5, on=gw.matrices),
@@ -112,6 +114,23 @@ def test_it_updates_as_the_recipe_written_by_hand(loader, backend, device):
         ("view: {rows: 3e0}", gw.view(rows=3)),
         ("muon: {adjust_lr_fn: Match_RMS_AdamW}", gw.muon(adjust_lr_fn="match_rms_adamw")),
         ("sparse: {density: 1e-1, method: SET, until: 1e3}", gw.sparse(0.1, "set", until=1000)),
+        ("adamw:\n  betas: (0.9, 0.95)", gw.adamw(betas=(0.9, 0.95))),
+        ("adamw:\n  betas: 0.9, 0.95", gw.adamw(betas=(0.9, 0.95))),
+        ("adamw: {betas: (0.9,0.95), eps: 1e-6}", gw.adamw(betas=(0.9, 0.95), eps=1e-6)),
+        ("ademamix: {betas: (0.9, 0.9, 0.99)}", gw.ademamix(betas=(0.9, 0.9, 0.99))),
+        ("adafactor:\n  eps: (None, 1e-2,)", gw.adafactor(eps=(None, 0.01))),
+        (
+            "muon: {coefficients: [(3, -4.5, 2), (2, -1.5, 5e-1)]}",
+            gw.muon(coefficients=[(3, -4.5, 2), (2, -1.5, 0.5)]),
+        ),
+        ("sgd: {milestones: {value: 1, at: (30, 60)}}", gw.sgd(schedules.milestones(1, [30, 60]))),
+        ("sgd: {polynomial: [0.1, 500, 2]}", gw.sgd(schedules.polynomial(0.1, 500, 2))),
+        ("sgd: {inverse_time: [0.1, 0.5]}", gw.sgd(schedules.inverse_time(0.1, 0.5))),
+        (
+            "sgd: {warmup_cosine: [1, 100, 5000, 0, 0.1]}",
+            gw.sgd(schedules.warmup_cosine(1, 100, 5000, end=0.1)),
+        ),
+        ("sgd: {warmup_cosine: [1, 100, 500]}", gw.sgd(schedules.warmup_cosine(1, 100, 500))),
         ("tf_adam: 1e-2", gw.compat.tf_adam(0.01)),
         ("compat.neon_sgd: 1e-2", gw.compat.neon_sgd(0.01)),
         ("freeze: [Embed.*, head.*]", gw.freeze(["Embed.*", "head.*"])),
@@ -175,6 +194,13 @@ def test_a_misspelt_class_is_refused_even_beside_a_right_one():
         ("sgd: {on: {regexp: a}}", "sgd.on: unknown kind of selector 'regexp'. The nearest are 'r"),
         ("sgd: {on: {regex: '('}}", "config.sgd.on.regex: missing )"),
         ("sgd: {on: []}", "config.sgd.on: it is empty"),
+        ("override: {weight_decay: 0, on: }", "config.override.on: it is empty"),
+        ("freeze: {not: }", "config.freeze.on.not: it is empty"),
+        ("sgd: {on: {regex: 'a{99999999999999999999}'}}", "on.regex: the repetition number"),
+        ("sgd: {warmup_cosine: [1, 0.1, 100]}", "warmup_cosine.warmup: it counts updates"),
+        ("sgd: {warmup_stable_decay: [1, 5, 100, 0.2]}", "decay.decay: it counts updates"),
+        ("sgd: {milestones: [1, [0.5, 0.75]]}", "For 0.5 of 10_000 updates, write 5000"),
+        ("sgd: {inverse_time: [1, 2, 3, 4]}", "it takes only value, decay, per_epoch"),
         ("sgd: {on: 3}", "config.sgd.on: on= takes a glob"),
         ("sgd: {lr: 1, LR: 2}", "config.sgd: lr is given twice"),
         ("[sgd: {lr: fast}]", "config[0].sgd: sgd: lr must be a number; got 'fast'"),
@@ -194,6 +220,107 @@ def test_a_misspelt_class_is_refused_even_beside_a_right_one():
 def test_a_mistake_is_located(text, message):
     with pytest.raises(gw.RecipeError, match=re.escape(message)):
         built(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "sgd: {warmup_cosine: [3e-4, 100, 200,000]}",
+        "sgd: {warmup_cosine: [3e-4, 100, 200,500]}",
+        "sgd: {warmup_cosine: [3e-4, 1,500, 20000]}",
+        "sgd: {warmup_cosine: [3e-4, 10, 12,090]}",
+        "sgd: {warmup_stable_decay: [3e-4, 100, 200,000, 50]}",
+        "sgd: {step: [0.1, 1,000]}",
+        "sgd: {warmup_cosine: {peak: 3e-4, warmup: 100, total: 200,000}}",
+        "sgd: {milestones: {value: 1, at: [60,000, 80,000]}}",
+        "sgd: {milestones: {value: 1, at: [500, 1,500]}}",
+        "sgd: {milestones: {value: 1, at: '(60,000, 80,000)'}}",
+        "sgd: {lr: 0,001}",
+        "sgd:\n  lr: 0,001",
+        "{clip_norm: 1,5, sgd: }",
+        "accumulate: 1,000",
+        "view: {rows: [4,096, 1,024, 1,024]}",
+        "torch_optimizer: {optimizer: SGD, lr: 0,1}",
+    ],
+)
+def test_a_comma_within_a_number_is_named(text):
+    with pytest.raises(gw.RecipeError, match="a number with a comma in it"):
+        built(text)
+
+
+def nested(times, wrap, inner):
+    for _ in range(times):
+        inner = wrap(inner)
+    return inner
+
+
+def deep_by_aliases():
+    """No path is long when it is first walked."""
+    links = [[]]
+    for _ in range(3000):
+        links.append([links[-1]])
+    return links
+
+
+TOO_MUCH = {
+    "cycle": (lambda: yaml.safe_load("&a [sgd, *a]"), "contains itself"),
+    "selector cycle": (lambda: yaml.safe_load("freeze: &a {not: *a}"), "contains itself"),
+    "deep": (lambda: nested(3000, lambda x: [x], "sgd"), "64 levels"),
+    "deep by aliases": (deep_by_aliases, "64 levels"),
+    "deep text": (lambda: {"sgd": "(" * 500 + "1, 2" + ")" * 500}, "must be a number"),
+    "deep regex": (lambda: {"freeze": {"regex": "(" * 5000 + ")" * 5000}}, "recursion"),
+    "doubling": (lambda: nested(40, lambda x: [x, x], []), "1,000,000 values"),
+    "long": (lambda: ["sgd"] * 2_000_000, "1,000,000 values"),
+    "repeated text": (lambda: {"freeze": ["x" * 10**6] * 10**5}, "20,000,000 characters"),
+    "long name": (lambda: {"adam" * 10**6: None}, "unknown transform"),
+    "long number": (lambda: {"override": {"lr": 10**5000}}, "above 2"),
+}
+
+
+@pytest.mark.parametrize("name", TOO_MUCH)
+def test_too_much_is_refused_quickly_and_briefly(name):
+    make, message = TOO_MUCH[name]
+    config, start = make(), time.thread_time()
+
+    with pytest.raises(gw.RecipeError, match=message) as caught:
+        gw.from_config(config)
+
+    assert time.thread_time() - start < 2
+    assert len(str(caught.value)) < 500
+
+
+def test_an_entry_for_each_of_thousands_of_parameters():
+    shared = {"step": [1.0, 10]}
+    config = [{"override": {"lr_scale": shared, "on": f"layer{i}.weight"}} for i in range(3000)]
+
+    recipe = gw.from_config(nested(50, lambda x: [x], config))
+
+    assert len(recipe) == 3000
+    assert repr(recipe[-1]) == repr(
+        gw.override("layer2999.weight", lr_scale=schedules.step(1.0, 10))
+    )
+
+
+def test_an_intersection_of_thousands():
+    config = [{"sgd": {"on": {"and": ["head.*", *["matrices"] * 3000]}}}, "adam"]
+
+    opt = gw.Optimizer(make_net(), gw.from_config(config))
+
+    assert opt.param_groups[0]["param_names"] == ["head.weight"]
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("int8", torch.int8), ("torch.bfloat16", torch.bfloat16), ("bf16", torch.bfloat16)],
+)
+def test_a_file_names_the_type_of_the_state(name, dtype):
+    layer = nn.Linear(128, 128)
+    opt = gw.Optimizer(layer, [gw.adamw()], state_dtype=name)
+    layer(torch.ones(128)).sum().backward()
+
+    opt.step()
+
+    assert opt.state[layer.weight]["exp_avg"].dtype is dtype
 
 
 def test_the_users_own_transforms():

@@ -424,11 +424,11 @@ def lazy(
     *,
     on: On | None = None,
 ) -> Transform:
-    """Moves only the rows that a sparse gradient lists, as torch's SparseAdam does, for any rule.
+    """Moves only the rows that a sparse gradient lists, as torch's SparseAdam does, for most rules.
 
     The other rows keep their weights and their state: they neither coast nor decay. `step` counts
     every update, and an average still moves in all rows. It may stand anywhere in the recipe, and
-    refuses dense gradients.
+    refuses dense gradients, `torch_optimizer`, and rules whose state mixes the rows.
     """
 
 def lion(

@@ -86,7 +86,7 @@ class Optimizer(torch.optim.Optimizer):
         nonfinite: Literal["skip", "raise", "ignore"] = "skip",
         max_skips: int = 100,
         rounding: Literal["stochastic", "nearest", "exact"] = "stochastic",
-        state_dtype: torch.dtype | None = None,
+        state_dtype: torch.dtype | str | None = None,
         update_in_backward: bool = False,
         seed: int = 0,
         group: Any = None,
@@ -105,7 +105,7 @@ class Optimizer(torch.optim.Optimizer):
                 nonfinite,
                 max_skips,
                 rounding,
-                state_dtype,
+                state_dtype,  # type: ignore[arg-type]
                 update_in_backward,
                 seed,
                 backend,

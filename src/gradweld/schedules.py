@@ -47,6 +47,8 @@ class Schedule:
                 continue
             for item in value if isinstance(value, tuple) else [value]:
                 number = isinstance(item, numbers.Real) and not isinstance(item, bool)
+                if isinstance(item, int) and item.bit_length() > 64:
+                    raise RecipeError(f"{self._name}: {key} must be below 2**64")
                 self._require(number and math.isfinite(item), f"{key} must be finite numbers")
                 self._require(key not in _COUNTS or item >= 0, f"{key} must not be negative")
         per_epoch = 1 if self._per_epoch is None else self._per_epoch
@@ -55,7 +57,10 @@ class Schedule:
 
     def __call__(self, updates: int) -> float:
         """The value after `updates` updates have been applied, so the first update uses 0."""
-        return float(self._formula(updates // (self._per_epoch or 1), **self._arguments))
+        try:
+            return float(self._formula(updates // (self._per_epoch or 1), **self._arguments))
+        except OverflowError:
+            raise RecipeError(f"{self!r} overflows after {updates} updates") from None
 
     def __repr__(self) -> str:
         first, *rest = self._arguments.items()

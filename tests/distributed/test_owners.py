@@ -156,6 +156,11 @@ def test_shards_of_whole_heads_or_experts_are_not_sent(shape, view, placement, s
     assert any("alltoall" in str(operation) for operation, _ in collectives) != stays
 
 
+ERRORS = {
+    kind.__name__: kind for kind in (ValueError, gw.RecipeError, KeyboardInterrupt, SystemExit)
+}
+
+
 @gw.rule(on=gw.matrices)
 def picky(g, p, s, *, error="ValueError"):
     return gw.ops.call(fail_on_tall, g, error)
@@ -163,11 +168,11 @@ def picky(g, p, s, *, error="ValueError"):
 
 def fail_on_tall(g, error):
     if len(g) > g.shape[1] and g.abs().max() > 100:
-        raise {"ValueError": ValueError, "RecipeError": gw.RecipeError}[error]("too large")
+        raise ERRORS[error]("too large")
     return g
 
 
-@pytest.mark.parametrize("error", ["ValueError", "RecipeError"])
+@pytest.mark.parametrize("error", ERRORS)
 @pytest.mark.parametrize("placement", ["replicas", "rows"])
 @on_ranks(2)
 def test_an_error_on_the_owner_stops_all_ranks_and_the_loop_may_go_on(placement, error):
@@ -176,7 +181,7 @@ def test_an_error_on_the_owner_stops_all_ranks_and_the_loop_may_go_on(placement,
     before = whole(ours.weights)
     ours.weights["m0"].grad *= 1000
 
-    with pytest.raises(Exception, match="failed on rank 0" if dist.get_rank() else "too large"):
+    with pytest.raises(BaseException, match="failed on rank 0" if dist.get_rank() else "too large"):
         ours.opt.step()
 
     assert all(torch.equal(before[name], now) for name, now in whole(ours.weights).items())

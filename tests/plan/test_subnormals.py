@@ -58,3 +58,28 @@ def test_zeros_and_normal_numbers_are_left_alone(backend, device):
     torch.testing.assert_close(p.detach().cpu(), -gradient, **exact)
     gradient[3:5] = torch.tensor([1, -1]) * 2.0**-120
     torch.testing.assert_close(opt.state[p]["momentum_buffer"].cpu(), gradient, **exact)
+
+
+@pytest.mark.parametrize(
+    ("rule", "keys"),
+    [
+        (gw.soap(betas=(0.03, 0.03), every=100), ["rotated_avg", "rotated_sq", "factors"]),
+        (gw.galore(betas=(0.03, 0.03)), ["projected_avg", "projected_sq"]),
+        (gw.shampoo(factor_beta=0.03, every=100), ["factors"]),
+    ],
+    ids=["soap", "galore", "shampoo"],
+)
+def test_so_does_state_with_a_shape_of_its_own(rule, keys):
+    model = make_parameters([(3, 4)], torch.float32)
+    (p,) = model.values()
+    opt = gw.Optimizer(model, [rule])
+    set_gradients(model, 0)
+    opt.step()
+
+    p.grad.zero_()
+    for _ in range(40):
+        opt.step()
+
+    tiny = torch.finfo(torch.float32).tiny
+    for size in (opt.state[p][key].abs() for key in keys):
+        assert ((tiny <= size) & (size < 1e4 * tiny)).all()

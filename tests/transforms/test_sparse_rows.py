@@ -185,6 +185,48 @@ def test_rowwise_adagrad_follows_its_formula(decay, backend, device):
     torch.testing.assert_close(opt.state[model.table.weight]["sum"].cpu(), sums)
 
 
+def test_lazy_holds_back_normuons_number_for_each_row():
+    model, key = Model(), "row_mean_square"
+    weight = model.table.weight
+    opt = gw.Optimizer([weight], [gw.muon(normuon=0.9), gw.lazy()])
+    train(model, opt, [0])
+    before = opt.state[weight][key].clone()
+
+    train(model, opt, [1])
+
+    moved = (opt.state[weight][key] != before).flatten().nonzero().flatten()
+    assert torch.equal(moved, lookups(1).unique())
+
+
+@pytest.mark.parametrize(
+    ("rule", "key"), [(gw.schedule_free_adamw(), "z"), (gw.prodigy(), "first_weight")], ids=str
+)
+def test_under_lazy_state_that_starts_as_the_weights_does_so_in_all_rows(rule, key, backend):
+    model = Model()
+    weight, start = model.table.weight, model.table.weight.detach().clone()
+    opt = gw.Optimizer([weight], [rule, gw.lazy()], backend=backend)
+
+    train(model, opt)
+
+    assert torch.equal(opt.state[weight][key][200:], start[200:])
+    assert (weight - start).abs().max() < 0.2
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [
+        (gw.soap(), "mixes the rows"),
+        (gw.shampoo(), "mixes the rows"),
+        (gw.galore(), "mixes the rows"),
+        (gw.torch_optimizer(torch.optim.Adam), "such as gw.adam"),
+    ],
+    ids=["soap", "shampoo", "galore", "torch_optimizer"],
+)
+def test_lazy_refuses_state_that_it_cannot_hold_back(rule, message):
+    with pytest.raises(gw.RecipeError, match=message):
+        gw.Optimizer([Model().table.weight], [rule, gw.lazy()])
+
+
 def test_under_lazy_constraints_spare_idle_rows_and_an_average_does_not():
     model = Model()
     weight, start = model.table.weight, model.table.weight.detach().clone()

@@ -62,6 +62,9 @@ class Settings:
         _require(_whole(limit) and limit >= 0, "max_skips", limit, "a whole number, 0 or more")
         _require(_whole(self.seed), "seed", self.seed, "a whole number")
         _choose("rounding", self.rounding, ("stochastic", "nearest", "exact"))
+        if isinstance(self.state_dtype, str):
+            named = _STATE_DTYPES.get(self.state_dtype.removeprefix("torch."), self.state_dtype)
+            object.__setattr__(self, "state_dtype", named)
         _choose("state_dtype", self.state_dtype, (None, torch.float32, torch.bfloat16, torch.int8))
         _choose("update_in_backward", self.update_in_backward, (True, False))
         _choose("shard_state", self.shard_state, (True, False))
@@ -106,3 +109,9 @@ def _whole(value: Any) -> bool:
 
 
 _DEFAULT_SCALE = DynamicScale()
+# As a config file names them.
+_STATE_DTYPES = {
+    **dict.fromkeys(["float32", "fp32"], torch.float32),
+    **dict.fromkeys(["bfloat16", "bf16"], torch.bfloat16),
+    "int8": torch.int8,
+}

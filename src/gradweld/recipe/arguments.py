@@ -6,6 +6,7 @@ import difflib
 import inspect
 import math
 import numbers
+import reprlib
 import typing
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from gradweld.compiler.trace.value import Number
 from gradweld.errors import RecipeError
 
 REQUIRED = inspect.Parameter.empty
+_LEAST, _LARGEST = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,11 @@ class Range:
     ends: str = "()"
 
     def __contains__(self, x: float) -> bool:
+        # A kernel sees 0 or inf in place of a number that fp32 cannot hold.
+        in_fp32 = x * math.inf if abs(x) > _LARGEST else 0.0 if abs(x) < _LEAST else x
+        return self.spans(x) and self.spans(in_fp32)
+
+    def spans(self, x: float) -> bool:
         above = x >= self.low if self.ends[0] == "[" else x > self.low
         return above and (x <= self.high if self.ends[1] == "]" else x < self.high)
 
@@ -109,7 +116,9 @@ class Argument:
                 return tuple(self._single(item, REQUIRED) for item in value)
             return self._single(value, self.default)
         except ValueError as wanted:
-            raise RecipeError(f"{owner}: {self.name} must be {wanted}; got {value!r}") from None
+            raise RecipeError(
+                f"{owner}: {self.name} must be {wanted}; got {brief(value)}"
+            ) from None
 
     def form(self, value: Any) -> Any:
         """What tracing may know of a checked value: everything but its numbers."""
@@ -190,8 +199,12 @@ class Argument:
             return value
         elif not _is_number(value):
             raise ValueError("a number or a schedule")
-        if math.isnan(value) or (self.range is not None and float(value) not in self.range):
-            raise ValueError(f"a number in {self.range}" if self.range else "a number")
+        _check_size(value)
+        if self.range is not None and float(value) not in self.range:
+            fp32 = " that fp32 can hold" * self.range.spans(float(value))
+            raise ValueError(f"a number in {self.range}{fp32}")
+        if math.isnan(value):
+            raise ValueError("a number")
         if isinstance(value, torch.Tensor):
             return value
         return int(value) if isinstance(value, numbers.Integral) else float(value)
@@ -211,11 +224,18 @@ def _is_schedule(value: Any) -> bool:
 def _constant(value: Any) -> Any:
     if is_sequence(value) and not isinstance(value, torch.Tensor):
         return tuple(map(_constant, value))
-    if isinstance(value, np.generic):
-        return value.item()
+    value = value.item() if isinstance(value, np.generic) else value
+    _check_size(value)
+    if isinstance(value, float) and math.isnan(value):
+        raise ValueError("free of NaN")
     if not isinstance(value, Hashable):
         raise ValueError("a constant, such as a number, a string or a tuple of these")
     return value
+
+
+def _check_size(value: Any) -> None:
+    if isinstance(value, int) and value.bit_length() > 64:
+        raise ValueError("below 2**64, if it is a whole number")
 
 
 def _as_given(value: Any) -> Any:
@@ -231,11 +251,25 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
+class _Brief(reprlib.Repr):
+    def repr_int(self, x: int, level: int) -> str:
+        # Python refuses to print a very long one.
+        return repr(x) if x.bit_length() < 100 else f"about 2**{x.bit_length()}"
+
+
+def brief(value: Any) -> str:
+    """Its `repr` for an error message, cut short if it is large."""
+    printer = _Brief()
+    printer.maxstring = printer.maxother = 200
+    printer.maxlevel, printer.maxlist, printer.maxtuple = 3, 10, 10
+    return printer.repr(value)
+
+
 def nearest(word: str, known: Iterable[str], count: int = 3) -> str:
     """The entries of `known` that are most like `word`, for an error message."""
     known = list(known)
     # By their letters, "learning_rate" and "lr" have little in common.
     initials = "".join(part[:1] for part in word.split("_"))
     found = [initials] * (len(initials) > 1 and initials in known)
-    found += difflib.get_close_matches(word, known, count, cutoff=0)
+    found += difflib.get_close_matches(word[:200], known, count, cutoff=0)
     return ", ".join(map(repr, list(dict.fromkeys(found))[:count]))

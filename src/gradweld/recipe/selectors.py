@@ -84,6 +84,11 @@ def select(*on: On) -> Selector:
     )
 
 
+def all_of(parts: Sequence[Selector]) -> Selector:
+    """As `&` between them, which would nest as deeply as there are parts."""
+    return parts[0] if len(parts) == 1 else _Combined("&", tuple(parts))
+
+
 def named(names: Iterable[str]) -> Selector:
     """The parameters with exactly these names."""
     return select(*(ByName(name, re.compile(re.escape(name))) for name in dict.fromkeys(names)))

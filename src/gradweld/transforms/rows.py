@@ -5,7 +5,7 @@ import torch
 from gradweld import ops
 from gradweld.compiler.ir import node as ir
 from gradweld.compiler.ir.call import Shaped
-from gradweld.compiler.ir.program import LISTED
+from gradweld.compiler.ir.program import LISTED, TracedState
 from gradweld.compiler.trace import calls
 from gradweld.compiler.trace.frame import StateView, current
 from gradweld.compiler.trace.value import Value
@@ -56,8 +56,19 @@ def lazy(p: Value, s: StateView) -> Value:
             continue
         for dim in (dim for dim in range(frame.ndim) if dim not in kept):
             is_listed = ops.sum(ops.where(is_listed, 1.0, 0.0), over="axis", dim=dim) > 0
-        frame.write(state, ops.where(is_listed, new, Value(state.node)))
+        frame.write(state, ops.where(is_listed, new, _begun(state, new, frame.before)))
     return ops.where(listed, p, frame.before)
+
+
+def _begun(state: TracedState, new: Value, weight: Value) -> Value:
+    """The old state. One that a formula starts as the weights must start so in idle rows too."""
+    for node in ir.walk([new.node]):
+        if node.op == "where" and {*node.args[1:]} == {state.node, weight.node}:
+            # `lerp` makes such a choice too, but by an argument or a constant.
+            inputs = {each.attr[0] for each in ir.walk(node.args[:1]) if each.op == "input"}
+            if node.args[0].extent == ir.SCALAR and inputs and "argument" not in inputs:
+                return Value(node)
+    return Value(state.node)
 
 
 def _has_a_number_for_each_row(key: str, shaped: Shaped, ndim: int) -> bool:

@@ -126,9 +126,25 @@ def test_fp32_stays_near_fp64_on_the_shapes_of_an_mlp(rule):
     assert_same_change(weights, reference, start, 1e-3)
 
 
+def test_soap_in_fp32_stays_near_fp64_on_a_spectrum_that_falls_as_1_over_k():
+    left, right = (torch.linalg.qr(randn((128, 128), seed)).Q for seed in (0, 1))
+    weights, reference = (
+        make_parameters([(128, 128)], dtype) for dtype in (torch.float32, torch.float64)
+    )
+    start = flat(weights)
+
+    def falling(g, step):
+        sizes = randn(128, step + 2) / torch.arange(1, 129)
+        return (left * sizes @ right.T).float().to(g.dtype)
+
+    for each in weights, reference:
+        drive(each, [gw.soap(weight_decay=0)], 25, falling)
+
+    assert_same_change(weights, reference, start, 0.02)
+
+
 @pytest.mark.parametrize("size", [0.0, 1e-30, 1e25], ids=["zero", "tiny", "huge"])
 @pytest.mark.parametrize("odd", [range(20), [4, 5, 7]], ids=["always", "sometimes"])
-@pytest.mark.filterwarnings("ignore:.*last good result")
 def test_extreme_gradients_write_no_nan(rule, size, odd):
     weights = make_parameters([(6, 4)], torch.float32)
 
@@ -147,7 +163,8 @@ def test_a_gradient_that_overflows_in_a_product_writes_no_nan(rule, size, at):
     def change(g, step):
         return torch.full_like(g, size) if step == at else 1e-3 * (g + 1)
 
-    drive(weights, [rule()], 16, change)
+    # With the guard, the gradient would be bounded first.
+    drive(weights, [rule()], 16, change, nonfinite="ignore")
 
     assert flat(weights).isfinite().all()
 

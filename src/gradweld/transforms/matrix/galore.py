@@ -84,8 +84,7 @@ def _renewed(
         # The moments are not carried over, so the result depends on signs that the SVD leaves open.
         largest = basis.take_along_dim(basis.abs().argmax(-2, keepdim=True), -2)
         return basis * largest.sign(), first, second
-    wide = factors.in_fp64(g)
-    basis = factors.eigen(factors.without_ties(wide @ wide.mT))[1][..., :rank].to(g.dtype)
+    basis = factors.eigen(factors.without_ties(g @ g.mT))[1][..., :rank]
     overlap = basis.mT @ old
     # A mean, so that a direction that is new starts from the usual size and takes no large step.
     shares = overlap.square() + torch.finfo(g.dtype).eps

@@ -1,5 +1,6 @@
 """Muon and NorMuon: the momentum, orthogonalised."""
 
+import math
 import numbers
 import re
 from typing import Annotated, Any, Literal
@@ -109,12 +110,16 @@ def _table(given: Any) -> Table:
             return table
     steps = given if isinstance(given, tuple) else [()]
     triples = all(isinstance(step, tuple) and len(step) == 3 for step in steps)
-    if not (triples and all(isinstance(x, numbers.Real) for step in steps for x in step)):
+    if not (triples and all(_is_finite(x) for step in steps for x in step)):
         raise RecipeError(
             f"coefficients must be one of {', '.join(map(repr, TABLES))}, or a list with an "
-            "(a, b, c) for each step"
+            "(a, b, c) of finite numbers for each step"
         )
     return Table(given)
+
+
+def _is_finite(x: Any) -> bool:
+    return isinstance(x, numbers.Real) and math.isfinite(x)
 
 
 def _scale(kind: Scaling, rows: Value, columns: Value) -> Number:
