@@ -161,6 +161,7 @@ def test_pairs_keep_their_names():
     ("selector", "names"),
     [
         ("Vectors", "conv.bias hidden.bias norm.weight norm.bias head.bias"),
+        ("' matrices '", "conv.weight hidden.weight head.weight"),
         ("{class: [layernorm, _ConvNd]}", "conv.weight conv.bias norm.weight norm.bias"),
         ("{class: torch.nn.Linear, not: vectors}", "hidden.weight head.weight"),
         ("{or: [head.bias, {regex: 'c.*t'}]}", "conv.weight head.bias"),

@@ -127,5 +127,5 @@ def selector(data: Any, where: str, kind: str | None = None) -> Selector:
             return select(re.compile(data))
         if kind == "class":
             return ByClassName.of(data)
-        rank = None if kind == "glob" else _RANKS.get(words.PREFIX.sub("", data.lower()))
+        rank = None if kind == "glob" else _RANKS.get(words.PREFIX.sub("", data.strip().lower()))
         return select(data if rank is None else rank)
