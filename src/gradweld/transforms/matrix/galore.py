@@ -9,6 +9,7 @@ from gradweld.recipe.arguments import Betas, Count, NonNegative
 from gradweld.recipe.selectors import matrices
 from gradweld.recipe.stages import rule
 from gradweld.recipe.state import State
+from gradweld.transforms.bounds import IN_MATRIX
 from gradweld.transforms.matrix import factors
 from gradweld.transforms.rules import update_moments
 
@@ -50,6 +51,7 @@ def galore(
 
     `original=True` is the authors' code, which leaves the moments as they are under new directions.
     """
+    g = ops.bounded(g, IN_MATRIX)
     on_root, on_direction = factors.corrections(betas, s.step, original)
     if len(ops.shape()) < 2:
         update_moments(g, s, betas)

@@ -1,5 +1,6 @@
 """Muon and NorMuon: the momentum, orthogonalised."""
 
+import math
 import numbers
 import re
 from typing import Annotated, Any, Literal
@@ -15,6 +16,7 @@ from gradweld.recipe.arguments import Mark, NonNegative, Range
 from gradweld.recipe.selectors import matrices
 from gradweld.recipe.stages import rule
 from gradweld.recipe.state import State
+from gradweld.transforms.bounds import IN_MATRIX
 from gradweld.transforms.matrix.polar import TABLES, Table, polar
 
 _ADDED = Mark.ADDED
@@ -68,6 +70,7 @@ def muon(
         raise RecipeError(
             'the Gram form diverges in bf16. Write precision="float16", or leave it out'
         )
+    g = ops.bounded(g, IN_MATRIX)
     if summed:
         s.momentum_buffer = momentum * s.momentum_buffer + g
         update = g + momentum * s.momentum_buffer if nesterov else s.momentum_buffer
@@ -107,12 +110,16 @@ def _table(given: Any) -> Table:
             return table
     steps = given if isinstance(given, tuple) else [()]
     triples = all(isinstance(step, tuple) and len(step) == 3 for step in steps)
-    if not (triples and all(isinstance(x, numbers.Real) for step in steps for x in step)):
+    if not (triples and all(_is_finite(x) for step in steps for x in step)):
         raise RecipeError(
             f"coefficients must be one of {', '.join(map(repr, TABLES))}, or a list with an "
-            "(a, b, c) for each step"
+            "(a, b, c) of finite numbers for each step"
         )
     return Table(given)
+
+
+def _is_finite(x: Any) -> bool:
+    return isinstance(x, numbers.Real) and math.isfinite(x)
 
 
 def _scale(kind: Scaling, rows: Value, columns: Value) -> Number:
