@@ -426,13 +426,15 @@ def lars(
 
 def lazy(
     *,
+    strict: bool = True,
     on: On | None = None,
 ) -> Transform:
     """Moves only the rows that a sparse gradient lists, as torch's SparseAdam does, for most rules.
 
     The other rows keep their weights and their state: they neither coast nor decay. `step` counts
     every update, and an average still moves in all rows. It may stand anywhere in the recipe, and
-    refuses dense gradients, `torch_optimizer`, and rules whose state mixes the rows.
+    refuses dense gradients. It refuses `torch_optimizer` and rules whose state mixes the rows too,
+    unless `strict=False` lets any state with a shape of its own move on.
     """
 
 def lion(

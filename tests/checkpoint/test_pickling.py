@@ -5,6 +5,7 @@ import io
 import pickle
 
 import pytest
+import torch
 
 import gradweld as gw
 from tests.models import assert_identical, flat, make_net, train
@@ -53,3 +54,10 @@ def test_a_shallow_copy_is_the_same_optimizer():
 
     assert opt.report.updates == 4
     assert_identical(flat(model), flat(twin))
+
+
+def test_a_pickle_of_lazy_from_before_it_had_strict_opens(monkeypatch):
+    opt = gw.Optimizer(torch.nn.Embedding(4, 3), [gw.soap(), gw.lazy(strict=False)])
+    monkeypatch.setattr(gw.lazy, "as_given", lambda _: {}, raising=False)
+
+    assert "lazy(strict=False)" in pickle.loads(pickle.dumps(opt)).explain()

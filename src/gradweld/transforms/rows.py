@@ -26,12 +26,13 @@ class _Lazy(Constraint):
 
 
 @defines(_Lazy)
-def lazy(p: Value, s: StateView) -> Value:
+def lazy(p: Value, s: StateView, *, strict: bool = True) -> Value:
     """Moves only the rows that a sparse gradient lists, as torch's SparseAdam does, for most rules.
 
     The other rows keep their weights and their state: they neither coast nor decay. `step` counts
     every update, and an average still moves in all rows. It may stand anywhere in the recipe, and
-    refuses dense gradients, `torch_optimizer`, and rules whose state mixes the rows.
+    refuses dense gradients. It refuses `torch_optimizer` and rules whose state mixes the rows too,
+    unless `strict=False` lets any state with a shape of its own move on.
     """
     frame, listed = current(), Value(LISTED)
     if not frame.variant.fresh:
@@ -39,14 +40,14 @@ def lazy(p: Value, s: StateView) -> Value:
             "it cannot tell which rows an accumulate's earlier calls listed. Sum the micro-batches "
             "in .grad instead, with one opt.backward for each"
         )
-    if any(node.op == "call" and node.attr.joint for node in ir.walk([p.node])):
+    if strict and any(node.op == "call" and node.attr.joint for node in ir.walk([p.node])):
         raise RecipeError(
             "it cannot hold back the state of a torch optimizer class. Use gradweld's own rule for "
             "the table, such as gw.adam"
         )
     for state, new in list(frame.states.items()):
         if state.shaped is not None:
-            if _has_a_number_for_each_row(state.key, state.shaped, frame.ndim):
+            if strict and _has_a_number_for_each_row(state.key, state.shaped, frame.ndim):
                 old, rows = calls.read(state), ops.where(listed, 1.0, 0.0)
                 (held,) = calls.call(_held, (new, old, rows), state.shaped.view, batched=True)
                 frame.write(state, held)
@@ -79,7 +80,7 @@ def _has_a_number_for_each_row(key: str, shaped: Shaped, ndim: int) -> bool:
     if not by_row and few != many:
         raise RecipeError(
             f"the rule's {key} mixes the rows, so none can be held back. Give the table an "
-            "elementwise rule, such as gw.adamw, or leave lazy out"
+            "elementwise rule, such as gw.adamw, or write strict=False to hold only the weights"
         )
     return by_row
 

@@ -26,6 +26,8 @@ _CLASSES: dict[str, Any] = {
     "freeze": Freeze,
     "override": Override,
 }
+# The arguments that earlier pickles lack, and whose default would change their run.
+_AS_RELEASED = {"gradweld:lazy": {"strict": False}}
 _TAGS = {kind: tag for tag, kind in _CLASSES.items()}
 
 
@@ -73,6 +75,7 @@ def _rebuilt(saved: Any) -> Any:
         return _interned(_CLASSES[tag](*map(_rebuilt, fields)))
     definition, arguments, on = fields
     if isinstance(definition, str):
+        arguments = _AS_RELEASED.get(definition, {}) | arguments
         definition = pkgutil.resolve_name(definition)
     return dataclasses.replace(definition(**arguments), on=_rebuilt(on))
 
