@@ -62,6 +62,7 @@ class Optimizer(torch.optim.Optimizer):
         rounding: How 16-bit weights are written. "exact" keeps their low bits in the state, and
             gives the result of fp32 master weights.
         state_dtype: The type of the rules' moments: fp32 (None), torch.bfloat16 or torch.int8.
+            "match" gives bf16 to 16-bit weights, and fp32 to the others.
         update_in_backward: Update each parameter as soon as its gradient is there, and free it.
         seed: Seeds all noise. torch's global generator is never used.
         group: The ranks that share this model's data or shards, as a process group or a device
@@ -86,7 +87,7 @@ class Optimizer(torch.optim.Optimizer):
         nonfinite: Literal["skip", "raise", "ignore"] = "skip",
         max_skips: int = 100,
         rounding: Literal["stochastic", "nearest", "exact"] = "stochastic",
-        state_dtype: torch.dtype | None = None,
+        state_dtype: torch.dtype | Literal["match"] | None = None,
         update_in_backward: bool = False,
         seed: int = 0,
         group: Any = None,
@@ -95,7 +96,7 @@ class Optimizer(torch.optim.Optimizer):
         backend: Literal["auto", "llvm", "triton", "torch"] = "auto",
         shard_state: bool = False,
     ) -> None:
-        module = model if isinstance(model, torch.nn.Module) else None
+        module = parameters.module_of(model)
         with collector.paused():
             sources, topology = construction.begin(model, group, stages)
         with topology.all_or_none(), collector.paused():

@@ -63,6 +63,7 @@ def run(
         if topology.stages.size > 1:
             raise RecipeError("in a pipeline, opt.run_schedule runs the backward passes")
         sums = passes.admit(engine, BACKWARD)
+        adds_weight = adds_weight or window.weight is None
         so_far = plus(window.weight, weight) if adds_weight else window.weight
         total = _checked_total(engine, total, so_far)
     except BaseException as error:

@@ -86,3 +86,6 @@ class Observer:
 
     def counted(self, report: Report, executors: Sequence[Executor]) -> None:
         """The outcome has reached the host, which on a GPU may be a step later."""
+
+    def swapped(self) -> None:
+        """`averaged()` has written the averaged weights into the model, or the live ones back."""

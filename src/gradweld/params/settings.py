@@ -46,7 +46,7 @@ class Settings:
     nonfinite: Literal["skip", "raise", "ignore"]
     max_skips: int
     rounding: Literal["stochastic", "nearest", "exact"]
-    state_dtype: torch.dtype | None
+    state_dtype: torch.dtype | Literal["match"] | None
     update_in_backward: bool
     seed: int
     backend: str
@@ -62,7 +62,8 @@ class Settings:
         _require(_whole(limit) and limit >= 0, "max_skips", limit, "a whole number, 0 or more")
         _require(_whole(self.seed), "seed", self.seed, "a whole number")
         _choose("rounding", self.rounding, ("stochastic", "nearest", "exact"))
-        _choose("state_dtype", self.state_dtype, (None, torch.float32, torch.bfloat16, torch.int8))
+        types = None, torch.float32, torch.bfloat16, torch.int8, "match"
+        _choose("state_dtype", self.state_dtype, types)
         _choose("update_in_backward", self.update_in_backward, (True, False))
         _choose("shard_state", self.shard_state, (True, False))
         _choose("backend", self.backend, BACKENDS)

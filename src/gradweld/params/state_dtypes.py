@@ -36,7 +36,8 @@ def specs(
     """The transforms' states, the scales of int8 ones, and the state that exact rounding adds."""
     weight, placement = param.tensor, param.placement
     full = real_type(weight.dtype.to_real())
-    moments = settings.state_dtype or full
+    narrow = torch.bfloat16 if weight.dtype in codecs.NARROW else full
+    moments = narrow if settings.state_dtype == "match" else settings.state_dtype or full
     if weight.is_complex() or any(state.storage == "cancels" for state in states):
         moments = full
     elif moments is torch.int8 and not _fits_blocks(weight, placement):

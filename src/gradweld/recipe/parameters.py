@@ -63,11 +63,29 @@ class Source:
     listed: list[tuple[str | None, torch.Tensor]] | None = None
 
 
+class ModelGroups(list[dict[str, Any]]):
+    """Torch-style groups of a model's parameters, which get their names and classes from it."""
+
+    def __init__(self, model: nn.Module, groups: Iterable[dict[str, Any]]) -> None:
+        super().__init__(groups)
+        self.model = model
+
+
+def module_of(model: Any) -> nn.Module | None:
+    if isinstance(model, ModelGroups):
+        return model.model
+    return model if isinstance(model, nn.Module) else None
+
+
 def collect(model: Any, first_number: int = 0) -> list[Source]:
     """Reads a module, a mapping, (name, tensor) pairs, tensors, or torch-style groups."""
     groups: list[tuple[Iterable[_Entry], Source]]
     if isinstance(model, nn.Module):
         groups = [(_in_module(model, ""), Source([], {}))]
+    elif isinstance(model, ModelGroups):
+        found, owned = list(_in_module(model.model, "")), [set(each["params"]) for each in model]
+        pairs = zip(owned, map(_read_group, model), strict=True)
+        groups = [([e for e in found if e[1] in own], Source([], s.options)) for own, s in pairs]
     else:
         items: list[Any] = list(model.items()) if isinstance(model, Mapping) else _ordered(model)
         if items and all(isinstance(item, Mapping) for item in items):

@@ -158,6 +158,8 @@ def _swap(engine: Engine, values: Values, swapped: bool) -> None:
         torch.autograd.graph.increment_version(list(values))
         torch.clear_autocast_cache()
         engine.swapped = swapped
+        for observer in engine.observers:
+            observer.swapped()
     for param in (param for param in engine.table.params if param.tensor in unfit):
         raise RecipeError(
             f"{param.name} was freed or reshaped inside averaged(), so its live values are lost. "
