@@ -40,7 +40,7 @@ RULES = {
 
 def full_recipe():
     rule = RULES["adamw"].ours(lambda updates: 0.1 * halving(updates))
-    return [gw.clip_norm(CLIP), rule, gw.ema(0.5)]
+    return [gw.clip_norm(CLIP), rule, gw.ema(0.5, debias=False)]
 
 
 def micro_batches(rank=None):

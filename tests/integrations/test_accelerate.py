@@ -1,5 +1,6 @@
 import copy
 import math
+from contextlib import nullcontext
 
 import accelerate
 import pytest
@@ -173,7 +174,10 @@ def test_the_norm_can_be_read_beside_a_recipe_that_clips():
 def test_a_skipped_step_moves_neither_schedule_nor_average():
     scaler = torch.amp.GradScaler("cpu")
     loop = Loop(
-        [RULES["sgd"].ours(), gw.ema(0.5)], scheduled=True, scaler=scaler, loss_scale="dynamic"
+        [RULES["sgd"].ours(), gw.ema(0.5, debias=False)],
+        scheduled=True,
+        scaler=scaler,
+        loss_scale="dynamic",
     )
     loop.run(poisoned=1)
     expected = plain_torch("sgd", task.whole_batches()[1:], schedule=task.halving)
@@ -253,7 +257,82 @@ def test_without_the_adapter_the_result_is_torchs(scaled):
     assert_near(train(gw.optim.AdamW), train(torch.optim.AdamW), flat(make_net()))
 
 
+@pytest.mark.parametrize("in_block", [True, False])
+@pytest.mark.parametrize("window", [1, 2])
+def test_losses_without_a_weight_add_up_as_in_accelerate(window, in_block):
+    def train(kind):
+        task.reset_accelerate()
+        accelerator, model = kind(cpu=True, gradient_accumulation_steps=window), make_net()
+        model, opt = accelerator.prepare(model, gw.Optimizer(model, [RULES["sgd"].ours()]))
+        for number, data in enumerate(task.micro_batches()[:4], 1):
+            with accelerator.accumulate(model) if in_block else nullcontext():
+                accelerator.backward(loss_on(model, data))
+                accelerator.backward(model(data[0]).square().mean())
+                if number % window == 0:
+                    opt.step()
+                    model.zero_grad()
+        return flat(model)
+
+    assert_near(train(Accelerator), train(accelerate.Accelerator), flat(make_net()))
+
+
+def test_a_further_loss_has_the_weight_of_its_batch():
+    loop, batches = Loop([RULES["sgd"].ours()], loss_scale=8), task.micro_batches()
+    for number in numbers_of_batches():
+        with loop.accelerator.accumulate(loop.model):
+            data = batches[number]
+            loop.accelerator.backward(loss_on(loop.model, data) / 4, len(data[0]))
+            loop.accelerator.backward(loss_on(loop.model, data) * 0.75)
+            loop.opt.step()
+            loop.opt.zero_grad()
+    assert_trained(loop.model, plain_torch("sgd"))
+
+
+def test_a_loss_whose_gradients_were_cleared_is_forgotten():
+    loop, (first, second, *_) = Loop([RULES["sgd"].ours()]), task.micro_batches()
+    loop.accelerator.backward(loss_on(loop.model, first))
+    loop.model.zero_grad()
+    loop.accelerator.backward(loss_on(loop.model, second) * WINDOW)
+    loop.opt.step()
+    assert_trained(loop.model, plain_torch("sgd", [second]))
+    assert loop.opt.report.weight == 1
+
+
+def test_a_resume_takes_the_keywords_of_load_state_dict(tmp_path):
+    Loop([RULES["sgd"].ours()], scheduled=True).run(range(WINDOW)).accelerator.save_state(tmp_path)
+    resumed = Loop([RULES["sgd"].ours(0.01), gw.ema(0.5)], scheduled=True)
+    with pytest.raises(gw.CheckpointError, match=r"load_state\(\.\.\., strict=False\)"):
+        resumed.accelerator.load_state(tmp_path)
+    resumed.accelerator.load_state(tmp_path, strict=False, hyperparameters=False)
+    resumed.run(range(WINDOW, len(task.SIZES)))
+    expected = plain_torch("sgd", schedule=lambda n: task.halving(n) / (10 if n else 1))
+    assert_trained(resumed.model, expected)
+
+
+def test_a_resume_says_what_it_has_left_out(tmp_path):
+    Loop([RULES["sgd"].ours(), gw.ema(0.5)]).run().accelerator.save_state(tmp_path)
+    with pytest.warns(UserWarning, match="strict=False has left out .*: ema"):
+        Loop([RULES["sgd"].ours()]).accelerator.load_state(tmp_path, strict=False)
+
+
+@pytest.mark.parametrize("when", ["pre", "post"])
+def test_a_step_hook_has_the_true_gradient_of_fp16_weights(when):
+    accelerator, weight, seen = Accelerator(cpu=True), torch.nn.Parameter(torch.zeros(2).half()), []
+    opt = accelerator.prepare(gw.Optimizer([weight], gw.adamw(0.1, eps=1e-20), loss_scale=2**15))
+    getattr(opt, f"register_step_{when}_hook")(lambda *_: seen.append(weight.grad[0].item()))
+    for _ in range(2):
+        # Without the scale, fp16 cannot hold the second gradient.
+        accelerator.backward(weight.float() @ torch.tensor([0.5, 2**-30]))
+        opt.step()
+        assert weight.grad.dtype is torch.float16
+        opt.zero_grad(set_to_none=False)
+    assert seen == [0.5, 0.5]
+    assert weight.tolist() == pytest.approx([-0.2, -0.2], rel=0.01)
+
+
 def on_each_rank(folder):
+    test_losses_without_a_weight_add_up_as_in_accelerate(2, True)
+    test_a_further_loss_has_the_weight_of_its_batch()
     test_ragged_batches_and_a_short_last_window_give_the_big_batch("sgd")
     test_a_full_recipe_is_averaged_and_logged()
     test_the_hosts_clip_acts_on_the_true_gradient(clip_norm, task.by_norm)

@@ -200,7 +200,7 @@ def test_the_hosts_clip_acts_on_the_true_gradient(algorithm, limit, torchs):
 
 
 def test_a_skipped_step_moves_neither_schedule_nor_average():
-    recipe = [RULES["sgd"].ours(), gw.ema(0.5)]
+    recipe = [RULES["sgd"].ours(), gw.ema(0.5, debias=False)]
     module = fit(Module(recipe, scheduled=True, poisoned=1, loss_scale="dynamic"), plugins=fp16())
     expected = plain_torch("sgd", task.whole_batches()[1:], schedule=task.halving)
     assert_trained(module, expected)
@@ -266,6 +266,42 @@ def test_without_the_adapter_the_result_is_torchs(precision):
 
     start = flat(make_net(torch.float32))
     assert_near(train(gw.optim.AdamW), train(torch.optim.AdamW), start, 2e-5)
+
+
+@pytest.mark.parametrize("automatic", [True, False])
+def test_a_further_loss_of_a_batch_adds_to_the_first(automatic):
+    class Twice(Module):
+        automatic_optimization = automatic
+
+        def training_step(self, data, number):
+            loss = super().training_step(data, number)
+            if automatic:
+                return loss
+            self.manual_backward(loss)
+            if number % WINDOW == WINDOW - 1 or number == len(task.SIZES) - 1:
+                self.optimizers().step()
+                self.optimizers().zero_grad()
+
+        def backward(self, loss):
+            super().backward(loss / 4, retain_graph=True)
+            super().backward(loss * 0.75)
+
+    module = fit(Twice([RULES["sgd"].ours()]), accumulate_grad_batches=WINDOW if automatic else 1)
+    assert_trained(module, plain_torch("sgd"))
+
+
+def test_a_resume_takes_the_keywords_of_load_state_dict(tmp_path):
+    fit(Module([RULES["sgd"].ours()], scheduled=True)).trainer.save_checkpoint(tmp_path / "a.ckpt")
+    module = Module([RULES["sgd"].ours(0.01), gw.ema(0.5)], scheduled=True)
+    with pytest.raises(gw.CheckpointError, match=r"load_options = dict\(strict=False\)"):
+        fit(module, tmp_path / "a.ckpt", max_epochs=2)
+    module.load_options = {"strict": False, "hyperparameters": False}
+    fit(module, tmp_path / "a.ckpt", max_epochs=2)
+
+    def schedule(updates):
+        return task.halving(updates) / (10 if updates > 2 else 1)
+
+    assert_trained(module, plain_torch("sgd", task.whole_batches() * 2, schedule=schedule))
 
 
 def on_each_rank(folder):

@@ -102,7 +102,10 @@ def test_lightning_with_one_loss(kinds, clip):
 def test_lightning_logs_and_averages_each_optimizer():
     class Averaging(Manual):
         def configure_optimizers(self):
-            return [gw.Optimizer(h, [RULES["sgd"].ours(), gw.ema(0.5)]) for h in halves(self.net)]
+            return [
+                gw.Optimizer(h, [RULES["sgd"].ours(), gw.ema(0.5, debias=False)])
+                for h in halves(self.net)
+            ]
 
         def validation_step(self, data, number):
             self.evaluated = flat(self)

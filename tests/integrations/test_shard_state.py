@@ -11,7 +11,11 @@ from tests.models import flat, make_net
 
 
 def recipe():
-    return [gw.shampoo(lr=0.01, on=gw.matrices), task.RULES["adamw"].ours(0.01), gw.ema(0.5)]
+    return [
+        gw.shampoo(lr=0.01, on=gw.matrices),
+        task.RULES["adamw"].ours(0.01),
+        gw.ema(0.5, debias=False),
+    ]
 
 
 def assert_is_sharded(opt):

@@ -1,7 +1,5 @@
 """Trainer with no optimizer: one that follows `TrainingArguments`, or one from `recipe=`."""
 
-import warnings
-
 import peft
 import pytest
 import torch
@@ -177,7 +175,7 @@ def test_the_batch_size_finder_restarts_with_the_new_number_of_updates(tmp_path)
     class Hungry(Trainer):
         def compute_loss(self, model, inputs, **keywords):
             self.calls = getattr(self, "calls", 0) + 1
-            if self.calls == 2:
+            if self.calls == 2 and self.args.auto_find_batch_size:
                 raise RuntimeError("CUDA out of memory.")
             return super().compute_loss(model, inputs, **keywords)
 
@@ -188,7 +186,7 @@ def test_the_batch_size_finder_restarts_with_the_new_number_of_updates(tmp_path)
     how = {"host": Hungry, "given": {"recipe": recipe}, "max_grad_norm": 0}
     found = train(tmp_path, None, **how, **finding)
     assert found._train_batch_size < ROWS + 1
-    how |= {"host": Trainer, "per_device_train_batch_size": found._train_batch_size}
+    how |= {"per_device_train_batch_size": found._train_batch_size}
     assert torch.equal(flat(found.model), flat(train(tmp_path, None, **how).model))
 
 
@@ -234,25 +232,47 @@ def test_the_default_clip_gives_way_to_any_norm_clip(transform, gives_way, tmp_p
 
 @pytest.mark.parametrize(
     "argument",
-    [{"learning_rate": 0.3}, {"weight_decay": 0.3}, {"adam_beta2": 0.5}, {"optim": "sgd"}],
+    [
+        {"learning_rate": 0.3},
+        # The schedule passes through this one.
+        {"learning_rate": 0.05},
+        {"weight_decay": 0.3},
+        {"adam_beta2": 0.5},
+        {"adam_epsilon": 0.5},
+        {"optim": "sgd"},
+        {"optim": "adamw_torch_4bit"},
+        {"optim_args": "amsgrad=True"},
+    ],
+    ids=str,
 )
-def test_an_argument_that_the_recipe_overrules_gets_a_warning(argument, tmp_path):
+def test_an_argument_that_would_do_nothing_is_refused(argument, tmp_path):
     (name,) = argument
-    with pytest.warns(UserWarning, match=f"Trainer ignores {name}="):
-        build(tmp_path, task.full_recipe(), **argument)
-    with pytest.warns(UserWarning, match=f"Trainer ignores {name}="):
-        build(tmp_path, None, given={"recipe": task.full_recipe()}, **argument).create_optimizer()
+    message = f"^{name}=.* would do nothing"
+    for optimizer in task.full_recipe(), lambda model: RULES["adamw"].torchs(model.parameters()):
+        with pytest.raises(gw.RecipeError, match=message):
+            build(tmp_path, optimizer, **argument)
+    trainer = build(tmp_path, None, given={"recipe": task.full_recipe()}, **argument)
+    for _ in range(2):
+        with pytest.raises(gw.RecipeError, match=message):
+            trainer.train()
 
 
-def test_the_warning_takes_a_schedule_that_ends_with_the_run(tmp_path):
-    with pytest.warns(UserWarning, match="Trainer ignores learning_rate="):
+def test_so_it_is_beside_an_optimizers_class(tmp_path):
+    given = {"optimizer_cls_and_kwargs": (torch.optim.SGD, {"lr": 0.1})}
+    train(tmp_path, None, given=given, weight_decay=0.3, max_steps=1)
+    with pytest.raises(gw.RecipeError, match=r"^learning_rate=0\.3"):
+        train(tmp_path, None, given=given, learning_rate=0.3)
+
+
+def test_the_check_takes_a_schedule_that_ends_with_the_run(tmp_path):
+    with pytest.raises(gw.RecipeError, match="learning_rate="):
         build(tmp_path, [gw.sgd(lambda update: 0.1 * (1 - update / 3))], learning_rate=0.3)
 
 
-def test_an_argument_that_agrees_with_the_recipe_gets_none(tmp_path):
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        build(tmp_path, [gw.adamw(gw.schedules.warmup_cosine(0.3, 10, 20))], learning_rate=0.3)
+def test_an_argument_may_agree_with_the_recipe(tmp_path):
+    rule = gw.sgd(gw.schedules.warmup_cosine(0.3, 10, 20), weight_decay=0.2)
+    trainer = train(tmp_path, [rule], learning_rate=0.3, weight_decay=0.2, optim="sgd")
+    assert trainer.optimizer.report.updates == 3
 
 
 @pytest.mark.parametrize(

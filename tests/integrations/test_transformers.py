@@ -294,7 +294,7 @@ def test_a_skipped_step_moves_neither_schedule_nor_average(tmp_path):
             bad = self.state.global_step == 0 and ranks.rank() == 0
             return super().compute_loss(*args, **kwargs) * (math.inf if bad else 1)
 
-    recipe, options = [RULES["sgd"].ours(), gw.ema(0.5)], {"loss_scale": "dynamic"}
+    recipe, options = [RULES["sgd"].ours(), gw.ema(0.5, debias=False)], {"loss_scale": "dynamic"}
     trainer = train(tmp_path, recipe, host=Poisoned, options=options, max_grad_norm=0)
     expected = expect("sgd", batches=whole_batches(examples())[1:], schedule=lambda n: 1 - n / 3)
     assert_trained(trainer.model, expected, TOLERANCE)
@@ -309,6 +309,7 @@ def test_a_skipped_step_moves_neither_schedule_nor_average(tmp_path):
         ({"max_grad_norm": 0.5}, "max_grad_norm=0.5 would clip again"),
         ({"lr_scheduler_type": "cosine"}, "so would lr_scheduler_type='cosine'"),
         ({"warmup_steps": 10}, "so would warmup_steps=10"),
+        ({"lr_scheduler_kwargs": {"power": 2}}, "lr_scheduler_kwargs would do nothing"),
     ],
 )
 def test_refusals(arguments, message, tmp_path):

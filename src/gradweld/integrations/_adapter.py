@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -16,9 +16,11 @@ from gradweld.engine.gradients.window import EMPTY, SPENT
 from gradweld.engine.step import Engine
 from gradweld.errors import RecipeError
 from gradweld.integrations._clipping import is_clip, is_own_norm_clip
+from gradweld.integrations._edits import Edits
 from gradweld.interop import torch_private
 from gradweld.interop.tensors import dtensor
 from gradweld.optimizer import Optimizer, eagerly
+from gradweld.params.checkpoint.format import is_buffer_key
 from gradweld.params.groups import SCHEDULER_TRACES, Group
 from gradweld.params.table import PROGRESS, RULE, ParamTable
 from gradweld.recipe import parameters
@@ -51,12 +53,28 @@ def has_own_hook(owner: object, names: Iterable[str], host: str) -> bool:
     return any(home.partition(".")[0] not in (host, "gradweld") for home in homes)
 
 
+@contextmanager
+def changed(owner: object, name: str, value: Any) -> Iterator[None]:
+    """Gives one object another attribute for a while."""
+    before = {key: old for key, old in vars(owner).items() if key == name}
+    vars(owner)[name] = value
+    try:
+        yield
+    finally:
+        del vars(owner)[name]
+        vars(owner).update(before)
+
+
 class Adapter:
     """Says which jobs the recipe does, and lets the host do the rest."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
         self._joined: list[nn.Module] | None = None
+        # The batch of the last pass, and its weight.
+        self._last: tuple[object, Any] | None = None
+        # The number of updates before its first run under Trainer.
+        self.first_update: int | None = None
 
     # Not attributes: a copy of the adapter must reach them through the optimizer's copy.
 
@@ -105,15 +123,24 @@ class Adapter:
     def schedules(self, name: str) -> bool:
         return any(name in group.scheduled for group in self._table.groups)
 
-    def values(self, name: str, updates: int) -> Iterator[Any]:
-        """The values that the recipe gives an argument of its rules in the first `updates`."""
+    def values(self, name: str, updates: int) -> Iterator[list[Any]]:
+        """For each group, what the recipe gives an argument of its rule in the first `updates`."""
         for group in (group for group in self._table.groups if name in group.declared):
-            if name in group.scheduled:
-                # A schedule need not be defined past the end of the run.
-                with suppress(Exception):
-                    yield from (group.at(update)[name] for update in range(updates))
-            else:
-                yield group.declared[name]
+            values = [] if name in group.scheduled else [group.declared[name]]
+            # A schedule need not be defined past the end of the run.
+            with suppress(Exception):
+                for update in range(updates if name in group.scheduled else 0):
+                    values.append(group.at(update)[name])
+            yield values
+
+    def uses(self, value: object) -> bool:
+        """Whether this very object is an argument in the recipe."""
+        transforms = self._table.recipe.transforms.values()
+        return any(each is value for t in transforms for each in t.arguments.values())
+
+    @property
+    def rules(self) -> set[str]:
+        return {rule.definition.__name__ for rule in self._table.recipe.rules.values()}
 
     # Setting up.
 
@@ -166,6 +193,13 @@ class Adapter:
                 "the scaler's settings, and write them as loss_scale=gw.DynamicScale(...)"
             )
 
+    def continue_scaler(self, state: Mapping[str, Any]) -> None:
+        """A dynamic loss scale goes on from a GradScaler's saved state."""
+        if state and self._table.settings.dynamic is not None:
+            counters = {"loss_scale": state["scale"], "clean_steps": state["_growth_tracker"]}
+            self.engine.progress.take(counters)
+            self.engine.outcomes.tell_graphs()
+
     def check_clip(self, setting: str) -> None:
         if self.clips:
             raise RecipeError(f"the recipe clips, and {setting} would clip again. Remove one")
@@ -179,6 +213,21 @@ class Adapter:
     def backward(self, loss: Tensor, *args: Any, **options: Any) -> None:
         """`Optimizer.backward`, with what a host knows of its window. See `backward.run`."""
         eagerly(backward.run)(self.engine, loss, *args, **options)
+
+    def continues(self, batch: object) -> bool:
+        """Whether the window's last pass was of this batch."""
+        return self.is_in_window and self._last is not None and self._last[0] == batch
+
+    def backward_of(
+        self, batch: object, loss: Tensor, weight: Any, summed: bool, **options: Any
+    ) -> None:
+        """A loss without a weight adds to its batch's earlier ones, as it does in the hosts."""
+        if is_further := weight is None and self.continues(batch):
+            assert self._last is not None
+            weight = self._last[1]
+        weight = 1 if weight is None else weight
+        self.backward(loss, weight, summed, adds_weight=not is_further, **options)
+        self._last = batch, weight
 
     @property
     def is_in_window(self) -> bool:
@@ -206,20 +255,15 @@ class Adapter:
     def show_true_gradient(self) -> None:
         """`unscale()` for the host's hooks, which may not need it, so it refuses nothing."""
         self.engine.complete_window()
-        if self._needs_unscale():
+        if self._needs_unscale:
+            if self.engine.window.carried_scale != 1:
+                # fp16 would lose the small values. `stepping` gives the type back.
+                _retype(self._table.tensors, torch.float16, torch.float32)
             self.optimizer.unscale()
 
+    @property
     def _needs_unscale(self) -> bool:
-        if not self.scales_loss or self._table.settings.update_in_backward:
-            return False
-        if any(g is not None and g.dtype is torch.float16 for g in self.engine.window.gradients()):
-            self.engine.outcomes.warn_once(
-                "hooks",
-                "the gradients are fp16, so the trainer's hooks see them times the loss scale. "
-                "Keep the weights in fp32 or bf16 if a hook needs them",
-            )
-            return False
-        return True
+        return self.scales_loss and not self._table.settings.update_in_backward
 
     @contextmanager
     def stepping(self, read_before: bool, read_after: bool) -> Iterator[Callable[[], None]]:
@@ -240,11 +284,13 @@ class Adapter:
             loss_scale = self.engine.window.carried_scale
 
         def after(*_: Any) -> None:
-            if loss_scale != 1 and self._needs_unscale():
+            if loss_scale != 1 and self._needs_unscale:
                 sweeps.separate(self._table.tensors)
                 sweeps.multiply(self._table.tensors, 1 / loss_scale)
 
         with ExitStack() as stack:
+            if self._needs_unscale:
+                stack.callback(_retype, self._table.tensors, torch.float32, torch.float16)
             if read_after:
                 hook = stack.enter_context(optimizer.register_step_post_hook(after))
                 torch_private.run_first(optimizer, "step_post", hook.id)
@@ -262,6 +308,13 @@ class Adapter:
         updates = self.engine.progress.updates + (self.engine.outcomes.pending is not None)
         for group, live in self._scheduling("lr"):
             group.advance(live, updates)
+
+    def rewind(self) -> None:
+        """Starts the recipe's schedules anew. Each parameter keeps its state and its own count."""
+        self.engine.refresh(advance=False)
+        self.engine.progress.take({"updates": self.first_update or 0})
+        self.engine.restart()
+        self.engine.outcomes.tell_graphs()
 
     def forget_host_schedule(self) -> None:
         """Removes what a scheduler that the host has since dropped left in the groups."""
@@ -305,23 +358,71 @@ class Adapter:
 
     # Averages.
 
+    @property
+    def edits(self) -> Edits:
+        """Only an optimizer with an average to evaluate is watched, from the first call on."""
+        if (edits := self.engine.observer(Edits)) is None:
+            edits = Edits(self._table)
+            self.engine.observers += [edits] * bool(self.evaluated)
+        return edits
+
+    def end_run(self) -> None:
+        if self.evaluated:
+            self.edits.end_run()
+
+    def has_other_weights(self) -> bool:
+        """Whether weights were loaded or edited, which the average then does not stand for."""
+        is_other = self.edits.is_other_model()
+        # Whole replicas need no message, so that one of them alone can save the model.
+        if self._table.sharded or self._table.has_split:
+            return self.engine.peers.anywhere(is_other)
+        return is_other
+
+    def restart_averages(self) -> None:
+        """Those that are evaluated start anew, as after a checkpoint that lacked them."""
+        averages, traces = self._table.recipe.averages, self.engine.store.traces
+        places = {place for place, t in averages.items() if t.arguments["into"] is None}
+        signatures = {param.signature for param in self._table.params}
+        links = (link for each in signatures for link in traces.links(each))
+        keys = {s.key for link in links if link.position in places for s in link.states.values()}
+        saved = self.optimizer.state_dict()
+        for state in saved["state"].values():
+            for key in [key for key in state if key in keys or is_buffer_key(key)]:
+                del state[key]
+        changes.load_checkpoint(self.engine, saved, strict=False, hyperparameters=False)
+
     @contextmanager
     def averaged(self, wanted: bool) -> Iterator[None]:
-        """`Optimizer.averaged()`, if there is an average. Hosts nest their calls, so this may."""
-        if not wanted or not self.evaluated or self.engine.swapped:
+        """`Optimizer.averaged()`, but edited weights stay. Hosts nest their calls, so this may."""
+        if not wanted or not self.evaluated or self.engine.swapped or self.has_other_weights():
             yield
             return
         with ExitStack() as stack:
             # State that is first allocated in inference mode could not be trained on afterwards.
-            with torch.inference_mode(False):
+            with torch.inference_mode(False), torch.no_grad():
+                kept = [(part, part.clone()) for part in map(dtensor.local, self.edits.in_run)]
                 stack.enter_context(self.optimizer.averaged(self.evaluated[0]))
+                for part, value in kept:
+                    part.copy_(value)
+                self.edits.accept()
             yield
 
     def keep_averaged(self, model: nn.Module) -> None:
         """Leaves the averaged weights in the model, in place of the live ones."""
         tensors = [*tensors_of(self.optimizer), *model.buffers()]
-        with self.averaged(True):
+        with self.optimizer.averaged(self.evaluated[0]):
             values = [tensor.detach().clone() for tensor in tensors]
         with torch.no_grad():
             for tensor, value in zip(tensors, values, strict=True):
                 tensor.copy_(value)
+
+
+def _retype(tensors: Iterable[Tensor], old: torch.dtype, new: torch.dtype) -> None:
+    """Changes the type of fp16 weights' gradients. A shard's stays, and `unscale()` refuses it."""
+    for tensor in tensors:
+        if tensor.dtype is torch.float16 is tensor.grad_dtype and tensor.grad is not None:
+            if tensor.grad.dtype is old and not dtensor.is_distributed(tensor):
+                # torch refuses to assign another type, and DDP's own object must keep its bucket.
+                values = tensor.grad.to(new)
+                tensor.grad = tensor.grad.detach() if old is tensor.dtype else values
+                tensor.grad.data = values

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import warnings
 from collections.abc import Iterator
 from typing import Any
+
+import torch
 
 from gradweld.errors import RecipeError
 from gradweld.integrations._adapter import Adapter
@@ -54,25 +55,51 @@ def host_clips(args: Any, adapter: Adapter) -> bool:
 def check_schedule(args: Any, scheduler: object, adapter: Adapter) -> None:
     if adapter.schedules("lr") and (setting := explicit_schedule(args, scheduler)):
         raise RecipeError(f"the recipe schedules lr, and so would {setting}. Remove one")
+    if adapter.schedules("lr") and args.lr_scheduler_kwargs:
+        raise RecipeError("the recipe schedules lr, so lr_scheduler_kwargs would do nothing")
 
 
-def warn_of_ignored(args: Any, adapter: Adapter) -> None:
-    if ignored := [f"{name}={getattr(args, name)!r}" for name in _ignored(args, adapter)]:
-        warnings.warn(
-            f"Trainer ignores {', '.join(ignored)} in its arguments, since the recipe or the "
-            "optimizer that it was given has other values. Set them there",
-            stacklevel=4,
+def check_unused(
+    args: Any, optimizer: torch.optim.Optimizer, adapter: Adapter | None, source: str
+) -> None:
+    """Refuses the arguments that the user has set and `source` overrules."""
+    if unused := list(_unused(args, optimizer, adapter)):
+        values = (getattr(args, name) for name in unused)
+        pairs = (f"{n}={getattr(v, 'value', v)!r}" for n, v in zip(unused, values, strict=True))
+        raise RecipeError(
+            f"{', '.join(pairs)} in the arguments would do nothing, since {source} decides that. "
+            "Set the value there, and leave it out of the arguments"
         )
 
 
-def _ignored(args: Any, adapter: Adapter) -> Iterator[str]:
+def _unused(args: Any, optimizer: torch.optim.Optimizer, adapter: Adapter | None) -> Iterator[str]:
     for name, (key, index) in _IN_RULES.items():
         if not is_default(args, name):
-            values = (v if index is None else v[index] for v in adapter.values(key, _WARMUP))
-            numbers = (value for value in values if isinstance(value, int | float))
-            if not any(math.isclose(number, getattr(args, name)) for number in numbers):
+            # A schedule passes through many values, and only its peak can be meant.
+            peaks = (_peak(values, index) for values in _values(args, optimizer, adapter, key))
+            if not any(math.isclose(peak, getattr(args, name), rel_tol=1e-4) for peak in peaks):
                 yield name
-    if not is_default(args, "optim_args"):
-        yield "optim_args"
-    if not getattr(args.optim, "value", args.optim).startswith("adamw_torch"):
+    yield from (name for name in ("optim_args", "optim_target_modules") if getattr(args, name))
+    rule = getattr(args.optim, "value", args.optim).removesuffix("_fused").removesuffix("_torch")
+    rules = adapter.rules if adapter else {type(optimizer).__name__.lower()}
+    if not is_default(args, "optim") and rule not in rules:
         yield "optim"
+
+
+def _values(
+    args: Any, optimizer: torch.optim.Optimizer, adapter: Adapter | None, key: str
+) -> Iterator[list[Any]]:
+    if adapter is not None:
+        yield from adapter.values(key, max(_WARMUP, args.max_steps))
+    if adapter is None or not adapter.schedules(key):
+        # A scheduler has moved the rate, and has noted what it was.
+        keys = ("lr", "initial_lr", "max_lr") if key == "lr" else (key,)
+        groups = [*optimizer.param_groups, *[optimizer.defaults] * (adapter is None)]
+        yield from ([group.get(each) for each in keys] for group in groups)
+
+
+def _peak(values: list[Any], index: int | None) -> float:
+    if index is not None:
+        values = [v[index] for v in values if isinstance(v, tuple | list) and len(v) > index]
+    numbers = (float(v) for v in values if isinstance(v, int | float | torch.Tensor))
+    return max(numbers, default=math.nan)

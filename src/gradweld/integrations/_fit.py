@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.optim.swa_utils import SWALR
 
 from gradweld.errors import RecipeError
+from gradweld.integrations import _resuming
 from gradweld.integrations._adapter import Adapter, has_own_hook
 from gradweld.integrations._optimizers import Optimizers
 from gradweld.optimizer import Optimizer
@@ -31,6 +32,8 @@ _AFTER = ("optimizer_step", "on_train_batch_end", "on_before_zero_grad")
 _TAKING_OVER = (lr_finder._LinearLR, lr_finder._ExponentialLR, SWALR)
 # Older versions have only the first.
 _AVERAGING = ("StochasticWeightAveraging", "WeightAveraging")
+# The strategy's methods that load an optimizer. FSDP2's does it in the first.
+_LOADERS = ("load_checkpoint", "load_optimizer_state_dict")
 
 
 class Fit:
@@ -39,6 +42,8 @@ class Fit:
         self.has_stepped = self._has_trained = False
         self._plugin: Any = trainer.precision_plugin
         vars(self._plugin)["optimizer_step"] = self._step
+        for name in _LOADERS:
+            vars(trainer.strategy)[name] = functools.partial(self._load, name)
         self._scaler = None
         if isinstance(self._plugin, MixedPrecision):
             self._scaler, self._plugin.scaler = self._plugin.scaler, None
@@ -52,6 +57,8 @@ class Fit:
     def detach(trainer: pl.Trainer) -> None:
         if (fit := Fit.of(trainer)) is not None:
             del fit._plugin.optimizer_step
+            for name in _LOADERS:
+                delattr(trainer.strategy, name)
             if fit._scaler is not None:
                 fit._plugin.scaler = fit._scaler
 
@@ -74,6 +81,7 @@ class Fit:
         for adapter in adapters:
             _check_strategy(trainer.strategy, adapter)
             adapter.add_appended_groups()
+            adapter.edits.clear()
         found.join([trainer.strategy.model or self.module])
         return found
 
@@ -81,6 +89,21 @@ class Fit:
         """Raises if the trainer's settings do not fit the optimizers."""
         for adapter in self.optimizers.adapters:
             _check_settings(self._trainer, adapter, getattr(self.module, "use_averaged", False))
+
+    def _load(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        strategy = self._trainer.strategy
+        # A finder goes back to a checkpoint of its own, and needs all of it.
+        options = {} if self._has_trained else dict(getattr(self.module, "load_options", {}))
+        if unknown := options.keys() - {"strict", "hyperparameters"}:
+            raise RecipeError(f"load_options takes strict and hyperparameters; got {unknown}")
+        with _resuming.loading(strategy.optimizers, "module.load_options = dict({})", **options):
+            result = getattr(type(strategy), name)(strategy, *args, **kwargs)
+        checkpoint = args[0] if result is None else result
+        configs, takes_values = strategy.lr_scheduler_configs, options.get("hyperparameters", True)
+        for config, saved in zip(configs, checkpoint.get("lr_schedulers", ()), strict=False):
+            if options and isinstance(optimizer := config.scheduler.optimizer, Optimizer):
+                _resuming.follow_groups(saved, optimizer, takes_values)
+        return result
 
     def for_loss(self, loss: Tensor) -> Adapter | None:
         """The optimizer that should run this backward pass."""
@@ -90,10 +113,14 @@ class Fit:
             self._has_trained = True
         return self.optimizers.for_loss(loss)
 
+    @property
+    def batch(self) -> int:
+        return int(self._trainer.fit_loop.epoch_loop.total_batch_idx)
+
     def backward(self, adapter: Adapter, loss: Tensor, *weight: Any, **options: Any) -> None:
         is_automatic, is_read = self.module.automatic_optimization, self._has_hook(_IN_WINDOW)
         is_last = not (is_automatic and self._trainer.fit_loop._should_accumulate())
-        adapter.backward(loss, *weight, is_last=is_last or is_read, **options)
+        adapter.backward_of(self.batch, loss, *weight, is_last=is_last or is_read, **options)
         if is_automatic and is_last and is_read:
             adapter.show_true_gradient()
 

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
 
 from gradweld.engine.gradients.weights import checked_weight
 from gradweld.errors import RecipeError
-from gradweld.integrations._adapter import Adapter, missing, tensors_of
+from gradweld.integrations import _resuming
+from gradweld.integrations._adapter import Adapter, changed, missing, tensors_of
 from gradweld.integrations._optimizers import Optimizers
 from gradweld.optimizer import Optimizer
 
@@ -43,6 +44,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         # The GradScaler whose place the optimizers have taken.
         self._replaced_scaler = None
         self._is_checked = False
+        # Stands for the batch of the `accumulate` block that is running.
+        self._batch: object = None
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         """As in Accelerate. One of the optimizers, here or in an earlier call, is gradweld's."""
@@ -77,19 +80,38 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self.scaler, self._replaced_scaler, self._is_checked = None, scaler, False
         return super().prepare_optimizer(optimizer, device_placement)
 
+    @contextmanager
+    def accumulate(self, *models: nn.Module) -> Iterator[None]:
+        """As in Accelerate. Each block is one micro-batch."""
+        with super().accumulate(*models), changed(self, "_batch", self._batch or object()):
+            yield
+
     def backward(
-        self, loss: Tensor, weight: float | Tensor = 1, summed: bool = False, **options: Any
+        self,
+        loss: Tensor,
+        weight: float | Tensor | None = None,
+        summed: bool = False,
+        **options: Any,
     ) -> None:
-        """As `gw.Optimizer.backward`: `loss` is the mean over `weight` items, or their sum."""
+        """As `gw.Optimizer.backward`: `loss` is the mean over `weight` items, or their sum.
+
+        A loss without a weight adds to the earlier ones of its `accumulate` block, or else has
+        weight 1. Outside a block, such losses add up as they do in Accelerate.
+        """
         optimizers = self._ours()
         optimizers.join(self._wrapped)
         if not self._is_checked:
             optimizers.check_owned()
             self._is_checked = True
         if (adapter := optimizers.for_loss(loss)) is not None:
-            adapter.backward(loss, weight, summed, is_last=self.sync_gradients, **options)
+            batch, weight = self._batch, 1 if weight is None and "total" in options else weight
+            if batch is None:
+                batch = "weighted" if weight is not None or adapter.continues("weighted") else None
+            if batch is None and self.gradient_accumulation_steps != 1:
+                loss = loss / self.gradient_accumulation_steps
+            adapter.backward_of(batch, loss, weight, summed, is_last=self.sync_gradients, **options)
         else:
-            weight = checked_weight(weight)
+            weight = checked_weight(1 if weight is None else weight)
             optimizers.check_plain(isinstance(weight, Tensor) or weight != 1)
             super().backward(loss, **options)
 
@@ -132,6 +154,20 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             for adapter in self._all().adapters:
                 stack.enter_context(adapter.saving_whole())
             return super().save_state(*args, **kwargs)
+
+    def load_state(self, *args: Any, hyperparameters: bool = True, **kwargs: Any) -> Any:
+        """As in Accelerate. `strict=False` goes to the models and to gradweld's optimizers.
+
+        `hyperparameters=False` keeps the recipes' values in place of the saved ones.
+        """
+        ours, strict = [a.optimizer for a in self._all().adapters], kwargs.get("strict", True)
+        with _resuming.loading(ours, "accelerator.load_state(..., {})", strict, hyperparameters):
+            result = super().load_state(*args, **kwargs)
+        for scheduler in (each.scheduler for each in self._schedulers):
+            optimizer = getattr(scheduler.optimizer, "optimizer", scheduler.optimizer)
+            if optimizer in ours:
+                _resuming.follow_groups(vars(scheduler), optimizer, hyperparameters)
+        return result
 
     def log(self, values: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         """Logs `values`, and the report of the last step under `gradweld/`."""

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from types import MappingProxyType
 from typing import Any
 
 from torch import Tensor
 
 from gradweld.errors import RecipeError
-from gradweld.integrations._adapter import missing, tensors_of
+from gradweld.integrations._adapter import Adapter, missing, tensors_of
 from gradweld.integrations._optimizers import Optimizers
 
 try:
@@ -34,7 +36,11 @@ class LightningModule(pl.LightningModule):
 
     use_averaged: bool = True
     """Evaluate with the averaged weights, if the recipe keeps any, and put them in a checkpoint's
-    "state_dict". The live ones are saved beside them, for resuming."""
+    "state_dict". The live ones are saved beside them, for resuming. Weights that were loaded or
+    edited after the last update stay."""
+
+    load_options: Mapping[str, bool] = MappingProxyType({})
+    """`strict` and `hyperparameters`, for the optimizers' `load_state_dict` when a fit resumes."""
 
     _declared: tuple[float | Tensor, bool] | None = None
 
@@ -42,7 +48,7 @@ class LightningModule(pl.LightningModule):
         """Declares that this batch's loss is the mean over `weight` items, or their sum.
 
         It returns `loss`. Without this call a batch has weight 1, and the gradients of
-        `manual_backward` add up as they do in Lightning.
+        `manual_backward` add up as they do in Lightning. So does a further loss of the batch.
         """
         self._declared = weight, summed
         return loss
@@ -57,7 +63,8 @@ class LightningModule(pl.LightningModule):
         adapter = fit.for_loss(loss)
         if adapter is None:
             fit.optimizers.check_plain(declared is not None)
-        if adapter is None or (declared is None and not self.automatic_optimization):
+        is_plain = declared is None and not self.automatic_optimization
+        if adapter is None or (is_plain and not adapter.continues(fit.batch)):
             scaled = adapter.optimizer.scale(loss) if adapter and adapter.scales_loss else loss
             super().backward(scaled, *args, **kwargs)
             return
@@ -68,7 +75,7 @@ class LightningModule(pl.LightningModule):
             )
         # Lightning has divided by the size of a full window, whatever arrives in this one.
         loss = loss * self.trainer.accumulate_grad_batches
-        fit.backward(adapter, loss, *declared or (1, False), **kwargs)
+        fit.backward(adapter, loss, *declared or (None, False), **kwargs)
 
     def clip_gradients(
         self,
@@ -129,6 +136,20 @@ class _Hooks(pl.Callback):
             Fit.detach(trainer)
             is_ours = isinstance(pl_module, LightningModule)
             self._fit = Fit(trainer, pl_module) if is_ours else None
+        else:
+            for adapter in self._adapters():
+                adapter.edits.look()
+
+    def _adapters(self) -> Sequence[Adapter]:
+        return self._fit.optimizers.adapters if self._fit and self._fit.has_started else ()
+
+    def on_train_end(self, *_: Any) -> None:
+        for adapter in self._adapters():
+            adapter.end_run()
+
+    def on_exception(self, *_: Any, **__: Any) -> None:
+        self._swap.close()
+        self.on_train_end()
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         Fit.detach(trainer)
@@ -170,6 +191,9 @@ class _Hooks(pl.Callback):
         if trainer.state.fn != "fit" and trainer.ckpt_path is not None:
             # The average of an earlier fit is not that of the weights just loaded.
             self._fit = None
+        for adapter in self._adapters() if trainer.state.fn != "fit" else ():
+            # Since `setup`, DDP has written each weight's own values into it.
+            adapter.edits.accept()
         if optimizers := self._averaging(pl_module):
             self._swap.enter_context(optimizers.averaged(True))
 
@@ -177,17 +201,16 @@ class _Hooks(pl.Callback):
         self._swap.close()
 
     on_test_start = on_predict_start = on_validation_start
-    on_test_end = on_predict_end = on_exception = on_validation_end
+    on_test_end = on_predict_end = on_validation_end
 
     def on_save_checkpoint(
         self, trainer: pl.Trainer, pl_module: Any, checkpoint: dict[str, Any]
     ) -> None:
-        if self._fit and self._fit.has_started and "optimizer_states" in checkpoint:
-            states = checkpoint["optimizer_states"]
-            for adapter in self._fit.optimizers.adapters:
-                if adapter.optimizer in trainer.optimizers:
-                    place = trainer.optimizers.index(adapter.optimizer)
-                    states[place] = adapter.whole(states[place])
+        for adapter in self._adapters() if "optimizer_states" in checkpoint else ():
+            if adapter.optimizer in trainer.optimizers:
+                states = checkpoint["optimizer_states"]
+                place = trainer.optimizers.index(adapter.optimizer)
+                states[place] = adapter.whole(states[place])
         if _LIVE in checkpoint or not (optimizers := self._averaging(pl_module)):
             return
         can_resume, weights = "optimizer_states" in checkpoint, checkpoint["state_dict"]
@@ -213,7 +236,6 @@ class _Hooks(pl.Callback):
             return
         if _LIVE in checkpoint:
             pl_module.load_state_dict(checkpoint[_LIVE], strict=False)
-        if self._fit and self._fit.has_started:
-            # The rate finder ends by going back to a checkpoint.
-            for adapter in self._fit.optimizers.adapters:
-                adapter.forget_host_schedule()
+        # The rate finder ends by going back to a checkpoint.
+        for adapter in self._adapters():
+            adapter.forget_host_schedule()
