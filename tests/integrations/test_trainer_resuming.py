@@ -3,8 +3,10 @@
 import pytest
 import torch
 import transformers as hf
+from torch.distributed import checkpoint
 
 import gradweld as gw
+from gradweld.integrations._building import has_wide_moments
 from gradweld.integrations.transformers import Trainer
 from tests.integrations.task import RULES, assert_near
 from tests.integrations.test_trainer_building import ADAMW, SAVING, assert_alike
@@ -163,3 +165,11 @@ def test_a_resumed_run_keeps_the_type_of_its_moments(options, tmp_path):
     resumed = train(tmp_path / "b", None, given=given, resume=tmp_path / "checkpoint-2", **ADAMW)
     torch.testing.assert_close(moments(resumed), moments(unbroken), rtol=0, atol=0)
     assert torch.equal(flat(resumed.model), flat(unbroken.model))
+
+
+@pytest.mark.parametrize("state_dtype", [None, "match"])
+def test_a_sharded_checkpoint_shows_the_type_of_its_moments(state_dtype, tmp_path):
+    opt = gw.Optimizer(narrow(), gw.adamw(), state_dtype=state_dtype, rounding="exact")
+    saved = {"optimizer": opt.state_dict()}
+    checkpoint.save(saved, checkpoint_id=tmp_path / "optimizer_0", no_dist=True)
+    assert has_wide_moments(tmp_path) == (state_dtype is None)

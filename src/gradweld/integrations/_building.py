@@ -130,7 +130,8 @@ def has_wide_moments(checkpoint: str | None) -> bool:
     for path in Path(checkpoint).glob("optimizer*") if checkpoint else ():
         if path.name in ("optimizer.pt", "optimizer.bin"):
             states = torch.load(path, "meta", weights_only=True, mmap=True)["state"].items()
-            pairs = ((f"{n}.{key}", v) for n, state in states for key, v in state.items())
+            own = ((n, state) for n, state in states if isinstance(state, Mapping))
+            pairs = ((f"{n}.{key}", v) for n, state in own for key, v in state.items())
             types |= {name: v.dtype for name, v in pairs if isinstance(v, torch.Tensor)}
         elif (path / ".metadata").exists():
             reader = import_module("torch.distributed.checkpoint").FileSystemReader(path)
