@@ -62,6 +62,7 @@ class Optimizer(torch.optim.Optimizer):
         rounding: How 16-bit weights are written. "exact" keeps their low bits in the state, and
             gives the result of fp32 master weights.
         state_dtype: The type of the rules' moments: fp32 (None), torch.bfloat16 or torch.int8.
+            "match" gives bf16 to 16-bit weights, and fp32 to the others.
         update_in_backward: Update each parameter as soon as its gradient is there, and free it.
         seed: Seeds all noise. By default it follows from the weights at the first step, or from a
             loaded checkpoint. torch's global generator is never used.
@@ -96,7 +97,7 @@ class Optimizer(torch.optim.Optimizer):
         backend: Literal["auto", "llvm", "triton", "torch"] = "auto",
         shard_state: bool = False,
     ) -> None:
-        module = model if isinstance(model, torch.nn.Module) else None
+        module = parameters.module_of(model)
         with collector.paused():
             sources, topology = construction.begin(model, group, stages)
         with topology.all_or_none(), collector.paused():

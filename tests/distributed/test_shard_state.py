@@ -253,3 +253,18 @@ def test_large_weights_are_exchanged_as_small_ones_are():
         return flat(parameters)
 
     assert torch.equal(train(shard_state=True, group=mesh()), train())
+
+
+@on_ranks(2)
+def test_it_finds_a_ddp_that_it_was_not_given_or_else_is_refused():
+    model = torch.nn.Linear(4, 6)
+    opt = gw.Optimizer(model.parameters(), [gw.adamw()], shard_state=True)
+    model(torch.ones(4)).sum().backward()
+    with pytest.raises(gw.RecipeError, match="shard_state=True has found no ranks"):
+        opt.step()
+
+    wrapped = torch.nn.parallel.DistributedDataParallel(model)
+    wrapped(torch.ones(4)).sum().backward()
+    opt.step()
+
+    assert opt.state[model.weight]["exp_avg"].to_local().shape == (3, 4)

@@ -34,7 +34,7 @@ def with_buffer(model):
 def build(layout, teacher, seed=0, **options):
     split = spread(layout, seed=seed)
     inner = with_buffer(getattr(split.model, "module", split.model))
-    averages = [gw.ema(0.8, buffers=True, into=teacher), gw.power_ema(0.2, name="power")]
+    averages = [gw.ema(0.8, "weights", buffers=True, into=teacher), gw.power_ema(0.2, name="power")]
     return split, inner, split.optimizer([language.recipe(), averages], **options)
 
 
@@ -118,7 +118,7 @@ def test_a_distributed_checkpoint_resumes_it_in_another_layout(layout, flatten, 
 def test_averages_move_for_parameters_without_a_gradient(layout, shard_state):
     """In the pipeline, these are all those of the first stage."""
     split, alone = spread(layout), make_model()
-    opt = split.optimizer([gw.sgd(0.1), gw.ema(0.8)], shard_state=shard_state)
+    opt = split.optimizer([gw.sgd(0.1), gw.ema(0.8, "weights")], shard_state=shard_state)
     plain, reference = torch.optim.SGD(alone.parameters(), 0.1), Reference(alone, 0.8)
     start = whole(alone.state_dict())
     reference.before()

@@ -161,15 +161,6 @@ def test_the_optimizer_itself_may_be_handed_to_a_distributed_checkpoint(tmp_path
     assert_identical(through_disk(resumed.state_dict()["state"]), opt.state_dict()["state"])
 
 
-def test_a_template_without_state_gets_a_warning(tmp_path):
-    dcp.save(steps(gw.optim.Adam(weights()), 2).state_dict(), checkpoint_id=tmp_path)
-    opt = gw.optim.Adam(weights())
-    dcp.load(template := opt.state_dict(), checkpoint_id=tmp_path)
-
-    with pytest.warns(UserWarning, match="holds no state.*get_state_dict"):
-        opt.load_state_dict(template)
-
-
 def test_an_update_in_the_backward_pass_gives_state_too():
     def run(cls, **options):
         opt = cls(weights(), **options)

@@ -35,11 +35,13 @@ def test_layer_wise_decay_is_applied_once_and_without_a_warning(name):
     both(name, lambda cls: decay_by_layer(build(cls, layers())))
 
 
-def test_a_recipe_warns_once_that_it_would_apply_layer_wise_decay_twice():
-    with pytest.warns(UserWarning, match="multiplies by lr_scale again") as caught:
-        decay_by_layer(gw.Optimizer(layers(), [gw.adamw()]))
+def test_a_recipe_refuses_to_apply_layer_wise_decay_twice():
+    opt = gw.Optimizer(layers(), [gw.adamw()])
 
-    assert len(caught) == 1
+    with pytest.raises(gw.RecipeError, match="multiply by lr_scale again"):
+        decay_by_layer(opt)
+
+    assert opt.report.updates == 0
 
 
 def test_a_drop_in_ignores_an_lr_scale_that_nobody_applies(name):

@@ -149,7 +149,7 @@ def test_the_average_follows_the_constrained_weight(backend, device):
         return 3.0
 
     p = torch.nn.Parameter(torch.ones(5, device=device))
-    opt = gw.Optimizer({"p": p}, [gw.sgd(), pinned(), gw.ema(0.5)], backend=backend)
+    opt = gw.Optimizer({"p": p}, [gw.sgd(), pinned(), gw.ema(0.5, "weights")], backend=backend)
     set_gradients([p], 0)
 
     opt.step()

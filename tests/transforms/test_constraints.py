@@ -72,7 +72,8 @@ def test_constraints_run_in_order_and_the_average_sees_the_result(backend, devic
     set_gradients(weights, 0)
     expected = by_unit(standardized, 0, (p - p.grad).clamp(-1, 1))
     expected = by_unit(lambda unit: unit * min(1, 0.5 / unit.norm()), 1, expected)
-    recipe = [gw.sgd(lr=1), gw.clamp(1), gw.standardize(), gw.max_norm(0.5, dim=1), gw.ema(0.5)]
+    recipe = [gw.sgd(lr=1), gw.clamp(1), gw.standardize(), gw.max_norm(0.5, dim=1)]
+    recipe.append(gw.ema(0.5, "weights"))
     opt = gw.Optimizer(weights, recipe, backend=backend)
 
     opt.step()

@@ -110,7 +110,7 @@ RECIPES = {
     "late decay": (False, lambda: [gw.sgd(lr=0.1, weight_decay=lambda n: 0.1 * (n > 1))]),
     "momentum": (False, lambda: [gw.sgd(lr=0.1, momentum=0.9)]),
     "state": (False, lambda: [remembers(lr=0.1)]),
-    "average": (False, lambda: [gw.sgd(lr=0.1), gw.ema(0.5)]),
+    "average": (False, lambda: [gw.sgd(lr=0.1), gw.ema(0.5, "weights")]),
     "constraint": (False, lambda: [gw.sgd(lr=0.1), gw.max_norm(3.0)]),
     "centralized": (False, lambda: [gw.centralize(dim=1), gw.sgd(lr=0.1)]),
     "monitor": (False, lambda: [gw.monitor(), gw.sgd(lr=0.1)]),
@@ -230,7 +230,9 @@ def test_lazy_refuses_state_that_it_cannot_hold_back(rule, message):
 def test_under_lazy_constraints_spare_idle_rows_and_an_average_does_not():
     model = Model()
     weight, start = model.table.weight, model.table.weight.detach().clone()
-    opt = gw.Optimizer([weight], [gw.lazy(), gw.sgd(lr=0.1), gw.max_norm(1.0), gw.ema(0.5)])
+    opt = gw.Optimizer(
+        [weight], [gw.lazy(), gw.sgd(lr=0.1), gw.max_norm(1.0), gw.ema(0.5, "weights")]
+    )
 
     train(model, opt, [0])
 

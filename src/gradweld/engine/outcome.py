@@ -101,6 +101,12 @@ class Outcomes:
             self.report = news.last
             if news.culprit is not None:
                 self._tell_of_skip(news.culprit, "That replay changed nothing")
+            if news.ignored:
+                raise RecipeError(
+                    f"{news.ignored} was changed after a CUDA graph captured the step, and the "
+                    "replays have ignored that. Capture the step again. A rate may also be a "
+                    "schedule, or a tensor on the device that is changed in place"
+                )
 
     def settle_before_step(self) -> None:
         """An error now would lose this step's batch, so `announce` raises it after the step."""

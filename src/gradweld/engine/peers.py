@@ -84,6 +84,18 @@ class Peers:
             )
         return topology
 
+    def find_for_shard_state(self, fresh: bool) -> None:
+        """In a world of one process, that process's share is all the state."""
+        self.find()
+        topology = self._team.topology
+        if not topology.alone:
+            self.begin_step(fresh)
+        elif topology.given[0] == "local" or topology.may_lack_ddp():
+            raise RecipeError(
+                "shard_state=True has found no ranks to share the state with. Give the optimizer "
+                "the DDP module itself or group=, or leave shard_state out"
+            )
+
     def new_status(self) -> RankStatus:
         return RankStatus(self._team.topology, self.size, self._team.pipeline.names)
 

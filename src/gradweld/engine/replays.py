@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +27,8 @@ class News(NamedTuple):
     last: Report
     # The parameter whose gradient was not finite, in the latest of them that was skipped.
     culprit: str | None
+    # A value that was changed on the host, where the replays could not see it.
+    ignored: str | None
 
 
 class Replays:
@@ -99,15 +100,7 @@ class Replays:
             progress.updates,
             progress.skips,
         )
-        if edited:
-            warnings.warn(
-                f"{edited} was changed after a CUDA graph captured the step, and the replays have "
-                "ignored that. Capture the step again. A rate may also be a schedule, or a tensor "
-                "on the device that is changed in place",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-        return News(last, culprit)
+        return News(last, culprit, edited)
 
     def push(self) -> bool:
         """Sends the host's counts. False if the graphs no longer fit, and are switched off."""

@@ -88,6 +88,8 @@ class Engine:
         """Meets the other ranks. The last step's outcome is taken in by `refresh`."""
         if not self.team.topology.alone:
             self.peers.begin_step(fresh)
+        elif self.table.settings.shard_state:
+            self.peers.find_for_shard_state(fresh)
         if self.swapped:
             self.refuse_if_swapped("step()")
 

@@ -23,6 +23,8 @@ T = TypeVar("T")
 
 # Under these names torch.compile, activation checkpointing and FSDP1 keep the module they wrap.
 WRAPPER_SEGMENTS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+# The functions through which `get_state_dict` and `set_state_dict` reach an optimizer.
+DCP_CALLS = "_get_optim_state_dict", "_load_optim_state_dict"
 
 
 def _clear_error(function: Callable[P, T]) -> Callable[P, T]:

@@ -46,7 +46,7 @@ class Settings:
     nonfinite: Literal["skip", "raise", "ignore"]
     max_skips: int
     rounding: Literal["stochastic", "nearest", "exact"]
-    state_dtype: torch.dtype | None
+    state_dtype: torch.dtype | Literal["match"] | None
     update_in_backward: bool
     seed: int | None
     backend: str
@@ -65,7 +65,8 @@ class Settings:
         if isinstance(self.state_dtype, str):
             named = _STATE_DTYPES.get(self.state_dtype.removeprefix("torch."), self.state_dtype)
             object.__setattr__(self, "state_dtype", named)
-        _choose("state_dtype", self.state_dtype, (None, torch.float32, torch.bfloat16, torch.int8))
+        types = None, torch.float32, torch.bfloat16, torch.int8, "match"
+        _choose("state_dtype", self.state_dtype, types)
         _choose("update_in_backward", self.update_in_backward, (True, False))
         _choose("shard_state", self.shard_state, (True, False))
         _choose("backend", self.backend, BACKENDS)

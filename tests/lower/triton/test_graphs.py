@@ -198,13 +198,13 @@ def test_replays_change_nothing_once_the_state_has_been_replaced(device):
     assert opt.report.updates == 2
 
 
-def test_an_edit_that_replays_cannot_see_gets_a_warning(device):
+def test_an_edit_that_replays_cannot_see_raises(device):
     _, opt = build(device, [gw.adamw()])
     replay = capture(opt.step, device)
     opt.param_groups[0]["lr"] = 0.5
     replay()
 
-    with pytest.warns(RuntimeWarning, match="lr of adamw was changed after"):
+    with pytest.raises(gw.RecipeError, match="lr of adamw was changed after"):
         _ = opt.report
 
 

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import NamedTuple
 
+from gradweld.interop import torch_private
+
 
 class Request(NamedTuple):
     """A running call of `get_state_dict`, `set_state_dict` or their kin."""
@@ -26,7 +28,7 @@ def is_caller() -> bool:
 
 
 def request() -> Request | None:
-    calls = [frame for frame in _frames() if frame.f_code.co_name.endswith("_optim_state_dict")]
+    calls = [frame for frame in _frames() if frame.f_code.co_name in torch_private.DCP_CALLS]
     if not calls:
         return None
     options = calls[-1].f_locals.get("info")

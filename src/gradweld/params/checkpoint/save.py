@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 
 from gradweld.compiler.plan import codecs
+from gradweld.errors import RecipeError
 from gradweld.interop.distributed import checkpoints
 from gradweld.params.checkpoint import origin, vectors
 from gradweld.params.checkpoint.format import is_buffer_key
@@ -28,7 +30,9 @@ def save(store: StateStore, progress: Progress) -> dict[str, Any]:
     table, request = store.table, checkpoints.request()
     if not store.like_torch:
         # A new optimizer will ask for it, also where `requires_grad` was turned on just now.
-        store.require_trainable()
+        # A weight that cannot be trained as it is must not keep the rest from being saved.
+        with suppress(RecipeError):
+            store.require_trainable()
     live_state = store.hand_out()
     # As in torch, a tensor that is listed twice goes by its last place.
     number_of = {tensor: number for number, tensor in enumerate(table.all_tensors())}
