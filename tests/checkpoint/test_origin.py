@@ -368,3 +368,33 @@ def test_saving_and_loading_make_as_many_calls_for_each_of_many_tensors():
         return sum(entry.callcount for entry in profile.getstats())
 
     assert calls(500) < 10 * calls(50)
+
+
+@pytest.mark.parametrize("way", ["nested", "flat", "whole"])
+def test_an_optimizer_of_a_submodule_resumes_under_the_whole_models_names(way):
+    source = started([gw.adamw(), gw.override(lr=0.1, on=gw.vectors), gw.ema(0.9)], 2)
+    target = started(source[1]._engine.table.recipe.entries, model=source[0])
+
+    carry(way, *((nn.ModuleDict({"part": model}), opt) for model, opt in (source, target)))
+
+    assert_go_on_alike(source, target)
+
+
+@by_name
+def test_an_optimizer_without_names_notices_that_the_saved_run_trained_more(way):
+    source = started([gw.adamw()], 2)
+    target = started(lambda model: gw.Optimizer(model.hidden.parameters(), [gw.adamw()]))
+
+    with pytest.raises(gw.CheckpointError, match=r"conv\.weight is in the checkpoint"):
+        carry(way, source, target)
+
+
+def test_a_recipe_loads_a_drop_ins_parameter_that_has_had_no_gradient():
+    model = make_net()
+    model.spare = nn.Linear(2, 2)
+    source = started(lambda model: gw.optim.AdamW(model.parameters(), weight_decay=0), 2, model)
+    target = started([gw.adamw(weight_decay=0)], model=source[0])
+
+    carry("file", source, target)
+
+    assert_go_on_alike(source, target)

@@ -6,9 +6,9 @@ It calls the same methods as a user does, but keeps only what the new optimizer 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gradweld.interop import torch_private
 
@@ -20,6 +20,8 @@ class Request(NamedTuple):
     # These are from its `StateDictOptions`.
     strict: bool
     is_whole: bool
+    # For each tensor, its names in the model that the call was given.
+    names: Mapping[Any, Collection[str]]
 
 
 def is_caller() -> bool:
@@ -36,6 +38,7 @@ def request() -> Request | None:
         "load" in calls[-1].f_code.co_name,
         getattr(options, "strict", True),
         getattr(options, "full_state_dict", False),
+        getattr(options, "fqn_param_mapping", {}),
     )
 
 

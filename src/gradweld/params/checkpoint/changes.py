@@ -23,13 +23,16 @@ def find_unread(store: StateStore, saved: Saved, matched: Matched, findings: Fin
     trained = run.trained if run else [name for each in lists for name in each]
     frozen = {name for parameter in table.frozen for name in parameter.names}
     is_whole = run and saved.is_distributed and not store.team.topology.pipelined
+    had_more = len(trained) > len(table.params)
     for name in (name for name in trained if name not in seen):
+        # A number, such as "#3", cannot be compared with a name.
+        is_comparable = table.named != name.startswith("#")
         if name in frozen:
             findings.problems.append(
                 f"the saved run trained {name}, which is frozen here, so its state was not read. "
                 "Call opt.unfreeze before get_state_dict"
             )
-        elif is_whole and table.named != name.startswith("#"):
+        elif is_whole and (is_comparable or had_more):
             findings.problems.append(f"{name} is in the checkpoint but is not trained here")
 
     if run and saved.is_distributed and not run.is_pipeline:

@@ -131,6 +131,9 @@ class Saved:
         if not self.goes_by_name(table, strict):
             return dict(zip(self._by_position(table), self.entries, strict=True)), []
         params = {name: param for param in table.params for name in param.source.names}
+        if self._by_name and (request := checkpoints.request()):
+            # The optimizer may have been built on a part of that model, and have other names.
+            params |= {name: p for p in table.params for name in request.names.get(p.tensor, ())}
         matched: dict[TrainedParam, Entry] = {}
         left = []
         for entry, bare in zip(self.entries, clean([e.name for e in self.entries]), strict=True):

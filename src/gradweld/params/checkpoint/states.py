@@ -176,6 +176,7 @@ class StatesToLoad:
             self.foreign
             or self.store.like_torch
             or entry.state is not None
+            or entry.kind.state == []
             or not param.tensor.requires_grad
         ):
             # The parameter had no gradient yet, and so no state.
