@@ -9,6 +9,7 @@ from torch.nn.utils import parametrizations
 
 import gradweld as gw
 from tests.averages.nets import assert_close, normed_net, run
+from tests.checkpoint.ways import carry
 from tests.models import assert_identical, flat, make_net, randn
 
 
@@ -55,6 +56,56 @@ def test_statistics_go_with_the_layer_before_them(on, follow):
 
     wanted = mean_of(history, 0.5) if follow else history[-1]
     torch.testing.assert_close(opt.averaged_state_dict()["1.running_var"], wanted["1.running_var"])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("way", ["nested", "flat"])
+class TestStatisticsInADistributedCheckpoint:
+    recipe = gw.sgd(0.1), gw.ema(0.5)
+
+    def assert_arrive(self, way, source, target, **options):
+        carry(way, source, target, **options)
+        ours, theirs = (opt.averaged_state_dict()["1.running_var"] for _, opt in (source, target))
+        assert_identical(ours, theirs)
+
+    @pytest.mark.parametrize("change", ["an earlier stage", "a frozen head"])
+    def test_they_do_not_depend_on_other_layers(self, change, way):
+        model, other = normed_net(), normed_net()
+        run(model, opt := gw.Optimizer(model, self.recipe), 3)
+        other = other[:3] if change == "an earlier stage" else other
+        frozen = [gw.freeze("4.*")] * (change == "a frozen head")
+
+        target = other, gw.Optimizer(other, [frozen, self.recipe])
+        self.assert_arrive(way, (model, opt), target, strict=False)
+
+    @pytest.mark.parametrize("is_repeated", [False, True])
+    def test_they_follow_their_layer_when_it_starts_to_train(self, is_repeated, way):
+        model, other = normed_net(), normed_net()
+        model[1:].requires_grad_(False), other[1:].requires_grad_(not is_repeated)
+        source, target = ((each, gw.Optimizer(each, self.recipe)) for each in (model, other))
+        run(*source, 2)
+        model.requires_grad_(True), other.requires_grad_(True)
+        run(*source, 2)
+
+        self.assert_arrive(way, source, target)
+
+
+def test_a_stored_run_leaves_the_statistics_of_every_entry_live():
+    def build(**options):
+        model = normed_net().append(nn.BatchNorm1d(5).double())
+        averages = (gw.ema(0.5, on=on, **options) for on in (["0.*", "1.*"], ["4.*", "5.*"]))
+        return model, gw.Optimizer(model, [gw.sgd(0.1), *averages])
+
+    run(*(old := build(buffers=False)), 2)
+    saved, (model, opt) = old[1].state_dict(), build()
+    for group in saved["param_groups"]:
+        group["gradweld"]["format"], group["gradweld_rule"]["int8"] = 1, []
+
+    opt.load_state_dict(saved)
+    run(model, opt, 2)
+
+    for name, live in model.named_buffers():
+        assert_identical(opt.averaged_state_dict()[name], live)
 
 
 def test_a_model_without_statistics_has_no_observer():

@@ -1,11 +1,12 @@
 """Averages of a model's buffers.
 
 Buffers are few and small, and modules replace them freely, so they are averaged in plain torch as
-one vector. The averages are entries in the state of one parameter, which checkpoints then hold.
+one vector. Each average is an entry in the state of a parameter, its host, so checkpoints hold it.
 """
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from gradweld.compiler.trace.frame import STEP
 from gradweld.engine.averages import statistics
 from gradweld.errors import RecipeError
 from gradweld.interop.tensors import dtensor
-from gradweld.params.checkpoint.format import BUFFERS, is_buffer_key
+from gradweld.params.checkpoint.format import BUFFERS
 from gradweld.params.param import TrainedParam
 from gradweld.params.table import ParamTable
 from gradweld.params.tracked import Polled
@@ -43,20 +44,23 @@ class BufferAverage:
         self.mass = torch.zeros(0)
         # The loaded run has left its statistics live, and goes on so. Its mass is then below 0.
         self.is_off = False
+        # The averages came from the state, and are not just a copy of the live buffers.
+        self.was_given = False
         self._vectors: list[_Vector] = []
         self._kinds: list[Any] | None = None
-        self._host: TrainedParam | None = None
-        self._seen: tuple[dict[str, Any], Polled] | None = None
+        # Each host's entries, and the dict that it had when they were put in it.
+        self._hosted: dict[TrainedParam, dict[str, torch.Tensor]] = {}
+        self._states: list[dict[str, Any]] = []
+        self._polled: Polled | None = None
 
-    def refresh(self, search: bool) -> None:
+    def refresh(self, search: bool, may_save: bool = False) -> None:
         """Follows replaced buffers and edited state. With `search`, it looks for new buffers."""
         if not search:
             self.live = dtensor.locals_of([buffer.tensor for buffer in self.buffers])
         with torch.inference_mode(False), torch.no_grad():
             if search or self._kinds != list(map(_kind, self.live)):
                 self._search()
-            host, seen = self._host, self._seen
-            if host is None or seen is None or host.state is not seen[0] or seen[1].changed():
+            if self._is_edited() or (may_save and self._entries().keys() != self._hosted.keys()):
                 self._take_state()
 
     def move(self, rate: float | torch.Tensor, applied: bool | torch.Tensor) -> None:
@@ -105,30 +109,53 @@ class BufferAverage:
         views = {i: view for v in self._vectors for i, view in zip(v.members, v.views, strict=True)}
         self.averages = [views[i] for i in range(len(buffers))]
         device = next((tensor.device for tensor in self._table.tensors if tensor.is_cuda), "cpu")
-        self.mass, self._seen = torch.zeros((), dtype=torch.float64, device=device), None
+        self.mass, self._polled = torch.zeros((), dtype=torch.float64, device=device), None
+
+    def _is_edited(self) -> bool:
+        states = (host.state for host in self._hosted)
+        is_replaced = any(map(operator.is_not, states, self._states))
+        return self._polled is None or is_replaced or self._polled.changed()
+
+    def _params(self) -> list[TrainedParam]:
+        return [param for param in self._table.params if self.position in param.chain]
+
+    def _entries(self) -> dict[TrainedParam, dict[str, torch.Tensor]]:
+        """What each host's state should hold, given what is trained now."""
+        params, mass = self._params(), {f"{self._prefix}:mass": self.mass}
+        if self.takes_all:
+            # Stored checkpoints have them all in the last trained parameter.
+            holders = [p for p in params if mass.keys() <= p.state.keys()]
+            trained = [p for p in params if p.tensor.requires_grad and STEP.key in p.state]
+            entries = {host: dict(mass) for host in (holders + trained[-1:])[:1]}
+            hosts = [*entries] * len(self.buffers)
+        else:
+            trained = [p for p in params if p.tensor.requires_grad or STEP.key in p.state]
+            hosts = statistics.nearest(self.buffers, trained) if trained else []
+            entries = {host: dict(mass) for host in hosts}
+        for host, buffer, average in zip(hosts, self.buffers, self.averages, strict=False):
+            entries[host][f"{self._prefix}/{buffer.name}"] = average
+        return entries
 
     def _take_state(self) -> None:
         """Takes the values that the state has, and puts the own tensors in their place."""
-        mass_key = f"{self._prefix}:mass"
-        params = [param for param in self._table.params if self.position in param.chain]
-        holders = [param for param in params if mass_key in param.state]
-        # A distributed checkpoint drops the state of a parameter that needs no gradient.
-        trained = [p for p in params if p.tensor.requires_grad and STEP.key in p.state]
-        self._host = host = next(iter(holders + trained[-1:]), None)
-        if host is None or not (self.buffers or self.takes_all):
+        self._hosted, self._polled = self._entries(), None
+        if not self._hosted:
             return
-        keys = [f"{self._prefix}/{buffer.name}" for buffer in self.buffers]
-        own = dict(zip([*keys, mass_key], [*self.averages, self.mass], strict=True))
-        for (key, tensor), start in zip(own.items(), [*self.live, torch.zeros(())], strict=True):
-            given = host.state.get(key)
-            fits = isinstance(given, torch.Tensor) and given.shape == tensor.shape
-            tensor.copy_(given if fits else start)  # type: ignore[arg-type]
-        self.is_off = bool(self.mass < 0)
-        for key in [k for k in host.state if is_buffer_key(k) and k.startswith(self._prefix)]:
-            del host.state[key]
-        # Not through the dict's own method, which would drop the step program.
-        dict.update(host.state, own)
-        self._seen = host.state, Polled([(host.state, list(own))])
+        given: dict[str, Any] = {}
+        for state in (param.state for param in self._params()):
+            keys = [k for k in state if isinstance(k, str) and k.startswith(self._prefix)]
+            given |= {key.removeprefix(self._prefix): state.pop(key) for key in keys}
+        keys = [*(f"/{buffer.name}" for buffer in self.buffers), ":mass"]
+        starts = [*self.live, torch.zeros(())]
+        for key, tensor, start in zip(keys, [*self.averages, self.mass], starts, strict=True):
+            fits = isinstance(given.get(key), torch.Tensor) and given[key].shape == tensor.shape
+            tensor.copy_(given[key] if fits else start)
+        self.is_off, self.was_given = bool(self.mass < 0), ":mass" in given
+        for host, own in self._hosted.items():
+            # Not through the dict's own method, which would drop the step program.
+            dict.update(host.state, own)
+        self._states = [host.state for host in self._hosted]
+        self._polled = Polled((host.state, own) for host, own in self._hosted.items())
 
 
 class _Vector:

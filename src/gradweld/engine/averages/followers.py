@@ -62,7 +62,7 @@ class Followers(Observer):
 
     def refreshed(self, advance: bool) -> None:
         for each in self.buffers:
-            each.refresh(search=not self._has_stepped)
+            each.refresh(search=not self._has_stepped, may_save=not advance)
         for teacher in self._teachers:
             teacher.refresh(search=not self._has_stepped)
         if not self._has_stepped:

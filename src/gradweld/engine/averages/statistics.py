@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from torch import nn
 
+from gradweld.params.param import TrainedParam
 from gradweld.params.table import ParamTable
 from gradweld.recipe import parameters
 from gradweld.recipe.parameters import Buffer
@@ -44,3 +47,21 @@ def following(table: ParamTable, position: int) -> list[Buffer]:
         return next((i for each in evidence for i, on in rivals.items() if on.matches(each)), None)
 
     return [b for b in without_teachers(table) if is_statistic(b) and owner(b) == position]
+
+
+def nearest(buffers: Sequence[Buffer], params: Sequence[TrainedParam]) -> list[TrainedParam]:
+    """For each buffer, a parameter of its own module, or else of the smallest one around that.
+
+    A distributed checkpoint files state under a parameter's name. This one stays the same when
+    a pipeline is cut elsewhere, or other layers are frozen.
+    """
+    inside: dict[str, TrainedParam] = {}
+    for param in sorted(params, key=lambda param: param.name):
+        inside |= dict.fromkeys(_modules_around(param.name), param)
+    return [next(inside[m] for m in _modules_around(b.name) if m in inside) for b in buffers]
+
+
+def _modules_around(name: str) -> list[str]:
+    """From the innermost to the model itself, whose name is empty."""
+    parts = name.split(".")
+    return [".".join(parts[:length]) for length in reversed(range(len(parts)))]

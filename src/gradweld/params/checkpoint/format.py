@@ -20,12 +20,17 @@ from gradweld.recipe.parameters import clean
 
 _NOT_TORCHS_KIND = "the checkpoint is damaged: its groups or state are not torch's kind"
 
-# In the keys of the buffers' averages, which lie in the state of one parameter.
+# In the keys of the buffers' averages, which lie in the state of parameters.
 BUFFERS = "averaged_buffers"
 
 
 def is_buffer_key(key: Any) -> bool:
     return isinstance(key, str) and BUFFERS in key
+
+
+def listed_as(key: str) -> str:
+    """In the origin, a buffer's key goes by that of its mass, so that alike layers are one kind."""
+    return f"{key.partition(BUFFERS)[0]}{BUFFERS}:mass" if is_buffer_key(key) else key
 
 
 class Entry(NamedTuple):

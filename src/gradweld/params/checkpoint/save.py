@@ -14,7 +14,7 @@ from gradweld.compiler.plan import codecs
 from gradweld.errors import RecipeError
 from gradweld.interop.distributed import checkpoints
 from gradweld.params.checkpoint import origin, vectors
-from gradweld.params.checkpoint.format import is_buffer_key
+from gradweld.params.checkpoint.format import is_buffer_key, listed_as
 from gradweld.params.checkpoint.sealed import Sealed, SealedWhole
 from gradweld.params.groups import Group, added_arguments, plainly
 from gradweld.params.lent import is_unused
@@ -103,7 +103,7 @@ def _kind(
     idle.difference_update(each.key for each in store.traces.states[signature])
     keys = (key for key in state if isinstance(key, str) and not codecs.is_blocked(key))
     return origin.Kind(
-        tuple(sorted(key for key in keys if key not in idle)),
+        tuple(sorted({listed_as(key) for key in keys if key not in idle})),
         any(getattr(value, "dtype", None) is torch.int8 for value in state.values())
         and any(map(codecs.is_blocked, state)),
         describer.view(signature),

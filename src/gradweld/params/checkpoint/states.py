@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from gradweld.interop.tensors.overlap import is_alias
 from gradweld.params.allocation import Allocator, Writes, count_in, fill
 from gradweld.params.checkpoint import sealed, vectors
 from gradweld.params.checkpoint.findings import Findings, labels
-from gradweld.params.checkpoint.format import BUFFERS, Entry, Saved, is_buffer_key
+from gradweld.params.checkpoint.format import BUFFERS, Entry, Saved, is_buffer_key, listed_as
 from gradweld.params.checkpoint.groups import GroupsToLoad
 from gradweld.params.checkpoint.origin import Describer
 from gradweld.params.like_torch.state import count_by_buffer
@@ -89,23 +89,25 @@ class StatesToLoad:
                 problems.append(f"{key} has {'another shape' if key in ours else 'no place'} here")
                 result.dropped.extend(labels(param.name, [key]))
                 del state[key]
-        for key in self._left_live(ours, found):
-            self.states[ours[key][0]][key] = torch.tensor(-1.0, dtype=torch.float64)
-            found.update(each for each in ours if each.startswith(key.removesuffix(":mass")))
+        for mass in self._left_live():
+            for param in (param for param in self.table.params if mass in param.state):
+                self.states[param][mass] = torch.tensor(-1.0, dtype=torch.float64)
+            found.update(key for key in ours if listed_as(key) == mass)
         for key in (key for key in ours if key not in found):
             problems.append(f"{key} is missing")
             result.new.extend(labels(ours[key][0].name, [key]))
 
-    def _left_live(self, ours: Mapping[str, Any], found: set[str]) -> Iterator[str]:
+    def _left_live(self) -> set[str]:
         """The key of the mass, for each average that in format 1 had no statistics by default."""
-        for transform in self.table.recipe.averages.values() if not self.saved.run else ():
-            prefix = transform.definition.prefix(transform.arguments)
-            key = f"{prefix}{BUFFERS}:mass"
-            if transform.arguments["buffers"] is None and key in ours:
-                state = self.states[ours[key][0]]
-                # With `allow_partial_load`, it has kept the template's 0.
-                if state.get(prefix + Average.moves) and not (key in found and state.get(key, 1)):
-                    yield key
+
+        def is_set(key: str) -> bool:
+            return any(state.get(key) for state in self.states.values())
+
+        averages = () if self.saved.run else self.table.recipe.averages.values()
+        own = (t.definition.prefix(t.arguments) for t in averages if t.arguments["buffers"] is None)
+        masses = {listed_as(prefix + BUFFERS) for prefix in own if is_set(prefix + Average.moves)}
+        # With `allow_partial_load`, a mass that was not saved has kept the template's 0.
+        return {mass for mass in masses if not is_set(mass)}
 
     def _state(
         self, param: TrainedParam, signature: Signature, entry: Entry | None
@@ -114,7 +116,8 @@ class StatesToLoad:
         own = {state.key for state in self.traces.states[signature]}
         if entry is not None and entry.kind.state is not None and self.saved.is_distributed:
             # A partial load leaves the new optimizer's own values where the checkpoint has none.
-            unsaved = {*own, *filter(is_buffer_key, saved)}.difference(entry.kind.state)
+            keys = (*own, *filter(is_buffer_key, saved))
+            unsaved = {key for key in keys if listed_as(key) not in entry.kind.state}
             unsaved |= set(map(codecs.scale_key, unsaved))
             saved = {key: value for key, value in saved.items() if key not in unsaved}
         others = {
