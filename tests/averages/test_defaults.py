@@ -10,7 +10,7 @@ from torch.nn.utils import parametrizations
 import gradweld as gw
 from tests.averages.nets import assert_close, normed_net, run
 from tests.checkpoint.ways import carry
-from tests.models import assert_identical, flat, make_net, randn
+from tests.models import assert_identical, batch, flat, make_net, randn
 
 
 def mean_of(history, decay):
@@ -90,6 +90,25 @@ class TestStatisticsInADistributedCheckpoint:
         self.assert_arrive(way, source, target)
 
 
+def in_format_1(saved):
+    for group in saved["param_groups"]:
+        group["gradweld"]["format"], group["gradweld_rule"]["int8"] = 1, []
+    return saved
+
+
+def test_a_stored_run_leaves_the_teachers_statistics_alone():
+    model, teacher = normed_net(), normed_net().eval()
+    old = gw.Optimizer(model, [gw.sgd(0.1), gw.ema(0.8, buffers=False, into=teacher)])
+    run(model, old, 2)
+    resumed, other = normed_net(), normed_net().eval()
+    opt = teach(resumed, other)
+
+    resumed.load_state_dict(model.state_dict())
+    opt.load_state_dict(in_format_1(old.state_dict()))
+
+    assert_identical(other.state_dict(), teacher.state_dict())
+
+
 def test_a_stored_run_leaves_the_statistics_of_every_entry_live():
     def build(**options):
         model = normed_net().append(nn.BatchNorm1d(5).double())
@@ -97,11 +116,9 @@ def test_a_stored_run_leaves_the_statistics_of_every_entry_live():
         return model, gw.Optimizer(model, [gw.sgd(0.1), *averages])
 
     run(*(old := build(buffers=False)), 2)
-    saved, (model, opt) = old[1].state_dict(), build()
-    for group in saved["param_groups"]:
-        group["gradweld"]["format"], group["gradweld_rule"]["int8"] = 1, []
+    model, opt = build()
 
-    opt.load_state_dict(saved)
+    opt.load_state_dict(in_format_1(old[1].state_dict()))
     run(model, opt, 2)
 
     for name, live in model.named_buffers():
@@ -206,9 +223,12 @@ class TestATeachersStart:
 
         self.assert_starts_from(flat(teacher), model, teacher, opt)
 
-    def test_a_mere_copy_follows_a_model_that_is_loaded_later(self, kind):
+    @pytest.mark.parametrize("is_cast", [False, True])
+    def test_a_mere_copy_follows_a_model_that_is_loaded_later(self, is_cast, kind):
         model, teacher = make_net(), make_net(kind)
         opt = teach(model, teacher)
+        if is_cast:
+            teacher.float() if kind is torch.float64 else teacher.double()
         model.load_state_dict(make_net(seed=1).state_dict())
 
         self.assert_starts_from(flat(model), model, teacher, opt)
@@ -230,16 +250,54 @@ class TestATeachersStart:
         self.assert_starts_from(wanted, model, teacher, other)
 
 
-@pytest.mark.parametrize("training", [False, True])
-def test_a_teacher_gets_the_statistics_unless_it_keeps_its_own(training):
-    model, teacher = normed_net(), normed_net().train(training)
+@pytest.mark.parametrize("use", ["eval", "idle in training mode", "run in training mode"])
+def test_a_teacher_gets_the_statistics_unless_it_keeps_its_own(use):
+    model, teacher = normed_net(), normed_net().train(use != "eval")
     opt = teach(model, teacher)
 
+    for step in range(3):
+        if use != "idle in training mode":
+            teacher(batch(step)[0])
+        own = teacher[1].running_mean.clone()
+        run(model, opt, [step])
+
+    averaged = opt.averaged_state_dict()["1.running_mean"]
+    assert_identical(teacher[1].running_mean, own if use == "run in training mode" else averaged)
+    assert averaged.any()
+
+
+def test_a_teacher_need_not_track_statistics():
+    model, teacher = normed_net(), normed_net()
+    teacher[1] = nn.BatchNorm2d(4, track_running_stats=False).double()
+
+    run(model, opt := teach(model, teacher), 2)
+
+    assert_identical(teacher[1].weight.detach(), opt.averaged_state_dict()["1.weight"])
+
+
+@pytest.mark.parametrize("start", [None, "teacher"])
+def test_a_dict_from_before_the_first_step_starts_the_teachers_statistics_over(start):
+    model, teacher = normed_net(), normed_net().eval()
+    opt = teach(model, teacher, start)
+    first, saved = copy.deepcopy(model.state_dict()), opt.state_dict()
+    run(model, opt, 3)
+    wanted = copy.deepcopy(teacher.state_dict())
+
+    opt.load_state_dict(saved)
+    model.load_state_dict(first)
     run(model, opt, 3)
 
-    wanted = normed_net().state_dict() if training else opt.averaged_state_dict()
-    assert_close({"mean": teacher[1].running_mean}, {"mean": wanted["1.running_mean"]})
-    assert opt.averaged_state_dict()["1.running_mean"].any()
+    assert_identical(teacher.state_dict(), wanted)
+
+
+def test_a_debiased_teacher_gives_its_own_statistics_no_share():
+    model, teacher = normed_net(), normed_net().eval()
+    opt = gw.Optimizer(model, [gw.sgd(0.1), gw.ema(0.8, debias=True, into=teacher)])
+    teacher.load_state_dict(normed_net(seed=1).state_dict())
+
+    run(model, opt, 1)
+
+    assert_close(teacher.state_dict(), model.state_dict())
 
 
 def test_statistics_that_nothing_could_update_are_refused():

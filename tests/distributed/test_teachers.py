@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import StateDictOptions
 
@@ -137,3 +138,25 @@ def test_averages_move_for_parameters_without_a_gradient(layout, shard_state):
 
     found = {k: v for own in gathered(whole(opt.averaged_state_dict())) for k, v in own.items()}
     assert_same_change(found, reference.state_dict(), start)
+
+
+@in_layouts("ddp", "fsdp")
+def test_one_rank_alone_may_explain_before_the_first_step(layout):
+    split, teacher = spread(layout), make_model()
+    opt = split.optimizer([gw.sgd(0.1), gw.ema(0.8, into=teacher)], shard_state=layout == "ddp")
+
+    if dist.get_rank() == 0:
+        opt.explain()
+    split.train(opt, [batch(0)])
+
+    assert_identical(whole(opt.averaged_state_dict()), weights(teacher))
+
+
+@in_layouts("ddp", "fsdp")
+def test_a_teacher_that_differs_on_one_rank_is_refused_on_all(layout):
+    split, teacher = spread(layout), make_model()
+    teacher.head.bias.data[-1] += dist.get_rank()
+    opt = split.optimizer([gw.sgd(0.1), gw.ema(0.8, into=teacher)], shard_state=layout == "ddp")
+
+    with pytest.raises(gw.RecipeError):
+        split.train(opt, [batch(0)])

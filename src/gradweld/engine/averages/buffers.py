@@ -7,7 +7,7 @@ one vector. Each average is an entry in the state of a parameter, its host, so c
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from gradweld.params.table import ParamTable
 from gradweld.params.tracked import Polled
 from gradweld.recipe.parameters import Buffer
 from gradweld.recipe.stages import Average
+from gradweld.runtime.execute import eager
 
 
 class BufferAverage:
@@ -35,6 +36,8 @@ class BufferAverage:
         if table.model is None:
             raise RecipeError(f"{transform!r} needs the modules. Give the optimizer the model")
         self._prefix = transform.definition.prefix(transform.arguments) + BUFFERS
+        assert isinstance(transform.definition, Average)
+        self._debiases = transform.definition.debiases(transform.arguments)
         self.takes_all = bool(transform.arguments["buffers"])
         self.buffers: list[Buffer] = []
         # This rank's part of each buffer, as of the last `refresh`, and that of its average.
@@ -63,18 +66,20 @@ class BufferAverage:
             if self._is_edited() or (may_save and self._entries().keys() != self._hosted.keys()):
                 self._take_state()
 
+    def start(self, given: Mapping[torch.Tensor, torch.Tensor]) -> None:
+        """Starts each average from the tensor given for it, or else from the live buffer."""
+        if self.averages and not self.is_off:
+            pairs = zip(self.averages, self.live, strict=True)
+            eager.copy_all(self.averages, [given.get(average, live) for average, live in pairs])
+            self.mass.fill_(bool(given) and not self._debiases)
+
     def move(self, rate: float | torch.Tensor, applied: bool | torch.Tensor) -> None:
         """Either argument may be a tensor that only the device knows."""
         if self.is_off:
             return
-        definition, arguments, mass = (
-            self._transform.definition,
-            self._transform.arguments,
-            self.mass,
-        )
-        assert isinstance(definition, Average)
+        arguments, mass = self._transform.arguments, self.mass
         has_moved = mass > 0
-        if definition.debiases(arguments):
+        if self._debiases:
             new = mass + rate * (1 - mass)
             share = torch.where(new > 0, rate / new, 1.0)
         else:

@@ -95,8 +95,7 @@ class Followers(Observer):
                 for each in self.buffers:
                     each.move(self._rate(each.position, call.executors[0]), applied)
             for teacher in self._teachers:
-                teacher.write()
-                teacher.iterate_spectral_norms()
+                teacher.follow_step()
         self._has_stepped = True
 
     def tensors(self) -> list[torch.Tensor]:

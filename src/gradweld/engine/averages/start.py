@@ -3,29 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from gradweld.interop.tensors import dtensor
 from gradweld.params.placement import Placement
 
-Pairs = Sequence[tuple[torch.Tensor, torch.Tensor]]
 
+def fingerprint(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Changes with their values, but not with a move to a device or a cast to bf16 or wider.
 
-def first_difference(pairs: Pairs) -> int | None:
-    """The place of a (teacher's, model's) pair that differs on this rank, beyond rounding."""
-    found = [_differ(*pair) for pair in pairs]
-    return found.index(True) if any(found) else None
-
-
-def fingerprint(tensors: Sequence[torch.Tensor]) -> list[Any]:
-    """Changes with their values. A version counter would miss a write through `.data`."""
+    A version counter would miss a write through `.data`.
+    """
     parts = (part.detach() for part in dtensor.locals_of(tensors) if not part.is_meta)
-    return [repr((part.sum().item(), part.square().sum().item())) for part in parts]
+    return [int(part.real.bfloat16().view(torch.int16).sum()) for part in parts]
 
 
-def _differ(target: torch.Tensor, source: torch.Tensor) -> bool:
+def differ(target: torch.Tensor, source: torch.Tensor) -> bool:
+    """Whether a teacher's parameter differs from the model's on this rank, beyond rounding."""
     if dtensor.is_distributed(source):
         theirs = dtensor.part_for(source, target, Placement.of(source, "into").region)
         ours = dtensor.local(source)

@@ -60,6 +60,14 @@ class _Pair(NamedTuple):
         return self.source.tensor.requires_grad or self.average is not None
 
 
+class _BufferPair(NamedTuple):
+    """This rank's part of a teacher's buffer, and the average of the model's."""
+
+    owner: nn.Module
+    target: torch.Tensor
+    average: torch.Tensor
+
+
 class Teacher:
     """One module, which the transforms at `positions` write to."""
 
@@ -80,17 +88,19 @@ class Teacher:
         self._targets: dict[str, Parameter] = {}
         self._tensors: list[torch.Tensor] = []
         self._target_buffers: dict[str, Buffer] = {}
-        self._buffer_parts: dict[BufferAverage, list[torch.Tensor]] = {}
+        self._buffer_pairs: dict[BufferAverage, list[_BufferPair]] = {}
+        # Those of its buffers after the last write, which show whether a layer has run since.
+        self._versions: dict[torch.Tensor, int | None] = {}
         # The pairs that need a copy after each step, and the table's version when they were found.
         self._copied: list[_Pair] = []
         self._sorted_for: int | None = None
         # The parameters that never change need a copy too. Every rank must agree on this.
         self._is_new = True
         self._spectral_norms: list[torch_private.SpectralNorm] = []
-        # Until the first update: a parameter that differed from the model's at the start, or else
-        # the teacher's fingerprint, by which it is known to be a mere copy of the model.
-        self._differed: str | None = None
-        self._as_copy: list[Any] | None = None
+        # It differed from the model when the optimizer was built, and no `start` says why.
+        self._is_unclear = False
+        # Its fingerprint when it was last known to be a mere copy of the model.
+        self._as_copy: list[int] | None = None
         self._is_built = self._is_compared = self._has_started = False
 
     def check(self, given: Sequence[Parameter]) -> None:
@@ -115,78 +125,86 @@ class Teacher:
         self._wrappers.reshard()
         if search or self._attributes is None or self._attributes.changed() or self._has_moved():
             self.check(self._table.parameters)
-        self._buffer_parts = {each: self._find_buffers(each) for each in self.buffers}
+        self._buffer_pairs = {each: self._find_buffers(each) for each in self.buffers}
 
     def restart(self) -> None:
-        """The optimizer has been built, or has loaded a state."""
+        """The optimizer has been built, or has loaded a state. Every rank calls it."""
         has_loaded, self._is_built = self._is_built, True
         self._sorted_for, self._is_new = None, True
         self._has_started = any(pair.has_moved for pair in self._pairs())
         if self._has_started:
             self._take_start(from_model=True)
-            self.write()
         elif has_loaded:
             was_copy = self._is_still_a_copy()
             self._fill(pair for pair in self._pairs() if pair.average is not None)
+            for each in (each for each in self.buffers if each.was_given):
+                self._write_buffers(each)
             is_copy = self._first_difference() is None or was_copy
             self._as_copy = start.fingerprint(self._tensors) if is_copy else None
-            self._differed = None
+            self._is_unclear = False
         self.prepare(is_stepping=False)
+        # A write may send, so it must not depend on values, which can differ between the ranks.
+        if has_loaded or self._is_replaced:
+            was_copy = not self._has_started and self._is_still_a_copy()
+            self.write()
+            self._as_copy = start.fingerprint(self._tensors) if was_copy else None
+        self._note_versions()
 
     def prepare(self, is_stepping: bool) -> None:
-        """Until the first update, either module may still be loaded."""
+        """Until the first update, either module may still be loaded, so the averages follow.
+
+        It does not `write`, since one rank alone may get here, as in `explain()`.
+        """
         if not self._is_compared:
             self._is_compared = True
             self._has_started = any(pair.has_moved for pair in self._pairs())
-            if not self._has_started and (name := self._first_difference()) is None:
+            if not self._has_started and self._first_difference() is None:
                 self._as_copy = start.fingerprint(self._tensors)
-            elif not self._has_started and None in self._starts:
-                self._differed = name
+            self._is_unclear = self._as_copy is None and None in self._starts
         if self._has_started:
             return
+        is_copy = self._is_still_a_copy()
         if is_stepping:
-            self._refuse_unclear()
-        from_model = self._starts <= {"weights", "zero"} or self._is_still_a_copy()
+            self._refuse_unclear(difference := self._first_difference())
+            is_copy |= difference is None
+        from_model = self._is_replaced or (is_copy and "teacher" not in self._starts)
         self._take_start(from_model)
-        if from_model:
-            self._sorted_for, self._is_new = None, True
-            self.write()
+        for each, pairs in self._buffer_pairs.items():
+            each.start({} if from_model else {pair.average: pair.target for pair in pairs})
+        if is_copy:
+            # The averages may be its own memory.
             self._as_copy = start.fingerprint(self._tensors)
-        if is_stepping:
-            for each in () if from_model else self.buffers:
-                if each.averages and not each.is_off:
-                    eager.copy_all(each.averages, self._buffer_parts[each])
-                    each.mass.fill_(1)
-            self._has_started = True
+        self._has_started = is_stepping
 
     @property
     def _starts(self) -> set[str | None]:
         return {transform.arguments.get("start") for transform in self._transforms.values()}
 
+    @property
+    def _is_replaced(self) -> bool:
+        """Whether the recipe says that its own values do not count."""
+        return self._starts <= {"weights", "zero"}
+
     def _is_still_a_copy(self) -> bool:
-        is_open = self._as_copy is not None and "teacher" not in self._starts
-        return is_open and self._as_copy == start.fingerprint(self._tensors)
+        return self._as_copy is not None and self._as_copy == start.fingerprint(self._tensors)
 
     def _first_difference(self) -> str | None:
-        pairs = self._pairs()
-        place = start.first_difference([(pair.target, pair.source.tensor) for pair in pairs])
-        return None if place is None else pairs[place].source.name
+        pairs = (p for p in self._pairs() if start.differ(p.target, p.source.tensor))
+        # Every pair is compared, since a comparison of other shardings sends.
+        return next(iter([pair.source.name for pair in pairs]), None)
 
     def _take_start(self, from_model: bool) -> None:
         """Fills the averages that have not moved yet."""
         pairs = (pair for pair in self._pairs() if not pair.has_moved)
         sources = ((p.average, p.source.tensor if from_model else p.target) for p in pairs)
         self._copy([(average, source) for average, source in sources if average is not None])
-        for each in self.buffers if from_model else ():
-            if each.averages and not each.mass:
-                eager.copy_all(each.averages, each.live)
 
-    def _refuse_unclear(self) -> None:
+    def _refuse_unclear(self, difference: str | None) -> None:
         transform = next(iter(self._transforms.values()))
-        if self._differed is not None and self._first_difference() is not None:
+        if self._is_unclear and difference is not None:
             choice = 'Write start="teacher" to keep its values, start="weights" to replace them, '
             raise RecipeError(
-                f"{transform!r}: the teacher's {self._differed} differs from the model's, so it is "
+                f"{transform!r}: the teacher's {difference} differs from the model's, so it is "
                 "unclear where the average starts. "
                 + (f"{choice}or make" if "start" in transform.arguments else "Make")
                 + " the teacher with copy.deepcopy(model). To resume, load the optimizer's state"
@@ -199,12 +217,14 @@ class Teacher:
                         "the optimizer the model itself, or write buffers=False and do it yourself"
                     )
 
-    def iterate_spectral_norms(self) -> None:
-        """In training mode, the teacher's forward pass does this."""
+    def follow_step(self) -> None:
+        self.write(is_after_step=True)
+        # In training mode, the teacher's forward pass iterates them.
         for norm in (norm for norm in self._spectral_norms if not norm.owner.training):
             eager.copy_all([norm.u, norm.v], spectral.iterated(norm, norm.weight, _ITERATIONS))
+        self._note_versions()
 
-    def write(self) -> None:
+    def write(self, is_after_step: bool = False) -> None:
         """Brings what no kernel writes up to date. It may be repeated, as after a skipped step."""
         version = self._table.version.number
         is_sorted = self._sorted_for == version
@@ -217,7 +237,7 @@ class Teacher:
         if not is_sorted:
             self._share_memory()
         for each in self.buffers:
-            self._write_buffers(each)
+            self._write_buffers(each, is_after_step)
         # A write through a pointer is invisible to a pending backward pass and to autocast.
         torch.autograd.graph.increment_version(self._tensors)
         torch.clear_autocast_cache()
@@ -262,19 +282,27 @@ class Teacher:
         if targets:
             eager.copy_all(targets, sources)
 
-    def _write_buffers(self, average: BufferAverage) -> None:
-        """By default, a layer in training mode keeps statistics of its own."""
-        vectors = {vector for norm in self._spectral_norms for vector in (norm.u, norm.v)}
-        pairs = [
-            (part, value)
-            for buffer, part, value in zip(
-                average.buffers, self._buffer_parts[average], average.averages, strict=True
-            )
-            if average.takes_all or not self._target_buffers[buffer.name].owner.training
-            if part not in vectors or not self._has_started
-        ]
+    def _write_buffers(self, average: BufferAverage, is_after_step: bool = False) -> None:
+        """By default, a layer that runs in training mode keeps statistics of its own."""
+        pairs = self._buffer_pairs[average]
+        if not average.takes_all:
+            training = [pair for pair in pairs if pair.owner.training]
+            versions = torch_private.versions(pair.target for pair in training)
+            running = {
+                pair.owner
+                for pair, version in zip(training, versions, strict=True)
+                if not is_after_step or self._versions.get(pair.target) != version
+            }
+            pairs = [pair for pair in pairs if pair.owner not in running]
+        if self._has_started:
+            vectors = {vector for norm in self._spectral_norms for vector in (norm.u, norm.v)}
+            pairs = [pair for pair in pairs if pair.target not in vectors]
         if pairs and not average.is_off:
-            eager.copy_all(*map(list, zip(*pairs, strict=True)))
+            eager.copy_all([pair.target for pair in pairs], [pair.average for pair in pairs])
+
+    def _note_versions(self) -> None:
+        parts = [pair.target for pairs in self._buffer_pairs.values() for pair in pairs]
+        self._versions = dict(zip(parts, torch_private.versions(parts), strict=True))
 
     def _has_moved(self) -> bool:
         parts = dtensor.locals_of(self._tensors)
@@ -302,17 +330,18 @@ class Teacher:
                 checks.check_trainable(part, f"the teacher's {source.name}")
         return found + [f"{name} is only in the teacher" for name in theirs if name not in ours]
 
-    def _find_buffers(self, average: BufferAverage) -> list[torch.Tensor]:
-        """This rank's part of the teacher's buffers, in the order of the model's."""
-        names = [buffer.name for buffer in average.buffers]
+    def _find_buffers(self, average: BufferAverage) -> list[_BufferPair]:
+        """By default, the teacher need not have all of the model's statistics."""
+        ours = {b.name: value for b, value in zip(average.buffers, average.averages, strict=True)}
         known = self._target_buffers
-        self._refuse([f"the buffer {n} is only in the model" for n in names if n not in known])
-        found = dtensor.locals_of([known[name].tensor for name in names])
-        triples = zip(names, average.live, found, strict=True)
-        self._refuse(
-            [_other_shape(f"the buffer {n}", a, b) for n, a, b in triples if a.shape != b.shape]
-        )
-        return found
+        if average.takes_all:
+            self._refuse([f"the buffer {n} is only in the model" for n in ours if n not in known])
+        shared = [known[name] for name in ours if name in known]
+        parts = zip(shared, dtensor.locals_of([buffer.tensor for buffer in shared]), strict=True)
+        pairs = {b.name: _BufferPair(b.owner, part, ours[b.name]) for b, part in parts}
+        unfit = ((name, p) for name, p in pairs.items() if p.average.shape != p.target.shape)
+        self._refuse([_other_shape(f"the buffer {n}", p.average, p.target) for n, p in unfit])
+        return list(pairs.values())
 
     def _refuse(self, differences: list[str]) -> None:
         if differences:
