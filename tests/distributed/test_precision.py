@@ -207,3 +207,17 @@ def test_a_distributed_checkpoint_converts_between_float_types_and_else_raises(w
 def test_updating_in_the_backward_pass_is_refused_with_the_reason(layout):
     with pytest.raises(gw.RecipeError, match="finish a gradient only later"):
         spread(layout).optimizer([gw.sgd(lr=0.1)], update_in_backward=True)
+
+
+@pytest.mark.parametrize("group", [None, "local"])
+@in_layouts("ddp")
+def test_replicas_round_alike_beside_a_weight_of_each_ranks_own(layout, group):
+    split = spread(layout, torch.bfloat16)
+    own = nn.Parameter(randn((4,), dist.get_rank(), torch.bfloat16))
+    opt = gw.optim.AdamW([*split.model.parameters(), own], group=group)
+
+    split.model(batch(dist.get_rank())[0]).square().mean().backward()
+    opt.step()
+
+    # It compares the ranks.
+    weights(split.model)

@@ -173,3 +173,15 @@ def test_a_sharded_checkpoint_shows_the_type_of_its_moments(state_dtype, tmp_pat
     saved = {"optimizer": opt.state_dict()}
     checkpoint.save(saved, checkpoint_id=tmp_path / "optimizer_0", no_dist=True)
     assert has_wide_moments(tmp_path) == (state_dtype is None)
+
+
+def test_a_second_run_does_not_replay_the_rounding_noise(tmp_path):
+    recipe, how = [falling(3)], {"max_grad_norm": 0, "max_steps": 3}
+    given = {"recipe": recipe, "optimizer_kwargs": {"state_dtype": torch.bfloat16}}
+    trainer = train(tmp_path, None, "llama", given=given, **how)
+    table = trainer.optimizer.optimizer._engine.table
+    first = table.seed
+
+    trainer.train()
+
+    assert table.seed not in (first, None)

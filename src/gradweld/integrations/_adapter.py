@@ -20,7 +20,8 @@ from gradweld.integrations._edits import Edits
 from gradweld.interop import torch_private
 from gradweld.interop.tensors import dtensor
 from gradweld.optimizer import Optimizer, eagerly
-from gradweld.params.checkpoint.format import is_buffer_key
+from gradweld.params import seeds
+from gradweld.params.checkpoint.format import BUFFERS, listed_as
 from gradweld.params.groups import SCHEDULER_TRACES, Group
 from gradweld.params.table import PROGRESS, RULE, ParamTable
 from gradweld.recipe import parameters
@@ -313,6 +314,7 @@ class Adapter:
         """Starts the recipe's schedules anew. Each parameter keeps its state and its own count."""
         self.engine.refresh(advance=False)
         self.engine.progress.take({"updates": self.first_update or 0})
+        seeds.renew(self.engine.store)
         self.engine.restart()
         self.engine.outcomes.tell_graphs()
 
@@ -385,9 +387,11 @@ class Adapter:
         signatures = {param.signature for param in self._table.params}
         links = (link for each in signatures for link in traces.links(each))
         keys = {s.key for link in links if link.position in places for s in link.states.values()}
+        prefixes = {t.definition.prefix(t.arguments) for i, t in averages.items() if i in places}
+        keys |= {listed_as(prefix + BUFFERS) for prefix in prefixes}
         saved = self.optimizer.state_dict()
         for state in saved["state"].values():
-            for key in [key for key in state if key in keys or is_buffer_key(key)]:
+            for key in [key for key in state if listed_as(key) in keys]:
                 del state[key]
         changes.load_checkpoint(self.engine, saved, strict=False, hyperparameters=False)
 

@@ -40,13 +40,21 @@ def choose(store: StateStore) -> None:
     params: Iterable[TrainedParam] = table.params
     if table.sharded or not _is_noisy(store):
         params = ()
-    elif dist.is_available() and dist.is_initialized() and topology.given[0] != "local":
-        if dist.get_world_size() > 1:
+    elif dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        around = topology.wrappers.ddp or wrappers.ddp_around(table.tensors)
+        if around or topology.given[0] != "local":
             # Only DDP's are sure to be equal on all ranks.
-            around = topology.wrappers.ddp or wrappers.ddp_around(table.tensors)
             shared = {tensor for ddp in around for tensor in torch_private.ddp_parameters(ddp)}
             params = (param for param in params if param.tensor in shared)
     table.seed = sum(map(_checksum, params)) % 2**63
+
+
+def renew(store: StateStore) -> None:
+    """The count of updates starts over, which would replay the noise. Every rank calls this."""
+    store.table.seed = store.table.settings.seed
+    agree(store)
+    # The programs hold the seed.
+    store.rebuild()
 
 
 def _is_noisy(store: StateStore) -> bool:
