@@ -97,7 +97,7 @@ class Contract:
         if bad:
             self.skips += 1
             self._rescale(DYNAMIC.backoff_factor)
-            self.report = self._report(skipped=True, culprit=bad[0], **facts)
+            self.report = self._report(skipped=True, culprit=bad[-1], **facts)
             return
 
         divisor = weight if self.setup.average and weight else 1

@@ -54,13 +54,14 @@ def backward(opt, parameters, batch, declared):
 
 
 def run(scenario, backend):
-    """What is seen at the start and after each call, and the names in the order of the groups."""
+    """What is seen at the start and after each call, and the trained parameters' names in order."""
     parameters = {name: nn.Parameter(w.clone()) for name, w in scenario.weights.items()}
     options = dict(scenario.options)
     if isinstance(options.get("loss_scale"), dict):
         options["loss_scale"] = gw.DynamicScale(**options["loss_scale"])
     opt = gw.Optimizer(parameters, list(map(built, scenario.recipe)), backend=backend, **options)
-    order = [name for group in opt.param_groups for name in group["param_names"]]
+    trained = {name for group in opt.param_groups for name in group["param_names"]}
+    order = [name for name in parameters if name in trained]
     averages = any(entry.name in ("ema", "schedule_free_adamw") for entry in scenario.recipe)
 
     def copies():
@@ -96,7 +97,7 @@ def evaluate(scenario, order, jitter=None):
         report = {
             "updated": outcome.updated,
             "skipped": bool(outcome.culprits),
-            "culprit": next((name for name in order if name in outcome.culprits), None),
+            "culprit": next((name for name in order[::-1] if name in outcome.culprits), None),
             "grad_norm": outcome.grad_norm,
             "loss_scale": loss_scale,
             "updates": evaluator.updates,

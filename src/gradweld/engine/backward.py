@@ -193,6 +193,7 @@ def run_schedule(engine: Engine, schedule: Any, weight: Any, args: Any, kwargs: 
     except BaseException as error:
         peers.withdraw(error)
         raise
+    engine.team.pipeline.modules = pipeline.modules(schedule)
     # Only the last stage knows the weight, but every stage must rescale what it has.
     mean, weight = peers.tell_stages(plus(window.weight, weight) if has_loss else None, weight)
     divisor = passes.divisor_of_sum(engine) or nonzero(mean)

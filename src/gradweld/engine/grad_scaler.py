@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import numpy as np
+
+from gradweld.engine.culprit import Culprit
 from gradweld.engine.observer import Observer, StepCall
 from gradweld.engine.step import Engine
 
@@ -31,7 +34,9 @@ def notice_skip(engine: Engine, is_clearing: bool = False) -> None:
     engine.outcomes.settle()
     pairs = zip(engine.table.params, engine.window.gradients(), strict=True)
     present = [(param, gradient) for param, gradient in pairs if gradient is not None]
-    culprit = next((p.name for p, g in present if not g.to_dense().isfinite().all()), None)
+    squares = np.zeros(len(engine.table.params))
+    squares[[p.number for p, g in present if not g.to_dense().isfinite().all()]] = np.inf
+    culprit = Culprit.of(engine.store, squares).name if squares.any() else None
     if culprit or not present:
         engine.progress.skips += 1
         engine.outcomes.reset_report(skipped=True, culprit=culprit)

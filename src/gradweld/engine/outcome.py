@@ -14,14 +14,15 @@ from typing import Any
 import torch
 
 from gradweld.compiler.trace.frame import Variant
+from gradweld.engine.culprit import Culprit, squares_of
 from gradweld.engine.observer import Observer, StepCall
 from gradweld.engine.replays import Replays
 from gradweld.engine.report import Report
 from gradweld.errors import NonFiniteError, RecipeError
 from gradweld.params.progress import Progress
 from gradweld.params.settings import Settings
+from gradweld.params.state import StateStore
 from gradweld.runtime import counting
-from gradweld.runtime.consensus import worst
 from gradweld.runtime.execute.executor import Executor
 from gradweld.runtime.scaling import WRONG_TOTAL
 
@@ -48,7 +49,7 @@ def was_applied(
 
 
 class Outcomes:
-    def __init__(self, settings: Settings, progress: Progress, observers: list[Observer]) -> None:
+    def __init__(self, store: StateStore, progress: Progress, observers: list[Observer]) -> None:
         self.pending: StepCall | None = None
         # The CUDA graphs that have captured a step, and those that have been switched off since.
         self.replays: Replays | None = None
@@ -56,8 +57,10 @@ class Outcomes:
         # An error of an earlier step, which waits for the end of the step that found it.
         self.late: NonFiniteError | RecipeError | None = None
         self.warned: set[str] = set()
-        self._settings = settings
-        self._guarded = settings.guarded
+        self._store, self._settings = store, store.table.settings
+        self._guarded = self._settings.guarded
+        # Of the last call that was skipped.
+        self._culprit: Culprit | None = None
         self._progress, self._observers = progress, observers
         # The fields of the report. Most steps' reports are never read, so none is made in advance.
         self._fields: tuple[Any, ...] = ()
@@ -143,11 +146,10 @@ class Outcomes:
             squares += squared_norm
             own = counting.judge(summary, self._guarded, holds, progress.held_weight)
             verdict = own if verdict is None else counting.joined(verdict, own)
-            if own.skipped and culprit is None:
-                # Another stage of a pipeline may be the one to have that parameter.
-                culprit = call.status and call.status.culprit
-                culprit = culprit or executor.params[worst(executor.squares)].name
         assert verdict is not None
+        if verdict.skipped:
+            self._culprit = self._blame(call)
+            culprit = self._culprit.name
         updated = verdict.updated
 
         if settings.nonfinite == "raise":
@@ -179,6 +181,12 @@ class Outcomes:
             self.unannounced = executors
         return culprit is not None
 
+    def _blame(self, call: StepCall) -> Culprit:
+        if call.status is not None and call.status.culprit is not None:
+            # Another stage of a pipeline may be the one to have that parameter.
+            return Culprit(*call.status.culprit)
+        return Culprit.of(self._store, squares_of(call.executors, len(self._store.table.params)))
+
     def announce(self) -> None:
         """Tells the graphs, the observers and the user of the call that was just counted."""
         if self.replays is not None:
@@ -187,24 +195,24 @@ class Outcomes:
             executors, self.unannounced, report = self.unannounced, (), self.report
             for observer in self._observers:
                 observer.counted(report, executors)
-            if report.skipped:
+            if report.skipped and self._culprit is not None:
                 partly = "It was left out, and others were updated"
-                self._tell_of_skip(report.culprit, partly if report.updated else "Nothing changed")
+                self._tell_of_skip(self._culprit, partly if report.updated else "Nothing changed")
         if self.late is not None:
             error, self.late = self.late, None
             raise error
 
-    def _tell_of_skip(self, culprit: str | None, kept: str) -> None:
+    def _tell_of_skip(self, culprit: Culprit, kept: str) -> None:
         settings, progress = self._settings, self._progress
-        problem = f"the gradient of {culprit} is not finite"
         if settings.nonfinite == "raise":
-            raise NonFiniteError(f"{problem}. {kept}")
+            raise NonFiniteError(f"{culprit.problem(self._store)}. {kept}")
         if progress.skips_in_a_row > settings.max_skips:
             raise NonFiniteError(
                 f"{progress.skips_in_a_row} steps in a row were skipped, more than max_skips="
-                f"{settings.max_skips}. In the last, {problem}"
+                f"{settings.max_skips}. In the last, {culprit.problem(self._store)}"
             )
-        if settings.dynamic is None:
+        if settings.dynamic is None and "skip" not in self.warned:
+            problem = culprit.problem(self._store)
             self.warn_once(
                 "skip", f"step skipped: {problem}. {kept}. See opt.report for later skips"
             )

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from gradweld.engine import culprit
 from gradweld.engine.gradients import collect
 from gradweld.engine.gradients.window import Window
 from gradweld.engine.observer import StepCall
@@ -190,6 +191,7 @@ class Peers:
         own = numbers, table.arguments, executor.has_gradient
         status.must_match(b"".join([position, *map(bytes, own), program.messages]), position)
         status.scale, status.sends_more = scale, executor.sends_more
+        status.depths = lambda: culprit.depths(self._store)
         if table.has_split:
             # The sums of squares are those of each rank's own rows, and say nothing of the others.
             split = [param.number for param in table.params if param.is_split]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from gradweld.engine.culprit import Culprit
 from gradweld.engine.report import Report
 from gradweld.interop import cuda
 from gradweld.params import varying
@@ -15,7 +16,6 @@ from gradweld.params.memory import Gradients
 from gradweld.params.progress import Progress
 from gradweld.params.state import StateStore
 from gradweld.runtime import counting
-from gradweld.runtime.consensus import worst
 from gradweld.runtime.execute.captured import CapturedExecutor, Carried, Varying
 from gradweld.runtime.execute.executor import Sources
 from gradweld.runtime.program.commands import StepProgram
@@ -26,7 +26,7 @@ class News(NamedTuple):
 
     last: Report
     # The parameter whose gradient was not finite, in the latest of them that was skipped.
-    culprit: str | None
+    culprit: Culprit | None
     # A value that was changed on the host, where the replays could not see it.
     ignored: str | None
 
@@ -89,11 +89,11 @@ class Replays:
 
         squares, weight, *_ = summary = seen.summary.tolist()
         updated, skipped, _, _ = counting.judge(summary, table.settings.guarded, False, 0.0)
-        culprit = table.params[worst(seen.skipped_squares.numpy())].name if has_skipped else None
+        culprit = Culprit.of(self._store, seen.skipped_squares.numpy()) if has_skipped else None
         last = Report(
             updated,
             skipped,
-            culprit if skipped else None,
+            culprit.name if culprit and skipped else None,
             math.sqrt(squares) if self._measures_norm else None,
             weight if self._has_weight and (weight or not updated) else None,
             progress.loss_scale,

@@ -14,7 +14,7 @@ class Report:
     skipped: bool = False
     """A gradient was not finite, so nothing changed."""
     culprit: str | None = None
-    """The first parameter with such a gradient."""
+    """The last parameter in the model's order with such a gradient, from which it spread."""
     grad_norm: float | None = None
     """The norm of this call's gradient, unscaled and before any transform.
 

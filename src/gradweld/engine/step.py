@@ -51,7 +51,7 @@ class Engine:
         self.window = Window(table, team, progress)
         self.peers = Peers(store, progress)
         self.observers: list[Observer] = []
-        self.outcomes = Outcomes(table.settings, progress, self.observers)
+        self.outcomes = Outcomes(store, progress, self.observers)
         self.begun: BegunStep | None = None
         # Inside `averaged()`, and the name of the average that the model then holds.
         self.swapped = False

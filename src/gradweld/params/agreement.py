@@ -26,6 +26,8 @@ class Pipeline:
     # For each stage, the names of its trained parameters by number.
     names: list[list[str]] = field(default_factory=list)
     ties: list[Tie] = field(default_factory=list)
+    # This rank's stages in the last schedule that it ran, as (index, module).
+    modules: list[tuple[int, Any]] = field(default_factory=list)
 
 
 def checked_ties(tied: Any, topology: Topology) -> list[tuple[str, ...]]:

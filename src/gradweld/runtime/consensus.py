@@ -12,7 +12,7 @@ import math
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -44,6 +44,17 @@ _MESSAGES = {
 }
 
 
+class Damage(NamedTuple):
+    """How far the gradients that are not finite reach."""
+
+    # The parameter to blame, and its depth in the model.
+    number: int = -1
+    depth: float = 0.0
+    # How many gradients are not finite, and how many are finite and not zero.
+    spoiled: int = 0
+    sound: int = 0
+
+
 @dataclass
 class MessageSize:
     """The number of parameters in the group's last message, which all its ranks expect again."""
@@ -61,8 +72,10 @@ class RankStatus:
         self.topology = topology
         self.scale = GradientScale(None, 1.0, 1.0, scaled=True, needs_weight=False)
         self.fault = Fault.NONE
-        # In a pipeline, the first parameter of any stage whose gradient is not finite.
-        self.culprit: str | None = None
+        # In a pipeline, the last parameter of any stage whose gradient is not finite.
+        self.culprit: tuple[str, Damage] | None = None
+        # How deep in the model each parameter lies.
+        self.depths: Callable[[], Vector] = lambda: np.zeros(len(self._squares))
         # From the gradients' sums of squares, a number that synchronised replicas share.
         self.checksum: Callable[[Vector], float] = lambda squares: 0.0
         self._names = names
@@ -131,8 +144,10 @@ class RankStatus:
         """Adds up the sums over the stages, and raises if the stages disagree."""
         self._told_stages = True
         if self.topology.stages.size > 1:
-            culprit = -1 if math.isfinite(self._squares.sum()) else worst(self._squares)
-            row = [self._weight(), *self._flags(), self._in_stages, culprit]
+            damage = Damage(sound=int(np.count_nonzero(self._squares)))
+            if not math.isfinite(self._squares.sum()):
+                damage = worst(self._squares, self.depths())
+            row = [self._weight(), *self._flags(), self._in_stages, *damage]
             sums, columns = _exchange(self.topology.stages, sums, row)
             self._heard_all = True
             self._hear_stages(*columns)
@@ -188,23 +203,30 @@ class RankStatus:
         self.fault = Fault(int(high.fault)) or next(found, Fault.NONE)
 
     def _hear_stages(self, *columns: Vector) -> None:
-        weights, declared, arrived, scaled, _, _, overflowed, failed, matches, culprits = columns
+        weights, declared, arrived, scaled, _, _, overflowed, failed, matches, *damage = columns
         scale = self.scale
         scale.weight = float(weights[declared > 0].max()) if declared.any() else None
         scale.arrived, scale.overflowed = bool(arrived.any()), bool(overflowed.any())
         scale.scaled = bool(scaled[arrived > 0].all())
         self.fault = Fault(int(failed.max())) or Fault(Fault.OUT_OF_STEP * bool(np.ptp(matches)))
-        found = (self._names[stage][int(n)] for stage, n in enumerate(culprits) if n >= 0)
-        self.culprit = next(found, None)
+        numbers, depths, spoiled, sound = damage
+        if numbers.max() >= 0:
+            stage = int(np.where(numbers >= 0, depths, -np.inf).argmax())
+            number, counts = int(numbers[stage]), (int(spoiled.sum()), int(sound.sum()))
+            self.culprit = self._names[stage][number], Damage(number, depths[stage], *counts)
 
     def _raise_fault(self) -> None:
         if self.fault:
             raise RecipeError(_MESSAGES[self.fault])
 
 
-def worst(squares: Vector) -> int:
-    """The first parameter whose gradient is not finite, or else the one with the largest."""
-    return int(np.where(np.isnan(squares), np.inf, squares).argmax()) if len(squares) else 0
+def worst(squares: Vector, depths: Vector) -> Damage:
+    """Blames the deepest gradient that is not finite or, if only their sum is not, the largest."""
+    if not len(squares):
+        return Damage()
+    spoiled = ~np.isfinite(squares)
+    number = int((np.where(spoiled, depths, -np.inf) if spoiled.any() else squares).argmax())
+    return Damage(number, depths[number], int(spoiled.sum()), int((squares[~spoiled] > 0).sum()))
 
 
 def _exchange(ranks: Ranks, sums: Vector, row: Sequence[float]) -> tuple[Vector, Any]:

@@ -65,7 +65,7 @@ def with_overflow(gradients: Gradients, seen: Overflows) -> Gradients:
     if not present:
         return gradients
     # The guard then names that parameter, so it is the one that overflowed if the host knows which.
-    culprit = seen.numbers[int(seen.marks.argmax())] if seen.marks.is_cpu else -1
+    culprit = seen.numbers[-1 - int(seen.marks.flip(0).argmax())] if seen.marks.is_cpu else -1
     if culprit not in present:
         culprit = min(reversed(present), key=lambda number: present[number].numel())
     marked = present[culprit].detach() * seen.marks.prod().to(present[culprit].device)

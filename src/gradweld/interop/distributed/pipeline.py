@@ -22,6 +22,11 @@ def has_loss(schedule: Any) -> bool:
     return any(stage.is_last for stage in torch_private.schedule_stages(schedule))
 
 
+def modules(schedule: Any) -> list[tuple[int, torch.nn.Module]]:
+    """This rank's parts of the model, each with its place in the pipeline."""
+    return [(stage.stage_index, stage.submod) for stage in torch_private.schedule_stages(schedule)]
+
+
 @contextmanager
 def summing(
     schedule: Any,

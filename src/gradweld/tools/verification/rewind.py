@@ -54,7 +54,7 @@ def _optimizer_kept(engine: Engine) -> Iterator[None]:
     groups = [dict(group) for group in engine.table.param_groups]
     own = dict(vars(engine))
     engine.observers = [each for each in engine.observers if not isinstance(each, Monitor)]
-    engine.outcomes = _Silent(engine.table.settings, engine.progress, engine.observers)
+    engine.outcomes = _Silent(engine.store, engine.progress, engine.observers)
     engine.window = Window(engine.table, engine.team, engine.progress)
     engine.window.expects_weight = own["window"].expects_weight
     try:
