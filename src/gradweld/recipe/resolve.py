@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import dropwhile, pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 from gradweld.errors import RecipeError
@@ -79,7 +79,7 @@ class Recipe:
     """A flat list of entries in a valid order."""
 
     def __init__(self, recipe: RecipeLike) -> None:
-        self.entries = list(_flatten(recipe))
+        self.entries = _with_late_monitor_first(list(_flatten(recipe)))
         self.transforms = {i: e for i, e in enumerate(self.entries) if isinstance(e, Transform)}
         self.rules = {i: t for i, t in self.transforms.items() if t.definition.stage is Stage.RULE}
         holders = [i for i, t in self.transforms.items() if t.definition.holds]
@@ -281,6 +281,14 @@ def _flatten(recipe: RecipeLike) -> Iterator[Entry]:
             "a recipe is a list of transforms, such as [gw.clip_norm(1.0), gw.adamw()]; "
             f"it holds {recipe!r}"
         )
+
+
+def _with_late_monitor_first(entries: list[Entry]) -> list[Entry]:
+    """After a rule there is no gradient to see, so a monitor there sees it as it arrives."""
+    transforms = [entry for entry in entries if isinstance(entry, Transform)]
+    late = dropwhile(lambda transform: transform.definition.stage is not Stage.RULE, transforms)
+    first = [transform for transform in late if transform.definition.records]
+    return sorted(entries, key=lambda entry: entry not in first)
 
 
 def _problem(position: int, entry: Entry, coverage: Coverage) -> str | None:
