@@ -342,12 +342,12 @@ class Optimizer(torch.optim.Optimizer):
         return explain.Explanation("\n\n".join(parts))
 
     def __repr__(self) -> str:
-        if self._rule is not None or "_engine" not in vars(self):
+        if self._rule is not None or not hasattr(self, "_engine"):
             # torch's own, without the keys in which gradweld keeps its records.
             lines = super().__repr__().splitlines()
             return "\n".join(line for line in lines if not line.lstrip().startswith(PROGRESS))
         self._engine.outcomes.settle_before_step()
-        return summary.summary(self._engine.table, self._engine.progress, type(self).__name__)
+        return summary.summary(self._engine.store, self._engine.progress, type(self).__name__)
 
     def averaged(self, name: str | None = None) -> AbstractContextManager[None]:
         """A context in which the model holds the averaged weights. It restores the live ones.

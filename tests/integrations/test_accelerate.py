@@ -231,6 +231,12 @@ def test_refusals(attempt, message):
         attempt()
 
 
+def test_a_prepared_optimizer_prints_the_table_of_its_groups():
+    opt = Loop([gw.sgd(0.1)]).opt
+
+    assert str(opt) == str(opt.optimizer)
+
+
 def test_a_prepared_optimizer_can_be_copied():
     assert copy.deepcopy(Loop([gw.sgd(0.1)]).run().opt).report.updates == 3
 

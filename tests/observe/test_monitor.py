@@ -71,6 +71,21 @@ def test_it_sees_the_gradient_as_it_stands_at_its_place(backend, device):
     assert_figures(opt.stats, {n: -3 * g for n, g in grads.items()}, before, weights(model))
 
 
+@pytest.mark.parametrize("name", ["clip_adamw_ema", "accumulate_between_clips", "muon"])
+def test_at_the_end_of_a_recipe_it_sees_the_gradient_before_the_clip(name):
+    def run(recipe):
+        model = make_net()
+        opt = gw.Optimizer(model, recipe, backend="torch")
+        train(model, opt, 6)
+        return opt.stats
+
+    recipe = [gw.clip_norm(1e-3), RECIPES[name]()]
+    first, last = run([gw.monitor(), recipe]), run([recipe, gw.monitor()])
+
+    assert last.scalars() == first.scalars()
+    assert math.hypot(*last.column("grad_norm").values()) == pytest.approx(last.report.grad_norm)
+
+
 def test_weights_and_the_loss_scale_are_taken_out(backend, device):
     model = make_net(device=device)
     opt = gw.Optimizer(model, [gw.monitor(), gw.sgd(0.1)], loss_scale=1024.0, backend=backend)

@@ -1,13 +1,14 @@
 """`print(opt)` and `print(opt.stats)`."""
 
 import math
+import re
 
 import pytest
 import torch
 from torch import nn
 
 import gradweld as gw
-from tests.models import make_net
+from tests.models import make_net, train
 from tests.recipes import RECIPES
 
 
@@ -45,6 +46,38 @@ def test_values_that_are_no_numbers_fit_in_too(name):
 
     assert "0x" not in text
     assert max(map(len, text.splitlines())) <= 120
+
+
+def test_a_long_name_breaks_only_after_a_dot():
+    name = "base_model.model.language_model.encoder.layers.0.self_attn.q_proj.lora_A.default.weight"
+    opt = gw.Optimizer({name: nn.Parameter(torch.ones(2))}, [gw.adamw(on=name)])
+
+    for text, width in (opt.explain(), 80), (str(opt).split("\n\n")[0], 100):
+        assert name in re.sub(r"\.\n +", ".", text)
+        assert max(map(len, text.splitlines())) <= width
+
+
+@gw.rule(state={"size": gw.State((), shared=True, is_rate=True)}, lr=1.0)
+def growing(g, p, s):
+    s.size = s.size + 1e-3
+    return s.size * g
+
+
+@pytest.mark.parametrize(("rule", "key"), [(gw.prodigy, "d"), (growing, "size")])
+def test_a_rate_that_the_rule_estimates_is_shown(rule, key, device):
+    model = make_net(device=device)
+    opt = gw.Optimizer(model, [gw.monitor(), gw.sgd(0.1, on="conv.*"), rule(lr=0.5)])
+    assert opt.report.estimated_lr is None
+
+    train(model, opt, 8)
+
+    rate = float(opt.state[model.head.bias][key])
+    assert opt.report.scalars()["estimated_lr"] == rate
+    assert opt.stats.learning_rates == (0.1, 0.5 * rate)
+    header, first, second = (line.split() for line in str(opt).splitlines()[-3:])
+    assert [row[header.index("estimated_lr")] for row in (first, second)] == ["-", f"{rate:.4g}"]
+    with pytest.raises(gw.RecipeError, match="a rate is shared"):
+        gw.State((), is_rate=True)
 
 
 def test_a_drop_in_prints_as_torchs_does():

@@ -13,7 +13,7 @@ def add_observers(engine: Engine) -> None:
     in_backward = InBackward(engine) if table.settings.update_in_backward else None
     found = (
         Followers.of(table, engine.team),
-        Monitor.of(table, engine.progress, engine.window),
+        Monitor.of(engine.store, engine.progress, engine.window),
         in_backward,
     )
     engine.observers += [observer for observer in found if observer is not None]

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from gradweld.compiler.trace.frame import Variant
+from gradweld.engine import rates
 from gradweld.engine.culprit import Culprit, squares_of
 from gradweld.engine.observer import Observer, StepCall
 from gradweld.engine.replays import Replays
@@ -69,11 +70,12 @@ class Outcomes:
 
     @property
     def report(self) -> Report:
-        return Report(*self._fields)
+        estimated = next(iter(rates.estimates(self._store).values()), None)
+        return Report(*self._fields, estimated_lr=estimated)  # type: ignore[misc]
 
     @report.setter
     def report(self, report: Report) -> None:
-        self._fields = tuple(vars(report).values())
+        self._fields = tuple(v for key, v in vars(report).items() if key != "estimated_lr")
 
     def reset_report(self, **facts: Any) -> None:
         progress = self._progress

@@ -28,8 +28,15 @@ class Report:
     """The updates so far."""
     skips: int = 0
     """The skipped steps so far."""
+    estimated_lr: float | None = None
+    """What the first rule that estimates its own rate now multiplies `lr` by, as Prodigy's d."""
+
+    def __repr__(self) -> str:
+        """The fields, with `estimated_lr` only if there is one."""
+        shown = (pair for pair in vars(self).items() if pair != ("estimated_lr", None))
+        return f"Report({', '.join(f'{key}={value!r}' for key, value in shown)})"
 
     def scalars(self) -> dict[str, float]:
         """The numbers, for a logger."""
-        keys = ("grad_norm", "weight", "loss_scale", "updates", "skips")
+        keys = ("grad_norm", "weight", "loss_scale", "updates", "skips", "estimated_lr")
         return {key: float(value) for key in keys if (value := getattr(self, key)) is not None}

@@ -212,6 +212,9 @@ class _Prepared(AcceleratedOptimizer):  # type: ignore[misc]
     def step_was_skipped(self) -> bool:
         return self.reports_skips and not self.adapter.optimizer.report.updated
 
+    def __repr__(self) -> str:
+        return repr(self.optimizer)
+
     def __getattr__(self, name: str) -> Any:
         # torch's `register_..._hook` methods write to the attributes that start with `_optimizer_`.
         if name == "optimizer" or (name.startswith("_") and not name.startswith("_optimizer_")):

@@ -48,7 +48,7 @@ def specs(
         return StateSpec(key, extent, dtype, part, layout.contiguous(part.sizes))
 
     result = []
-    for key, extent, storage, _, _, shaped, _ in states:
+    for key, extent, storage, _, _, shaped, *_ in states:
         dtype = torch.float64 if extent == SCALAR else types[storage]
         if extent is not None:
             shape = placement.kept(extent).shape if extent else ()

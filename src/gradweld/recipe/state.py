@@ -34,6 +34,8 @@ class State:
     """Whether a rule's tensor of the parameter's shape may have the optimizer's `state_dtype`."""
     reduced: int | None = None
     """The parameter's shape with this dimension of size 1, as of a reduction `over="axis"`."""
+    is_rate: bool = False
+    """Shared state by which the rule multiplies `lr`. Reports and the monitor show it."""
 
     def __post_init__(self) -> None:
         if not (self.shape is None or callable(self.shape) or isinstance(self.shape, tuple)):
@@ -49,6 +51,8 @@ class State:
             )
         if self.shared and self.shape != ():
             raise RecipeError("shared state is one number. Write gw.State((), shared=True)")
+        if self.is_rate and not self.shared:
+            raise RecipeError("a rate is shared. Write gw.State((), shared=True, is_rate=True)")
 
 
 Declared = Sequence[str | program.TracedState] | Mapping[str, State | None]
@@ -99,7 +103,7 @@ def _lowered(key: str, state: State, is_rule: bool) -> program.TracedState:
         extent = ELEMENT if state.shape is None else SCALAR
         storage: Any = "moment" if moment else "full"
         return program.TracedState(
-            key, extent, storage, state.start, state.shared, reduced=state.reduced
+            key, extent, storage, state.start, state.shared, None, state.reduced, state.is_rate
         )
     shape = state.shape
     function = shape if callable(shape) else lambda *_: shape

@@ -71,7 +71,8 @@ def monitor(
 ) -> Value:
     """Measures each parameter's gradient, as it stands here, and its weight and update.
 
-    `opt.stats` has the last step's figures, and `gw.plot(opt)` draws the run. `to` is
+    At either end of a recipe, it sees the gradient before any clip. `opt.stats` has the last step's
+    figures, `gw.plot(opt)` draws the run, and `opt.diagnose()` says what looks wrong. `to` is
     TensorBoard's `SummaryWriter`, a function of the stats, or a list of these. It gets every
     `every`-th update, and each skip. `histograms=n` takes histograms on every n-th update, in a
     pass of their own, and sends that update too.

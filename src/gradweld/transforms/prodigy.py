@@ -20,7 +20,7 @@ _SHARED = State((), shared=True)
         "exp_avg_sq": State(),
         "gradient_sum": State(narrow=False),
         "first_weight": State(narrow=False),
-        "d": _SHARED,
+        "d": State((), shared=True, is_rate=True),
         "d_max": _SHARED,
         "d_numerator": _SHARED,
     },
@@ -46,7 +46,7 @@ def prodigy(
 
     d estimates the distance from the first weights to a solution, from sums over all the rule's
     parameters with the decay `beta3`, by default sqrt(betas[1]). Leave `lr` at 1, or schedule it
-    from there, with `safeguard_warmup=True` under a warm-up. Each parameter's state shows `d`.
+    from there, with `safeguard_warmup=True` under a warm-up. `opt.report.estimated_lr` is d.
     """
     # The lower bound, which leaves room for the factor d.
     g = ops.bounded(g, IN_MATRIX)

@@ -70,6 +70,8 @@ class TracedState(NamedTuple):
     shaped: Shaped | None = None
     # The dimension along which it has one entry. Its extent follows from the parameter's rank.
     reduced: int | None = None
+    # The rule's own estimate of its rate, which reports show.
+    is_rate: bool = False
 
     @property
     def node(self) -> Node:

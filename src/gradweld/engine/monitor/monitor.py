@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from gradweld.compiler.trace.frame import Variant
+from gradweld.engine import rates
 from gradweld.engine.gradients.window import Window
 from gradweld.engine.monitor.history import History
 from gradweld.engine.monitor.losses import WindowLoss
@@ -22,7 +23,7 @@ from gradweld.interop.tensors import dtensor
 from gradweld.interop.tensors.pairs import read_as_pairs
 from gradweld.params.param import TrainedParam
 from gradweld.params.progress import Progress
-from gradweld.params.table import ParamTable
+from gradweld.params.state import StateStore
 from gradweld.recipe.transform import Arguments
 from gradweld.runtime.execute.executor import Executor
 
@@ -31,9 +32,10 @@ _BINS = 64
 
 class Monitor(Observer):
     def __init__(
-        self, table: ParamTable, progress: Progress, window: Window, position: int
+        self, store: StateStore, progress: Progress, window: Window, position: int
     ) -> None:
-        self._table, self._progress = table, progress
+        table = store.table
+        self._table, self._store, self._progress = table, store, progress
         self._position = position
         self._arguments: Arguments = table.recipe.transforms[position].arguments
         self.last: Stats | None = None
@@ -44,12 +46,13 @@ class Monitor(Observer):
         self._names: tuple[str, ...] = ()
         self._numbers: list[int] = []
         self._noted: dict[str, Any] = {}
+        self._rates: list[float] = []
         self._sees_unclipped = False
 
     @classmethod
-    def of(cls, table: ParamTable, progress: Progress, window: Window) -> Monitor | None:
-        positions = [i for i, t in table.recipe.transforms.items() if t.definition.records]
-        return cls(table, progress, window, positions[0]) if positions else None
+    def of(cls, store: StateStore, progress: Progress, window: Window) -> Monitor | None:
+        positions = [i for i, t in store.table.recipe.transforms.items() if t.definition.records]
+        return cls(store, progress, window, positions[0]) if positions else None
 
     def _has_unclipped(self) -> bool:
         """Whether it has every parameter's gradient, as it is before any global clip."""
@@ -70,8 +73,8 @@ class Monitor(Observer):
             for other in self._table.others.values()
             if other.declared.get("per") == "global" and ("max_norm", 0) in other.numbers
         )
-        rates = (g.numbers["lr", 0] * g.numbers["lr_scale", 0] for g in self._table.groups)
-        self._noted = {"learning_rates": tuple(rates), "clip_limit": next(limits, None)}
+        self._rates = list(map(rates.given, self._table.groups))
+        self._noted = {"clip_limit": next(limits, None)}
 
     def checked(self, call: StepCall) -> None:
         self._loss.close()
@@ -116,7 +119,10 @@ class Monitor(Observer):
         with np.errstate(all="ignore"):
             table = figures[:, self._numbers].astype(np.float32)
         step, loss = report.updates + report.skips, self._loss.read()
-        self.last = stats = Stats(step, report, self._names, table, loss=loss, **self._noted)
+        factors = rates.estimates(self._store)
+        applied = tuple(rate * factors.get(group, 1) for group, rate in enumerate(self._rates))
+        stats = Stats(step, report, self._names, table, applied, loss=loss, **self._noted)
+        self.last = stats
         self.history.add(stats, self._norm(stats))
         if (send := self._arguments["to"]) is not None:
             due = report.updates % self._arguments["every"] == 0 or stats.histograms
@@ -136,7 +142,7 @@ def monitor_of(engine: Engine) -> Monitor:
     """With the last step's figures."""
     engine.outcomes.settle()
     if (monitor := engine.observer(Monitor)) is None:
-        raise RecipeError("the recipe has no monitor. Add gw.monitor() before its rule")
+        raise RecipeError("the recipe has no monitor. Add gw.monitor() at either end of it")
     return monitor
 
 

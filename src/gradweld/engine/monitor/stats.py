@@ -42,7 +42,7 @@ class Stats(Mapping[str, ParameterStats]):
     _names: tuple[str, ...] = field(repr=False)
     _table: npt.NDArray[np.float32] = field(repr=False)
     learning_rates: tuple[float, ...] = ()
-    """The rate of each group, with `lr_scale` applied."""
+    """The rate of each group, with `lr_scale` and any estimate of its rule applied."""
     clip_limit: float | None = None
     """The limit of the recipe's first global `clip_norm`."""
     histograms: Mapping[str, tuple[Any, Any]] = field(default_factory=dict, repr=False)

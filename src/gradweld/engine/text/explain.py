@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from gradweld.compiler.plan import codecs
 from gradweld.compiler.plan.kernel import Pass
 from gradweld.compiler.trace.frame import Variant
 from gradweld.engine.text.names import folded, spans, stem
+from gradweld.engine.text.tables import wrapped
 from gradweld.interop.tensors import dtensor, layout
 from gradweld.params.checkpoint.format import is_buffer_key
 from gradweld.params.param import GradientFormat, TrainedParam
@@ -289,6 +289,4 @@ def _field(label: str, text: str) -> list[str]:
 
 
 def _wrap(text: str, indent: str = "") -> list[str]:
-    return textwrap.wrap(
-        text, _WIDTH, initial_indent=indent, subsequent_indent=" " * _HANG, break_on_hyphens=False
-    )
+    return wrapped(text, _WIDTH, indent, _HANG)

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import textwrap
 from typing import Any
 
 import torch
 
+from gradweld.engine import rates
 from gradweld.engine.text.names import folded
-from gradweld.engine.text.tables import aligned, counted
+from gradweld.engine.text.tables import aligned, counted, wrapped
 from gradweld.params.progress import Progress
-from gradweld.params.table import ParamTable
+from gradweld.params.state import StateStore
 from gradweld.recipe.transform import show
 
 _WIDTH = 100
@@ -18,17 +18,15 @@ _NAMES_WIDTH = 40
 _ALWAYS = "lr", "weight_decay"
 
 
-def summary(table: ParamTable, progress: Progress, title: str) -> str:
-    frozen = table.frozen
+def summary(store: StateStore, progress: Progress, title: str) -> str:
+    table, frozen = store.table, store.table.frozen
     facts = [counted(progress.updates, "update"), counted(progress.skips, "skip")]
     if table.settings.loss_scale is not None:
         facts.append(f"loss scale {progress.loss_scale:g}")
     lines = [f"{title}: {', '.join(facts)}"]
     for i, entry in enumerate(table.recipe.entries):
         label = "" if i else "recipe"
-        lines += textwrap.wrap(
-            repr(entry), _WIDTH, initial_indent=f"  {label:<8}", subsequent_indent=" " * 14
-        )
+        lines += wrapped(repr(entry), _WIDTH, f"  {label:<8}", 14)
 
     # A group may have been added to `param_groups` since the last step.
     groups = list(zip(table.groups, table.param_groups, strict=False))
@@ -38,9 +36,13 @@ def summary(table: ParamTable, progress: Progress, title: str) -> str:
     for (group, _), own in zip(groups, values, strict=True):
         given = table.recipe.rules[group.position].arguments
         keys |= {key: None for key in given if show(own[key]) != show(given[key])}
+    for number, estimate in rates.estimates(store).items():
+        if number < len(values):
+            keys["estimated_lr"], values[number]["estimated_lr"] = None, estimate
     rows = [["group", "rule", *keys, "tensors", "parameters", "names"]]
     for number, ((group, live), own) in enumerate(zip(groups, values, strict=True)):
-        cells = [_value(own[key]) if key in group.declared else "-" for key in keys]
+        known = own.keys() & {*group.declared, "estimated_lr"}
+        cells = [_value(own[key]) if key in known else "-" for key in keys]
         names = _names([param.name for param in group.params])
         rows.append([str(number), group.definition.__name__, *cells, *_size(live["params"]), names])
     if frozen:

@@ -1,8 +1,10 @@
-"""Text in aligned columns."""
+"""Text in aligned columns and wrapped lines."""
 
 from __future__ import annotations
 
 import math
+import re
+import textwrap
 from collections.abc import Collection, Sequence
 
 
@@ -14,6 +16,27 @@ def aligned(rows: Sequence[Sequence[str]], left: Collection[int] = (0,)) -> list
         return (text.ljust if column in left else text.rjust)(widths[column])
 
     return ["  ".join(map(cell, row, range(len(row)))).rstrip() for row in rows]
+
+
+def wrapped(text: str, width: int, indent: str, hang: int) -> list[str]:
+    """Breaks at spaces. A name that no line can hold breaks after a dot, and never in a word."""
+
+    def in_pieces(word: re.Match[str]) -> str:
+        pieces = [""]
+        for part in re.split(r"(?<=[^.]\.)(?!\.)", word[0]):
+            if pieces[-1] and len(pieces[-1] + part) > width - hang:
+                pieces.append("")
+            pieces[-1] += part
+        return " ".join(pieces)
+
+    return textwrap.wrap(
+        re.sub(rf"[^ ]{{{width - hang + 1},}}", in_pieces, text),
+        width,
+        initial_indent=indent,
+        subsequent_indent=" " * hang,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
 
 
 def number(value: float) -> str:
