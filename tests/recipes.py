@@ -7,6 +7,7 @@ import gradweld as gw
 
 # The ops that are no function of their arguments' elements. They have tests of their own.
 NO_FORMULAS = {"bounded", "call", "shape", "ndim", "epsilon", "rand", "randn", "seed"}
+NO_FORMULAS |= {"listed", "new_weight", "role", "together"}
 
 
 @gw.rule(state=["velocity"])
@@ -44,6 +45,9 @@ def every_op(g, p, s):
     bounded = ops.clamp(smooth, -ops.amax(abs(g), "unit"), ops.amax(abs(g), "global"))
     return ops.where((g > -9) & ~(p > 9) ^ (p < -9), bounded + ops.floor(p * p / 99), 0)
 
+
+# An iteration that does not magnify the rounding noise in a gradient of low rank.
+_GENTLE = ((1.5, -0.5, 0.0),) * 3
 
 RECIPES = {
     "sgd": lambda: [gw.sgd(lr=0.1)],
@@ -151,6 +155,38 @@ RECIPES = {
         gw.gradient_ema(0.5, debias=True),
         gw.ademamix(lr=0.01, eps=1e-4, beta3_warmup=4, alpha_warmup=3, on="conv.*"),
         gw.prodigy(d0=5e-3, d_coef=2.0, eps=1e-4, weight_decay=0.1),
+    ],
+    "updates": lambda: [
+        gw.clip_history(warmup=2, max_norm=0.5),
+        gw.adamw(lr=0.01, eps=1e-4, weight_decay=0.1),
+        gw.cautious(),
+        gw.hyperball(on="h*.weight"),
+        gw.lookahead(3, momentum=0.5),
+    ],
+    "skip_and_graft": lambda: [
+        gw.skip_spikes(sigmas=0.5, window=6),
+        gw.graft(gw.sgd(momentum=0.5), gw.adamw(lr=0.01, eps=1e-4), on=gw.matrices),
+        gw.sgd(lr=0.1),
+        gw.ema(0.9),
+    ],
+    "dion2_and_whitening": lambda: [
+        gw.dion2(lr=0.05, fraction=0.5, precision="float64", eps=0.1, on="head.weight"),
+        gw.muon(
+            lr=0.05,
+            whiten=0.25,
+            whiten_every=3,
+            whiten_eps=0.3,
+            slow_momentum=0.98,
+            precision="float64",
+            eps=0.1,
+        ),
+        gw.adamw(lr=0.01),
+    ],
+    "polora_and_kl_soap": lambda: [
+        gw.polora(
+            lr=0.05, pair=("hidden.weight", "head.weight"), damping=0.1, coefficients=_GENTLE
+        ),
+        gw.soap(lr=0.02, eps=1e-2, start=2, every=2, max_dim=5, kl=True, on="*"),
     ],
     "torch_optimizer": lambda: [
         gw.clip_norm(0.5),

@@ -1,6 +1,6 @@
 """gradweld: the update step of PyTorch training as one fused, declared recipe."""
 
-from gradweld import compat, ops, optim, posthoc, presets, schedules
+from gradweld import compat, linalg, ops, optim, posthoc, presets, schedules
 from gradweld.compiler.trace.value import Value
 from gradweld.config import from_config
 from gradweld.engine.monitor.stats import Stats
@@ -11,7 +11,7 @@ from gradweld.optimizer import Optimizer
 from gradweld.params.settings import DynamicScale
 from gradweld.recipe.directives import freeze, override
 from gradweld.recipe.selectors import matrices, restored, select, vectors
-from gradweld.recipe.stages import constraint, gradient, rule
+from gradweld.recipe.stages import constraint, gradient, rule, skip, update
 from gradweld.recipe.state import State
 from gradweld.tools.plot import plot
 from gradweld.tools.verification import Verification, verify
@@ -29,8 +29,11 @@ from gradweld.transforms.gradient import (
     l2,
     scale_grad,
 )
+from gradweld.transforms.graft import graft
+from gradweld.transforms.matrix.dion2 import dion2
 from gradweld.transforms.matrix.galore import galore
 from gradweld.transforms.matrix.muon import muon
+from gradweld.transforms.matrix.polora import polora
 from gradweld.transforms.matrix.shampoo import shampoo
 from gradweld.transforms.matrix.soap import soap
 from gradweld.transforms.modern import ademamix, lamb, lars, lion, schedule_free_adamw
@@ -52,7 +55,9 @@ from gradweld.transforms.rules import (
 )
 from gradweld.transforms.sparse import sparse
 from gradweld.transforms.sparse_adam import sparse_adam
+from gradweld.transforms.spikes import clip_history, skip_spikes
 from gradweld.transforms.torch_optimizer import torch_optimizer
+from gradweld.transforms.updates import cautious, hyperball, lookahead
 from gradweld.transforms.view import view
 
 __version__ = "0.1.0"
@@ -80,12 +85,15 @@ __all__ = [
     "adaptive_clip",
     "ademamix",
     "asgd",
+    "cautious",
     "centralize",
     "clamp",
+    "clip_history",
     "clip_norm",
     "clip_value",
     "compat",
     "constraint",
+    "dion2",
     "ema",
     "fast_weights",
     "freeze",
@@ -93,11 +101,15 @@ __all__ = [
     "galore",
     "gradient",
     "gradient_ema",
+    "graft",
+    "hyperball",
     "l2",
     "lamb",
     "lars",
     "lazy",
+    "linalg",
     "lion",
+    "lookahead",
     "matrices",
     "max_norm",
     "monitor",
@@ -107,6 +119,7 @@ __all__ = [
     "optim",
     "override",
     "plot",
+    "polora",
     "posthoc",
     "power_ema",
     "presets",
@@ -123,11 +136,14 @@ __all__ = [
     "select",
     "sgd",
     "shampoo",
+    "skip",
+    "skip_spikes",
     "soap",
     "sparse",
     "sparse_adam",
     "standardize",
     "torch_optimizer",
+    "update",
     "vectors",
     "verify",
     "view",

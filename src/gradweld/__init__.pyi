@@ -12,7 +12,7 @@ from torch.nn import Module
 from gradweld.recipe.arguments import NumberOrSchedule
 from gradweld.recipe.selectors import On
 from gradweld.recipe.transform import Transform
-from gradweld import compat, ops, optim, posthoc, presets, schedules
+from gradweld import compat, linalg, ops, optim, posthoc, presets, schedules
 from gradweld.compiler.trace.value import Value
 from gradweld.config import from_config
 from gradweld.engine.monitor.stats import Stats
@@ -22,7 +22,7 @@ from gradweld.optimizer import Optimizer
 from gradweld.params.settings import DynamicScale
 from gradweld.recipe.directives import freeze, override
 from gradweld.recipe.selectors import matrices, restored, select, vectors
-from gradweld.recipe.stages import constraint, gradient, rule
+from gradweld.recipe.stages import constraint, gradient, rule, skip, update
 from gradweld.recipe.state import State
 from gradweld.tools.plot import plot
 from gradweld.tools.verification import Verification, verify
@@ -51,12 +51,15 @@ __all__ = [
     "adaptive_clip",
     "ademamix",
     "asgd",
+    "cautious",
     "centralize",
     "clamp",
+    "clip_history",
     "clip_norm",
     "clip_value",
     "compat",
     "constraint",
+    "dion2",
     "ema",
     "fast_weights",
     "freeze",
@@ -64,11 +67,15 @@ __all__ = [
     "galore",
     "gradient",
     "gradient_ema",
+    "graft",
+    "hyperball",
     "l2",
     "lamb",
     "lars",
     "lazy",
+    "linalg",
     "lion",
+    "lookahead",
     "matrices",
     "max_norm",
     "monitor",
@@ -78,6 +85,7 @@ __all__ = [
     "optim",
     "override",
     "plot",
+    "polora",
     "posthoc",
     "power_ema",
     "presets",
@@ -94,11 +102,14 @@ __all__ = [
     "select",
     "sgd",
     "shampoo",
+    "skip",
+    "skip_spikes",
     "soap",
     "sparse",
     "sparse_adam",
     "standardize",
     "torch_optimizer",
+    "update",
     "vectors",
     "verify",
     "view",
@@ -269,6 +280,15 @@ def asgd(
     therefore acts one update late, as in torch.
     """
 
+def cautious(
+    *,
+    on: On | None = None,
+) -> Transform:
+    """Keeps only the elements of the step that go against the gradient (Liang et al., 2024).
+
+    They are divided by their share of the tensor, or by 0.001 if that is larger.
+    """
+
 def centralize(
     dim: int = 0,
     *,
@@ -285,6 +305,21 @@ def clamp(
     on: On | None = None,
 ) -> Transform:
     """Clamps each weight to [-bound, bound]."""
+
+def clip_history(
+    ratio: NumberOrSchedule = 1.05,
+    decay: NumberOrSchedule = 0.98,
+    warmup: NumberOrSchedule = 100,
+    max_norm: NumberOrSchedule = 1.0,
+    *,
+    on: On | None = None,
+) -> Transform:
+    """AdaGC (arXiv 2502.11034): limits each tensor's gradient norm to `ratio` times its usual one.
+
+    That is a moving average of its clipped norms, with this `decay`. For the first `warmup`
+    updates, the limit is `max_norm` and the usual norm is the least one seen. A gradient of 0 does
+    not count. No global norm is needed, so this clip also serves `update_in_backward`.
+    """
 
 def clip_norm(
     max_norm: NumberOrSchedule,
@@ -304,6 +339,27 @@ def clip_value(
     on: On | None = None,
 ) -> Transform:
     """Clamps each element of the gradient to [-bound, bound], as torch's `clip_grad_value_`."""
+
+def dion2(
+    lr: NumberOrSchedule = 0.01,
+    weight_decay: NumberOrSchedule = 0.01,
+    *,
+    fraction: NumberOrSchedule = 0.25,
+    momentum: NumberOrSchedule = 0.95,
+    coefficients: str | tuple[tuple[float, float, float], ...] = "polar_express",
+    eps: NumberOrSchedule = 1e-08,
+    precision: Literal["auto", "bfloat16", "float16", "float32", "float64"] = "auto",
+    stacked: Literal[True, False, None] = None,
+    lr_scale: NumberOrSchedule = 1.0,
+    cautious_decay: bool = False,
+    on: On | None = None,
+) -> Transform:
+    """Dion2 (Ahn et al., 2025): orthogonalises only a `fraction` of the momentum, for less work.
+
+    The momentum sums the gradients. Its rows of the largest L1 norm, or columns in a tall matrix,
+    give the step, scaled by sqrt(rows / columns), and only they decay by `momentum`. They are
+    chosen from the whole matrix in every layout. The other arguments are those of `muon`.
+    """
 
 def ema(
     decay: NumberOrSchedule,
@@ -382,6 +438,29 @@ def gradient_ema(
     `debias=True` makes it a weighted mean of the gradients alone, so that the start has no share.
     """
 
+def graft(
+    direction: Transform,
+    size: Transform,
+    *,
+    on: On | None = None,
+    **arguments: Any,
+) -> Transform:
+    """The first rule's step at the norm of the second's, for each tensor (Agarwal et al., 2020).
+
+    Write `gw.graft(gw.muon(), gw.adamw(lr=1e-3))`. The rate and the decay are those of `size`,
+    whose arguments and state keep their names. Those of `direction` start with "direction_".
+    """
+
+def hyperball(
+    *,
+    on: On | None = None,
+) -> Transform:
+    """Keeps each tensor at the norm R that it had at the start, in place of a weight decay.
+
+    W <- W + lr * R * u / |u|, and then W <- R * W / |W|. The rule's `lr` is thus the angle of a
+    step, and about 0.02 suits Muon. A tensor that starts at 0 is left to its rule.
+    """
+
 def l2(
     coefficient: NumberOrSchedule,
     *,
@@ -451,6 +530,20 @@ def lion(
     Keeps `exp_avg`. Decay is decoupled.
     """
 
+def lookahead(
+    every: int = 5,
+    alpha: NumberOrSchedule = 0.5,
+    momentum: NumberOrSchedule = 0.0,
+    *,
+    on: On | None = None,
+) -> Transform:
+    """Lookahead (Zhang et al., 2019): on every `every`-th update, restarts from slow weights.
+
+    These first take the share `alpha` of the change since the last restart, through Nesterov's
+    `momentum` if that is given. Keeps `slow`, and `velocity` with a momentum. The other updates
+    touch neither.
+    """
+
 def max_norm(
     limit: NumberOrSchedule,
     dim: int = 0,
@@ -471,7 +564,8 @@ def monitor(
 ) -> Transform:
     """Measures each parameter's gradient, as it stands here, and its weight and update.
 
-    `opt.stats` has the last step's figures, and `gw.plot(opt)` draws the run. `to` is
+    At either end of a recipe, it sees the gradient before any clip. `opt.stats` has the last step's
+    figures, `gw.plot(opt)` draws the run, and `opt.diagnose()` says what looks wrong. `to` is
     TensorBoard's `SummaryWriter`, a function of the stats, or a list of these. It gets every
     `every`-th update, and each skip. `histograms=n` takes histograms on every n-th update, in a
     pass of their own, and sends that update too.
@@ -495,6 +589,13 @@ def muon(
     normuon_eps: NumberOrSchedule = 1e-10,
     gram: Literal[True, False, None] = None,
     precision: Literal["auto", "bfloat16", "float16", "float32", "float64"] = "auto",
+    slow_momentum: NumberOrSchedule | None = None,
+    slow_share: NumberOrSchedule = 0.56,
+    whiten: NumberOrSchedule | None = None,
+    whiten_beta: NumberOrSchedule = 0.9,
+    whiten_eps: NumberOrSchedule = 0.03,
+    whiten_every: int = 5,
+    whiten_max_dim: int = 4096,
     lr_scale: NumberOrSchedule = 1.0,
     cautious_decay: bool = False,
     on: On | None = None,
@@ -507,6 +608,12 @@ def muon(
     out the rows by a moving mean of their squares with that decay (NorMuon; Li et al., 2025).
     `gram` and `precision` pin the form and the type of the products, which are otherwise the
     fastest.
+
+    `slow_momentum=0.98` keeps a second average, which has the share `slow_share` of the momentum.
+    `whiten=0.25` steps along polar(UP)P, at the norm of the polar factor (arXiv 2603.09697). P is
+    (R + whiten_eps)^-whiten, renewed on every `whiten_every`-th update. R is a moving average of
+    G'G with the decay `whiten_beta`, in which each term and the whole have a mean eigenvalue of 1.
+    A matrix of more than `whiten_max_dim` inputs is not whitened.
 
     A tensor of more than two dimensions is either flattened to (outputs, rest), as suits a
     convolution, or is a stack of matrices such as experts (`stacked=True`). By default, three
@@ -530,6 +637,27 @@ def nadam(
 
     Update t has the momentum betas[0] * (1 - 0.96^(t * momentum_decay) / 2). Keeps `exp_avg`,
     `exp_avg_sq`, and the product of the momenta so far as `mu_product`.
+    """
+
+def polora(
+    lr: NumberOrSchedule = 0.01,
+    weight_decay: NumberOrSchedule = 0,
+    *,
+    pair: tuple[str, str] = ('*lora_A*', '*lora_B*'),
+    momentum: NumberOrSchedule = 0.9,
+    beta: NumberOrSchedule = 0.99,
+    damping: NumberOrSchedule = 0.0001,
+    coefficients: str | tuple[tuple[float, float, float], ...] = "polar_express",
+    lr_scale: NumberOrSchedule = 1.0,
+    cautious_decay: bool = False,
+    on: On | None = None,
+) -> Transform:
+    """PoLoRA (arXiv 2607.17620): an orthogonalised step for the product BA of a LoRA.
+
+    `pair` has the names of A and B, in which each * stands for the same text. Each factor's
+    Nesterov momentum is whitened by the other factor, and by a moving mean of the squared gradient
+    for each input or output, with the decay `beta`. A step then changes BA by a spectral norm of
+    at most about `lr`. If the model scales the product, the change is scaled too.
     """
 
 def power_ema(
@@ -567,7 +695,7 @@ def prodigy(
 
     d estimates the distance from the first weights to a solution, from sums over all the rule's
     parameters with the decay `beta3`, by default sqrt(betas[1]). Leave `lr` at 1, or schedule it
-    from there, with `safeguard_warmup=True` under a warm-up. Each parameter's state shows `d`.
+    from there, with `safeguard_warmup=True` under a warm-up. `opt.report.estimated_lr` is d.
     """
 
 def radam(
@@ -710,6 +838,18 @@ def shampoo(
     rank magnifies rounding noise.
     """
 
+def skip_spikes(
+    sigmas: NumberOrSchedule = 6,
+    window: int = 128,
+    *,
+    on: On | None = None,
+) -> Transform:
+    """Skips a step whose gradient norm is over `sigmas` deviations above the last `window` ones.
+
+    It starts once it has seen half a window. A skipped norm enters the window too, so a lasting
+    change is soon accepted. Put it before any clip, which would hide the spike.
+    """
+
 def soap(
     lr: NumberOrSchedule = 0.003,
     betas: tuple[NumberOrSchedule, NumberOrSchedule] = (0.95, 0.95),
@@ -721,6 +861,7 @@ def soap(
     start: int = 5,
     max_dim: int = 10000,
     original: bool = False,
+    kl: bool = False,
     lr_scale: NumberOrSchedule = 1.0,
     cautious_decay: bool = False,
     on: On | None = None,
@@ -732,8 +873,12 @@ def soap(
     and vectors are not rotated. The first basis is found after update `start`, until when the rule
     is AdamW, and is refined after every `every`-th update from then on.
 
-    `original=True` is the authors' code. It spends the first update on the first basis, which
-    rounding decides where a matrix is not nearly square.
+    `kl=True` is KL-SOAP (Lin et al., 2025): a gradient is whitened along its other axes before it
+    enters a factor.
+
+    `original=True` is the authors' code, in which rounding decides the first basis of a matrix that
+    is not nearly square. It spends the first update on that basis. With `kl` it is NVIDIA's
+    Emerging Optimizers 0.3, in which each gradient shapes the basis before it is rotated.
     """
 
 def sparse(

@@ -22,7 +22,13 @@ import torch
 
 from gradweld.compiler.ir import node as ir
 from gradweld.compiler.ir import noise
-from gradweld.compiler.ir.program import EPSILON, sum_of_squares, total, total_of_squares
+from gradweld.compiler.ir.program import (
+    EPSILON,
+    NEW_WEIGHT,
+    sum_of_squares,
+    total,
+    total_of_squares,
+)
 from gradweld.compiler.trace import calls
 from gradweld.compiler.trace.frame import current
 from gradweld.compiler.trace.value import Number, Value, arithmetic, real, truth
@@ -40,14 +46,17 @@ __all__ = [
     "floor",
     "isfinite",
     "lerp",
+    "listed",
     "log",
     "maximum",
     "mean",
     "minimum",
     "ndim",
+    "new_weight",
     "norm",
     "rand",
     "randn",
+    "role",
     "rsqrt",
     "seed",
     "shape",
@@ -56,6 +65,7 @@ __all__ = [
     "square",
     "sum",
     "tanh",
+    "together",
     "where",
 ]
 
@@ -248,6 +258,66 @@ def call(
         function, arguments, view, results, batched=batched, otherwise=kept, dtype=dtype
     )
     return found[0] if results == 1 else tuple(found)
+
+
+def role() -> int | None:
+    """The parameter's place in its rule's tuple, or None if it is in none. `if` works on it."""
+    return current().role
+
+
+def together(function: Callable[..., Any], *arguments: Any, results: int = 1) -> Any:
+    """Runs a plain torch function on all members of the parameter's tuple, and gives its result.
+
+    Each member makes this call with its own values. A traced tensor or state arrives as a tuple
+    with a stack of whole matrices for each member, and anything else as the first member has it.
+    The function returns such a tuple, or `results` of them. Tuples of equal shapes share a stack.
+
+    A member without a gradient gives its weight for `p`, its state with a shape, and else zeros.
+    """
+    found = _together(function, arguments, results)
+    return found[0] if results == 1 else tuple(found)
+
+
+def new_weight(member: int) -> Value:
+    """The weight of the tuple's member at this place, after its whole update and constraints.
+
+    Every member must ask for it, and the others may use it. They must have its shape.
+    """
+    own = Value(NEW_WEIGHT) if role() == member else None
+    return _together(_weight_of, (own, member), 1, weights={0})[0]
+
+
+def listed() -> Value:
+    """In a rule with `sparse=True`: whether the sparse gradient lists the element, even as 0."""
+    if "listed" not in (notes := current().notes):
+        raise RecipeError("gw.ops.listed() needs a rule that is declared with sparse=True")
+    return Value(notes["listed"].node)
+
+
+def _together(
+    function: Callable[..., Any], arguments: Sequence[Any], results: int, weights: Any = ()
+) -> list[Value]:
+    frame = current()
+    if frame.role is None:
+        raise RecipeError("it is in none of the rule's tuples. Give it another rule")
+    view, before = frame.matrices(), frame.before.node
+    nodes = [calls.operand(real(x), view) if isinstance(x, Value) else None for x in arguments]
+    found = calls.call(
+        function,
+        arguments,
+        view,
+        results,
+        batched=True,
+        together=(frame.position, len(frame.together)),
+        weights=frozenset([*weights, *(i for i, node in enumerate(nodes) if node is before)]),
+        states=frozenset(i for i, node in enumerate(nodes) if node and node.op == "stored"),
+    )
+    frame.together.append(found[0].node.args[0])
+    return found
+
+
+def _weight_of(weights: Sequence[torch.Tensor], member: int) -> list[torch.Tensor]:
+    return [weights[member]] * len(weights)
 
 
 def shape() -> tuple[Value, ...]:

@@ -14,7 +14,7 @@ from gradweld.drop_in import DropIn
 from gradweld.errors import RecipeError
 from gradweld.optimizer import Model
 from gradweld.recipe.parameters import Parameter
-from gradweld.recipe.stages import Rule
+from gradweld.recipe.rules import Rule
 from gradweld.recipe.transform import Arguments, Definition, refuse_complex
 from gradweld.transforms import rules
 from gradweld.transforms.adafactor import AdafactorAsInTorch, adafactor
@@ -285,6 +285,8 @@ class SparseAdam(DropIn):
         maximize: bool = False,
         **options: Any,
     ) -> None:
+        if not callable(lr) and lr == 0:
+            raise RecipeError("SparseAdam: lr must be above 0")
         self._start(locals())
 
 

@@ -9,7 +9,10 @@ from importlib.util import find_spec
 
 CORE = [
     "gradweld",
-    *(f"gradweld.{name}" for name in ("ops", "optim", "schedules", "compat", "presets", "posthoc")),
+    *(
+        f"gradweld.{name}"
+        for name in ("ops", "linalg", "optim", "schedules", "compat", "presets", "posthoc")
+    ),
 ]
 ADAPTERS = [
     f"gradweld.integrations.{module.name}"

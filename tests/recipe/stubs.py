@@ -19,6 +19,7 @@ from gradweld import compat
 from gradweld.compiler.trace.value import Value
 from gradweld.recipe.arguments import Mark
 from gradweld.recipe.transform import Definition
+from gradweld.transforms.graft import Direction
 
 MODULES = (gradweld, compat)
 COMMAND = "python -m tests.recipe.stubs"
@@ -76,6 +77,10 @@ def _imports(module, names):
 
 
 def _function(definition):
+    if inner := [p.name for p in definition._parameters() if p.annotation is Direction]:
+        # Such a rule also takes the arguments of the rules that it is given.
+        lines = [*(f"{name}: Transform" for name in inner), "*", "on: On | None = None"]
+        return _spelled(definition, [*lines, "**arguments: Any"])
     types = {p.name: _argument_type(p) for p in definition._parameters()} | {"on": "On | None"}
     lines = []
     for name, p in inspect.signature(definition).parameters.items():
@@ -83,6 +88,10 @@ def _function(definition):
             lines.append("*")
         default = "" if p.default is p.empty else f" = {_literal(p.default)}"
         lines.append(f"{name}: {types[name]}{default}")
+    return _spelled(definition, lines)
+
+
+def _spelled(definition, lines):
     arguments = "".join(f"    {line},\n" for line in lines)
     doc = inspect.getdoc(definition)
     body = textwrap.indent(f'"""{doc}\n"""' if "\n" in doc else f'"""{doc}"""', "    ")

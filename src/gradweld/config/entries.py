@@ -14,7 +14,7 @@ from gradweld.config.limits import plain
 from gradweld.config.values import SCHEDULES, SELECTOR_KEYS, selector, value
 from gradweld.config.words import find, keyed, pick, rejoined, scalar, text
 from gradweld.errors import RecipeError
-from gradweld.recipe.arguments import Argument, brief
+from gradweld.recipe.arguments import REQUIRED, Argument, brief
 from gradweld.recipe.directives import freeze, override
 from gradweld.recipe.resolve import Entry
 from gradweld.recipe.transform import Definition, Stage, blamed
@@ -104,7 +104,9 @@ def _entry(name: str, given: Any, known: Mapping[str, Definition], where: str) -
 
     values: dict[str, Any] = {}
     for key, data in keyed(given, arguments, "argument", where).items():
-        if key != "on":
+        if key != "on" and _is_rule(data, arguments[key], known):
+            (values[key],) = _entries(data, known, f"{where}.{key}")
+        elif key != "on":
             values[key] = value(data, arguments[key], f"{where}.{key}")
         elif data is None or scalar(data) is not None:
             values[key] = selector(data, f"{where}.on")
@@ -114,6 +116,14 @@ def _entry(name: str, given: Any, known: Mapping[str, Definition], where: str) -
         if "on" not in values:
             raise RecipeError('it needs a selector, as in freeze: "embed.*"')
         return freeze(**values)
+
+
+def _is_rule(data: Any, argument: Argument, known: Mapping[str, Definition]) -> bool:
+    """Whether it gives a rule to an argument that takes no number, as `graft`'s do."""
+    names = [data] if isinstance(data, str) else list(data) if isinstance(data, dict) else []
+    is_open = argument.default is REQUIRED and argument.range is None and not argument.marks
+    name = find(names[0], known) if is_open and len(names) == 1 else None
+    return name is not None and getattr(known[name], "stage", None) is Stage.RULE
 
 
 def _torch_optimizer(given: Any, known: Mapping[str, Any], where: str) -> Entry:

@@ -1,4 +1,4 @@
-"""Where a gradient that is not finite came from.
+"""Which parameter a skipped step is blamed on.
 
 The backward pass carries an inf or a NaN to all earlier layers, so it began at the last one that
 has it. Nothing here runs in a healthy step.
@@ -20,7 +20,15 @@ from gradweld.runtime.execute.executor import Executor
 
 class Culprit(NamedTuple):
     name: str
-    damage: Damage
+    damage: Damage | None
+    # The name of the recipe's skip that has fired, if the gradients were finite.
+    skip: str | None = None
+
+    @classmethod
+    def of_skip(cls, store: StateStore, squares: Vector, fired: float) -> Culprit:
+        """The parameter with the largest gradient, among those of this stage."""
+        skip = store.table.recipe.transforms[int(fired) - 1].definition.__name__
+        return cls(store.table.params[int(squares.argmax())].name, None, skip)
 
     @classmethod
     def of(cls, store: StateStore, squares: Vector) -> Culprit:
@@ -30,6 +38,8 @@ class Culprit(NamedTuple):
 
     def problem(self, store: StateStore) -> str:
         """For a warning or an error, since it may read the weights."""
+        if self.damage is None:
+            return f"{self.skip} has fired, and the largest gradient is that of {self.name}"
         text, others = f"the gradient of {self.name} is not finite", self.damage.spoiled - 1
         if others < 1:
             return text

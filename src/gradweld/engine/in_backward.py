@@ -40,17 +40,19 @@ def _refuse_unfit(engine: Engine) -> None:
     elif table.settings.dynamic is not None:
         reason = "a dynamic loss scale must skip the whole step when any gradient overflows"
     for param in {id(param.signature): param for param in table.params}.values():
-        if param.partner is not None:
-            rule = table.groups[param.group].definition.__name__
-            reason = f"{rule} updates {param.name} only after {param.partner.name}"
         for node in ir.walk(engine.store.traces.of(Variant()).programs[param.signature][0].roots):
             if node.op == "call" and node.attr.joint:
                 reason = f"{node.attr.name} may look at all its parameters at once"
+            if node.op == "call" and node.attr.together:
+                rule = table.groups[param.group].definition.__name__
+                reason = f"{rule} takes {param.name} together with others"
             if node.op == "total" and node.attr != guard.NORM:
                 transform = table.recipe.transforms[node.attr.key[0]]
                 reason = f"{transform!r} reduces over all tensors"
                 if "per" in transform.arguments:
                     reason += '. Give it per="tensor"'
+    for skip in table.recipe.skips.values():
+        reason = f"{skip!r} decides for the whole step"
     if reason:
         raise RecipeError(
             f"update_in_backward=True cannot wait for all the gradients, but {reason}"

@@ -150,11 +150,11 @@ class Outcomes:
             verdict = own if verdict is None else counting.joined(verdict, own)
         assert verdict is not None
         if verdict.skipped:
-            self._culprit = self._blame(call)
+            self._culprit = self._blame(call, verdict.fired)
             culprit = self._culprit.name
         updated = verdict.updated
 
-        if settings.nonfinite == "raise":
+        if settings.nonfinite == "raise" and not verdict.fired:
             verdict = verdict._replace(skipped=False)
         progress.updates, progress.skips, progress.skips_in_a_row = counting.counted(
             verdict, progress.updates, progress.skips, progress.skips_in_a_row
@@ -164,7 +164,8 @@ class Outcomes:
             progress.held_weight = (progress.held_weight + call_weight) * holds
         if (dynamic := settings.dynamic) is not None:
             # Another leaf's gradient may be infinite at any scale, with nobody to skip for it.
-            if verdict.skipped or (scale.overflowed and progress.loss_scale > 1):
+            overflowed = verdict.skipped and not verdict.fired
+            if overflowed or (scale.overflowed and progress.loss_scale > 1):
                 progress.shrink_scale(dynamic)
             elif verdict.clean:
                 progress.grow_scale(dynamic)
@@ -178,16 +179,20 @@ class Outcomes:
             scale.loss_scale,
             progress.updates,
             progress.skips,
+            self._culprit.skip if self._culprit and culprit else None,
         )
         if culprit is not None or self._observers:
             self.unannounced = executors
         return culprit is not None
 
-    def _blame(self, call: StepCall) -> Culprit:
+    def _blame(self, call: StepCall, fired: float) -> Culprit:
+        squares = squares_of(call.executors, len(self._store.table.params))
+        if fired:
+            return Culprit.of_skip(self._store, squares, fired)
         if call.status is not None and call.status.culprit is not None:
             # Another stage of a pipeline may be the one to have that parameter.
             return Culprit(*call.status.culprit)
-        return Culprit.of(self._store, squares_of(call.executors, len(self._store.table.params)))
+        return Culprit.of(self._store, squares)
 
     def announce(self) -> None:
         """Tells the graphs, the observers and the user of the call that was just counted."""
@@ -206,14 +211,14 @@ class Outcomes:
 
     def _tell_of_skip(self, culprit: Culprit, kept: str) -> None:
         settings, progress = self._settings, self._progress
-        if settings.nonfinite == "raise":
+        if settings.nonfinite == "raise" and culprit.skip is None:
             raise NonFiniteError(f"{culprit.problem(self._store)}. {kept}")
         if progress.skips_in_a_row > settings.max_skips:
             raise NonFiniteError(
                 f"{progress.skips_in_a_row} steps in a row were skipped, more than max_skips="
                 f"{settings.max_skips}. In the last, {culprit.problem(self._store)}"
             )
-        if settings.dynamic is None and "skip" not in self.warned:
+        if settings.dynamic is None and culprit.skip is None and "skip" not in self.warned:
             problem = culprit.problem(self._store)
             self.warn_once(
                 "skip", f"step skipped: {problem}. {kept}. See opt.report for later skips"

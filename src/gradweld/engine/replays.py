@@ -25,7 +25,7 @@ class News(NamedTuple):
     """What the replays have done since the host last looked."""
 
     last: Report
-    # The parameter whose gradient was not finite, in the latest of them that was skipped.
+    # What is to blame for the latest of them that was skipped.
     culprit: Culprit | None
     # A value that was changed on the host, where the replays could not see it.
     ignored: str | None
@@ -88,8 +88,12 @@ class Replays:
             group.advance(values, max(progress.updates - 1, 0))
 
         squares, weight, *_ = summary = seen.summary.tolist()
-        updated, skipped, _, _ = counting.judge(summary, table.settings.guarded, False, 0.0)
-        culprit = Culprit.of(self._store, seen.skipped_squares.numpy()) if has_skipped else None
+        verdict = counting.judge(summary, table.settings.guarded, False, 0.0)
+        updated, skipped, culprit = verdict.updated, verdict.skipped, None
+        if has_skipped and (fired := seen.last_fired.item()):
+            culprit = Culprit.of_skip(self._store, seen.skipped_squares.numpy(), fired)
+        elif has_skipped:
+            culprit = Culprit.of(self._store, seen.skipped_squares.numpy())
         last = Report(
             updated,
             skipped,
@@ -99,6 +103,7 @@ class Replays:
             progress.loss_scale,
             progress.updates,
             progress.skips,
+            culprit.skip if culprit and skipped else None,
         )
         return News(last, culprit, edited)
 

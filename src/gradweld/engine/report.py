@@ -12,9 +12,12 @@ class Report:
     updated: bool = False
     """The weights changed."""
     skipped: bool = False
-    """A gradient was not finite, so nothing changed."""
+    """A gradient was not finite, or a skip of the recipe has fired, so nothing changed."""
     culprit: str | None = None
-    """The last parameter in the model's order with such a gradient, from which it spread."""
+    """The last parameter in the model's order with such a gradient, from which it spread.
+
+    After a skip of the recipe, it is the one with the largest gradient.
+    """
     grad_norm: float | None = None
     """The norm of this call's gradient, unscaled and before any transform.
 
@@ -28,12 +31,15 @@ class Report:
     """The updates so far."""
     skips: int = 0
     """The skipped steps so far."""
+    skipped_by: str | None = None
+    """The name of the recipe's skip that has left this step out, such as "skip_spikes"."""
     estimated_lr: float | None = None
     """What the first rule that estimates its own rate now multiplies `lr` by, as Prodigy's d."""
 
     def __repr__(self) -> str:
-        """The fields, with `estimated_lr` only if there is one."""
-        shown = (pair for pair in vars(self).items() if pair != ("estimated_lr", None))
+        """The fields, without the last two while they are None."""
+        unused = ("skipped_by", None), ("estimated_lr", None)
+        shown = (pair for pair in vars(self).items() if pair not in unused)
         return f"Report({', '.join(f'{key}={value!r}' for key, value in shown)})"
 
     def scalars(self) -> dict[str, float]:

@@ -32,11 +32,14 @@ class Allocator:
     key, so that a step reads and advances thousands of them at once. A counter in shared memory
     stays there, and each step copies it to the table and back."""
 
-    def __init__(self, traces: Traces, settings: Settings, count: int) -> None:
+    def __init__(
+        self, traces: Traces, settings: Settings, count: int, further_rows: int = 0
+    ) -> None:
         self._traces = traces
         self._settings = settings
         states = (state for each in traces.states.values() for state in each)
         keys = dict.fromkeys(state.key for state in states if state.extent == SCALAR)
+        keys |= dict.fromkeys(f"row {row} of the run's state" for row in range(further_rows))
         self.rows = {key: row for row, key in enumerate(keys)}
         self.counters = np.zeros((len(keys), count))
         self._address: int = self.counters.ctypes.data

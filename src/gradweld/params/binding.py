@@ -61,8 +61,8 @@ class Binder:
         """A sparse gradient as its listed rows if they suffice, and marked if its rule asks."""
         marks = not self._table.recipe.needs_sparse.isdisjoint(param.chain)
         param.had_sparse_gradient = gradient.layout is not torch.strided
-        # With partners, one parameter's update reads the whole weight of another.
-        if lists_rows(gradient, param) and not (whole or self._table.recipe.has_partners):
+        # In a tuple, one parameter's update reads the whole weight of another.
+        if lists_rows(gradient, param) and not (whole or param.members):
             group = self._table.groups[param.group]
             owners = self._table.others | {group.position: group}
             if self._proofs.rows_suffice(self._store.traces, param, owners, self._table.arguments):

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gradweld.compiler.ir.node import SCALAR, Extent
-from gradweld.compiler.ir.program import PARTNER, PARTNER_REST, WEIGHT
-from gradweld.compiler.plan import codecs
+from gradweld.compiler.ir.program import WEIGHT
 from gradweld.interop.tensors import dtensor, layout
 from gradweld.interop.tensors.layout import Strides
 from gradweld.interop.tensors.pairs import as_pairs
@@ -84,8 +83,8 @@ class TrainedParam:
     # The positions in the recipe of its transforms.
     chain: tuple[int, ...]
     group: int
-    # Another parameter, whose new weight this update reads.
-    partner: TrainedParam | None = None
+    # All members of its tuple, if its rule takes several parameters.
+    members: tuple[Parameter, ...] = ()
     # See `Placement.counted`.
     counted: bool = True
     # A mesh of the group's ranks, if the weight is sharded or `is_split`. State with a shape of
@@ -142,11 +141,3 @@ class TrainedParam:
             rank, ranks = self.mesh.get_local_rank(), self.mesh.size()
             return Placement.rows(tuple(self.tensor.shape), rank, ranks, self.counted)
         return Placement.of(self.tensor, self.name, self.counted)
-
-    def borrowed_streams(self) -> dict[str, str]:
-        """The streams that are read from the partner, mapped to the partner's names for them."""
-        if self.partner is None or self.partner.format is None:
-            return {}
-        theirs = self.partner.format.streams
-        rest = next((key for key, _ in codecs.RESTS.values() if key in theirs), None)
-        return {PARTNER: WEIGHT} | ({PARTNER_REST: rest} if rest else {})

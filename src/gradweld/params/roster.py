@@ -16,7 +16,7 @@ from gradweld.params import agreement, edits
 from gradweld.params.groups import Group, plainly
 from gradweld.params.param import TrainedParam
 from gradweld.params.progress import Progress
-from gradweld.params.signatures import trace
+from gradweld.params.signatures import find_tuples, trace
 from gradweld.params.state import StateStore
 from gradweld.params.table import PROGRESS, RULE
 from gradweld.recipe import parameters
@@ -64,6 +64,7 @@ class Roster:
             groups = self._groups_of(assignment)
             everyone = table.groups + groups
             self._check(everyone)
+            find_tuples(table.recipe, everyone, table.parameters + new)
             return assignment, groups, trace(table, team, everyone)
 
         assignment, groups, traced = team.topology.together(resolved)
@@ -193,12 +194,6 @@ class Roster:
                 param = TrainedParam(number, member.parameter, member.chain, len(groups) - 1)
                 params[member.parameter] = param
                 group.params.append(param)
-        for member in (member for resolved in assignment.groups for member in resolved.members):
-            if member.partner is not None:
-                if member.partner not in params:
-                    names = member.parameter.name, member.partner.name
-                    raise RecipeError(f"{names[0]} is paired with {names[1]}, which is frozen")
-                params[member.parameter].partner = params[member.partner]
         return groups
 
     def _check(self, groups: Sequence[Group]) -> None:
@@ -289,6 +284,7 @@ class Roster:
         frozen = [parameter for parameter in table.frozen if parameter not in released]
         table.list_parameters(table.parameters, frozen, table.idle + assignment.idle)
         table.list_groups(groups, live)
+        find_tuples(table.recipe, groups, table.parameters)
 
 
 def _has_schedule(value: Any) -> bool:

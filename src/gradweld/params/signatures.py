@@ -10,9 +10,11 @@ from gradweld.params.groups import Group
 from gradweld.params.table import ParamTable
 from gradweld.params.team import Team
 from gradweld.params.traces import Traces
-from gradweld.recipe import chain
+from gradweld.recipe import chain, tuples
 from gradweld.recipe.chain import Form, Signature
+from gradweld.recipe.parameters import Parameter
 from gradweld.recipe.resolve import Recipe
+from gradweld.recipe.transform import blamed
 
 
 def trace(
@@ -27,10 +29,11 @@ def trace(
         known: dict[tuple[Any, ...], Signature] = {}
         by_position = {i: other.form for i, other in table.others.items()} | {group.position: form}
         for param in group.params:
-            ndim, owners, partnered = param.ndim, param.source.owners, bool(param.partner)
-            if (key := (param.chain, ndim, partnered, *owners)) not in known:
+            ndim, owners = param.ndim, param.source.owners
+            role = param.members.index(param.source) if param.members else None
+            if (key := (param.chain, ndim, role, *owners)) not in known:
                 links = tuple((position, by_position[position]) for position in param.chain)
-                signature = Signature(links, ndim, chain.traits_of(owners, partnered))
+                signature = Signature(links, ndim, chain.traits_of(owners), role)
                 known[key] = examples.setdefault(signature, (signature, param.name))[0]
             signatures.append(known[key])
     names = team.pipeline.signatures | dict(examples.values())
@@ -41,7 +44,37 @@ def trace(
     for param, signature in zip(params, signatures, strict=True):
         if param.tensor.dtype.is_complex and param.tensor.requires_grad:
             traces.check_complex(signature, param.name)
+    if table.recipe.with_tuples:
+        _check_rules_of_tuples(traces, groups, signatures)
     return traces, signatures
+
+
+def find_tuples(recipe: Recipe, groups: Sequence[Group], parameters: Sequence[Parameter]) -> None:
+    """Tells each parameter of these groups the members of its tuple, which may be frozen."""
+    for position, rule in recipe.with_tuples.items():
+        with blamed(rule.definition.__name__):
+            found = tuples.find(
+                rule.definition.declared_tuples(rule.arguments), parameters, rule.definition.alike
+            )
+            for param in (
+                p for group in groups if group.position == position for p in group.params
+            ):
+                param.members = found.get(param.source, ())
+
+
+def _check_rules_of_tuples(
+    traces: Traces, groups: Sequence[Group], signatures: Sequence[Signature]
+) -> None:
+    rules = {param.source: group for group in groups for param in group.params}
+    calling = {each for each in set(signatures) if traces.programs_of(each)[0].together}
+    params = (param for group in groups for param in group.params)
+    for param in (p for p, each in zip(params, signatures, strict=True) if each in calling):
+        own = rules[param.source]
+        for member in (m for m in param.members if rules.get(m, own).position != own.position):
+            raise RecipeError(
+                f"{own.definition.__name__} updates {param.name} together with {member.name}, "
+                "which has another rule"
+            )
 
 
 def _check_shared_arguments(recipe: Recipe, traces: Traces, groups: Sequence[Group]) -> None:

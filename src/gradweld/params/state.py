@@ -18,6 +18,7 @@ from gradweld.compiler.ir.program import TracedState
 from gradweld.compiler.plan import codecs
 from gradweld.errors import RecipeError
 from gradweld.interop.tensors import dtensor
+from gradweld.params import run_state
 from gradweld.params.allocation import Allocator
 from gradweld.params.lent import Lent
 from gradweld.params.memory import TensorTable
@@ -37,9 +38,11 @@ class StateStore:
     like_torch: ClassVar[bool] = False
     # A parameter has no entry in `state` until its first gradient.
     defers = False
-    # The programs decide what state there is, so `rebuild` makes these three together.
+    # The programs decide what state there is, so `rebuild` makes these together.
     traces: Traces
     allocator: Allocator
+    # Where the state of each skip starts among the counters.
+    run_cells: dict[run_state.Key, int]
     # The keys of a parameter's state that programs use. Any others are other code's.
     keys: set[str]
 
@@ -113,7 +116,9 @@ class StateStore:
         table = self.table
         self._on_edit()
         self.traces, signatures = traced or trace(table, self.team, table.groups)
-        self.allocator = Allocator(self.traces, table.settings, len(table.params))
+        further_rows = run_state.rows(table.recipe, count := len(table.params))
+        self.allocator = Allocator(self.traces, table.settings, count, further_rows)
+        self.run_cells = run_state.attach(table, self.allocator.counters)
         table.lay_out(self.team.blocks)
         keys = {state.key for states in self.traces.states.values() for state in states}
         keys |= {*map(codecs.scale_key, keys), *(key for key, _ in codecs.RESTS.values())}
@@ -183,9 +188,7 @@ class StateStore:
         return param.tensor.requires_grad or not self.keys.isdisjoint(param.state)
 
     def _fit(self, param: TrainedParam, old: ParamFormat | None) -> None:
-        for each in param.partner, param:
-            if each is not None and each.format is None:
-                self.allocator.conform(each, self.initial)
+        self.allocator.conform(param, self.initial)
 
     def _attach(self, param: TrainedParam) -> None:
         """Gives a parameter its dict in `state`."""

@@ -28,7 +28,7 @@ from gradweld.recipe.parameters import Parameter
 from gradweld.recipe.resolve import Recipe
 
 # The keys of a group that belong to gradweld.
-PROGRESS, RULE = "gradweld", "gradweld_rule"
+PROGRESS, RULE, SKIPS = "gradweld", "gradweld_rule", "gradweld_skips"
 
 
 class ParamTable:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from gradweld.compiler.ir import node as ir
-from gradweld.compiler.ir.program import Program, TracedState
+from gradweld.compiler.ir.program import SKIPPED, Program, TracedState
 from gradweld.compiler.plan import guard
 from gradweld.compiler.plan.passes import Planner
 from gradweld.compiler.plan.timeline import Timeline
@@ -138,6 +139,10 @@ class Traces:
         if variant.idle:
             for signature, each in programs.items():
                 each += self._idle(variant, signature, each)
+        if any(program.skips for program in traced.values()):
+            allowed = ir.apply("eq", SKIPPED, ir.const(0.0))
+            for each in programs.values():
+                each[:] = [replace(program, allowed=allowed) for program in each]
         everyone = [program for each in programs.values() for program in each]
         timeline = Timeline(everyone, late_scale=not self._alone)
         return Traced(programs, Planner(timeline, self._settings.rounding == "stochastic"))

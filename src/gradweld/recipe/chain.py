@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from gradweld import ops
 from gradweld.compiler.ir import node as ir
 from gradweld.compiler.ir.call import View
 from gradweld.compiler.ir.program import (
@@ -20,14 +21,14 @@ from gradweld.compiler.ir.program import (
     Program,
     TracedState,
 )
-from gradweld.compiler.trace.frame import STEP, Frame, StateView, Trait, Variant
+from gradweld.compiler.trace.frame import BEGUN, STEP, Frame, StateView, Trait, Variant
 from gradweld.compiler.trace.value import Value
 from gradweld.errors import RecipeError
 from gradweld.recipe.arguments import Mark
 from gradweld.recipe.parameters import is_convolution, is_stack
 from gradweld.recipe.resolve import Recipe
 from gradweld.recipe.state import bound
-from gradweld.recipe.transform import Arguments, Definition, blamed, returned
+from gradweld.recipe.transform import Arguments, Definition, Stage, blamed, returned
 
 Form = tuple[tuple[str, Any], ...]
 
@@ -40,6 +41,8 @@ class Signature(NamedTuple):
     links: tuple[tuple[int, Form], ...]
     ndim: int
     traits: frozenset[Trait]
+    # Its place in its tuple, if its rule takes several parameters.
+    role: int | None = None
 
 
 class Link(NamedTuple):
@@ -55,10 +58,8 @@ def form_of(definition: Definition, values: Arguments) -> Form:
     return tuple((name, spec.form(values[name])) for name, spec in definition.arguments.items())
 
 
-def traits_of(owners: Iterable[type], partnered: bool) -> frozenset[Trait]:
-    convolution = any(map(is_convolution, owners))
-    found = {Trait.PARTNERED: partnered, Trait.CONVOLUTION: convolution}
-    return frozenset(trait for trait, holds in found.items() if holds)
+def traits_of(owners: Iterable[type]) -> frozenset[Trait]:
+    return frozenset([Trait.CONVOLUTION] * any(map(is_convolution, owners)))
 
 
 def links_of(recipe: Recipe, signature: Signature) -> list[Link]:
@@ -76,7 +77,9 @@ def links_of(recipe: Recipe, signature: Signature) -> list[Link]:
         view = _view(signature, definition, arguments, given)
         with blamed(name):
             states = {
-                s.key: bound(s, view, arguments)._replace(key=prefix + s.key)
+                s.key: bound(s, view, definition.arguments_of_state(s.key, arguments))._replace(
+                    key=prefix + s.key
+                )
                 for s in definition.states(signature.ndim)
             }
         links.append(Link(position, definition, states, arguments, view))
@@ -128,6 +131,8 @@ def _branches(
     choices: list[list[bool]] = [[]]
     for made in choices:
         frames.append(frame := Frame(signature.ndim, variant, signature.traits, made))
+        frame.role = signature.role
+        frame.has_updates = any(link.definition.stage is Stage.UPDATE for link in links)
         _run(frame, links, name, per_matrix)
         answers = list(frame.branches.values())
         choices += [[*answers[:i], True] for i in range(len(made), len(answers))]
@@ -145,6 +150,9 @@ def _run(frame: Frame, links: list[Link], name: str, per_matrix: set[int]) -> No
     def run(hook: str, part: list[Link]) -> None:
         for link in part:
             with _tracing(frame, link, name, link.position in per_matrix) as s:
+                if hook == "apply":
+                    for states, begun in _from_weights(link):
+                        frame.start_from_weights(states, begun)
                 getattr(link.definition, hook)(frame, s, link.arguments)
 
     cut = next((i + 1 for i, link in enumerate(links) if link.definition.holds), 0)
@@ -193,6 +201,10 @@ def trace_view(
         is_chosen = link.definition.average_name(link.arguments) == average
         if link.definition.view is not None and is_chosen:
             with _tracing(frame, link, name) as s:
+                for states, begun in _from_weights(link):
+                    for state in states:
+                        has_begun = frame.read(begun) > 0
+                        frame.write(state, ops.where(has_begun, frame.read(state), frame.p))
                 weight = returned(link.definition.view(frame.p, s, **link.arguments), "a weight")
             outputs = (("view", weight.node),)
             # Looking at the weights must change no state, whatever the function does in place.
@@ -200,6 +212,16 @@ def trace_view(
             program = replace(program, shared_stores=())
             return replace(program, outputs=outputs, active=TRUE, gate=TRUE)
     return None
+
+
+def _from_weights(link: Link) -> Iterator[tuple[list[TracedState], TracedState]]:
+    """The runs of states that start as the weights, each with the counter that follows it."""
+    waiting: list[TracedState] = []
+    for state in link.states.values():
+        waiting += [state] * state.from_weights
+        if waiting and state.key.endswith(BEGUN):
+            yield waiting, state
+            waiting = []
 
 
 @contextmanager

@@ -25,7 +25,6 @@ class Member:
 
     parameter: Parameter
     chain: tuple[int, ...]
-    partner: Parameter | None = None
 
 
 @dataclass(eq=False)
@@ -99,7 +98,8 @@ class Recipe:
         self.with_begin = self._overriding("begin")
         # A rule changes such state itself, before the step writes.
         self.has_opaque_state = any(t.definition.opaque_state for t in self.rules.values())
-        self.has_partners = bool(self._overriding("partners"))
+        self.with_tuples = {i: t for i, t in self.rules.items() if t.definition.tuples}
+        self.skips = {i: t for i, t in pairs if t.definition.skips}
         self._choosy = self._overriding("accept")
         self._freezes = {i: e for i, e in enumerate(self.entries) if isinstance(e, Freeze)}
         self._matcher = Matcher([entry.on for entry in self.entries])
@@ -110,6 +110,11 @@ class Recipe:
         if not self.rules:
             raise RecipeError("the recipe has no rule. Add one, such as gw.adamw(lr=1e-3)")
         self._check_order()
+        for position in (i for i in self.skips if holders and i > holders[0]):
+            raise RecipeError(
+                f"{self.skips[position]!r} must come before accumulate, whose buffer would keep "
+                "the gradients that it skips"
+            )
 
     def due(self, updates: int) -> frozenset[int]:
         """The positions of the periodic transforms that act in the update after `updates`."""
@@ -133,7 +138,6 @@ class Recipe:
                         groups[key] = self._group(rule, source, overrides)
                     groups[key].members.append(Member(parameter, chain))
         result.groups = [groups[key] for key in sorted(groups)]
-        self._pair(result.groups, [p for source in sources for p in source.parameters])
         return result
 
     def judge(self, coverage: Coverage) -> None:
@@ -156,8 +160,8 @@ class Recipe:
             if late.definition.stage < early.definition.stage:
                 raise RecipeError(
                     f"{late.definition.__name__} must come before {early.definition.__name__}: "
-                    "the stages are gradient, rule, constraint, average. The right order is "
-                    f"[{', '.join(transform.definition.__name__ for transform in right)}]"
+                    "the stages are gradient, rule, update, constraint, average. The right order "
+                    f"is [{', '.join(transform.definition.__name__ for transform in right)}]"
                 )
 
     def _place(self, parameter: Parameter, result: Assignment, known: _Places) -> _Place | None:
@@ -250,15 +254,6 @@ class Recipe:
         return ResolvedGroup(
             rule, values, {k: v for k, v in source.options.items() if k not in known}
         )
-
-    def _pair(self, groups: list[ResolvedGroup], parameters: list[Parameter]) -> None:
-        named = {name: parameter for parameter in parameters for name in parameter.names}
-        for group in groups:
-            rule = self.rules[group.rule]
-            partners = rule.definition.partners(rule.arguments, named)
-            for member in group.members:
-                names = (partners[name] for name in member.parameter.names if name in partners)
-                member.partner = named.get(next(names, ""))
 
 
 def uncovered(parameter: Parameter) -> RecipeError:

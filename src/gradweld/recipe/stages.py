@@ -1,25 +1,25 @@
 """The decorators that turn a formula into a transform of each stage."""
 
 import inspect
-from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, overload
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, overload
 
 import torch
 
-from gradweld import ops
+from gradweld.compiler.ir import node as ir
 from gradweld.compiler.trace.frame import Frame, StateView
 from gradweld.compiler.trace.value import Value
 from gradweld.errors import RecipeError
 from gradweld.recipe import parameters
-from gradweld.recipe.arguments import REQUIRED, Mark, NonNegative
+from gradweld.recipe.arguments import REQUIRED
 from gradweld.recipe.parameters import Parameter
+from gradweld.recipe.rules import Rule, SparseRule
 from gradweld.recipe.selectors import On, everything, select
+from gradweld.recipe.skips import Skip
 from gradweld.recipe.state import Declared
 from gradweld.recipe.transform import Arguments, Definition, Function, Stage, returned
 
 Decorator = Callable[[Function], Definition]
-_Parameter = inspect.Parameter
-_POSITIONAL = _Parameter.POSITIONAL_OR_KEYWORD
 
 
 class Gradient(Definition):
@@ -30,64 +30,23 @@ class Gradient(Definition):
         frame.g = returned(self.function(*frame.operands(), s, **arguments), "the new gradient")
 
 
-class Rule(Definition):
-    stage = Stage.RULE
-    exclusive = True
-    leading = ("g", "p", "s")
-    # The arguments that it has even if its function does not name them.
-    implied: ClassVar[Arguments] = {"lr": REQUIRED, "weight_decay": 0, "lr_scale": 1.0}
-
-    def __init__(self, function: Function, *args: Any, **defaults: Any) -> None:
-        self._defaults = {**self.implied, **defaults}
-        self._own = list(inspect.signature(function).parameters)[len(self.leading) :]
-        super().__init__(function, *args)
+class Update(Definition):
+    stage = Stage.UPDATE
+    leading = ("u", "g", "p", "s")
+    # A function that names one of these gets it from the rule, and not from the user.
+    _FROM_RULE = "lr", "decayed"
 
     def apply(self, frame: Frame, s: StateView, arguments: Arguments) -> None:
-        lr = arguments["lr"] * arguments["lr_scale"]
-        own = {name: lr if name == "lr" else arguments[name] for name in self._own}
-        cautious = "cautious_decay" not in own and arguments.get("cautious_decay")
-        if cautious and not self.decays(arguments) and own["weight_decay"] is not None:
-            # The function decays in a way of its own, so its direction without decay comes first.
-            with frame.rehearsing(), s._fresh() as scratch:
-                plain = self._direction(frame, scratch, own | {"weight_decay": 0.0})
-            own["weight_decay"] = own["weight_decay"] * (plain * frame.p >= 0)
-        step = self._direction(frame, s, own)
-        if self.decays(arguments):
-            # A product, as in torch: p - lr * weight_decay * p rounds differently in fp32.
-            decayed = frame.p * (1 - lr * arguments["weight_decay"])
-            frame.p = ops.where(step * frame.p >= 0, decayed, frame.p) if cautious else decayed
-        frame.p = frame.p - (step if "lr" in own else lr * step)
-
-    def _direction(self, frame: Frame, s: StateView, own: Arguments) -> Value:
-        return returned(self.function(*frame.operands(), s, **own), "a direction")
-
-    def decays(self, arguments: Arguments) -> bool:
-        """Whether the weight is decayed outside the function."""
-        return "weight_decay" in arguments and "weight_decay" not in self._own
+        taken = frame.taken
+        assert taken is not None
+        wanted = inspect.signature(self.function).parameters
+        given = {key: +getattr(taken, key) for key in self._FROM_RULE if key in wanted}
+        u, g, p = Value(ir.spread((-taken.step).node)), +taken.g, frame.unchangeable(frame.before)
+        u = returned(self.function(u, g, p, s, **given, **arguments), "the new step")
+        frame.taken, frame.p = taken._replace(step=-u), taken.decayed + u
 
     def _parameters(self) -> list[inspect.Parameter]:
-        own = {parameter.name: parameter for parameter in super()._parameters()}
-        for name, default in self._defaults.items():
-            kind = _Parameter.KEYWORD_ONLY if name == "lr_scale" else _POSITIONAL
-            parameter = own.get(name, _Parameter(name, kind, default=default))
-            if name == "lr" and parameter.default is REQUIRED:
-                parameter = parameter.replace(default=default)
-            if not hasattr(parameter.annotation, "__metadata__"):
-                parameter = parameter.replace(annotation=NonNegative)
-            own[name] = parameter
-        if "weight_decay" in own:
-            cautious = _Parameter("cautious_decay", _Parameter.KEYWORD_ONLY, default=False)
-            own.setdefault(cautious.name, cautious.replace(annotation=Annotated[bool, Mark.ADDED]))
-        lr = own.pop("lr").replace(kind=_POSITIONAL)
-        if any(p.default is REQUIRED for p in own.values()):
-            own = {name: p.replace(kind=_Parameter.KEYWORD_ONLY) for name, p in own.items()}
-        return [lr, *sorted(own.values(), key=lambda p: p.kind)]
-
-
-class RuleWithoutDecay(Rule):
-    """Has no `weight_decay`, so that this key of a group is ignored, as in torch's class."""
-
-    implied: ClassVar[Arguments] = {"lr": REQUIRED, "lr_scale": 1.0}
+        return [p for p in super()._parameters() if p.name not in self._FROM_RULE]
 
 
 class Constraint(Definition):
@@ -141,10 +100,13 @@ def _decorate(
     state: Declared,
     on: On | None,
     flatten: bool = True,
+    traits: Arguments | None = None,
     **defaults: Any,
 ) -> Any:
     def decorator(function: Function) -> Definition:
-        return kind(function, state, everything if on is None else select(on), flatten, **defaults)
+        made = kind(function, state, everything if on is None else select(on), flatten, **defaults)
+        vars(made).update(traits or {})
+        return made
 
     return decorator if function is None else decorator(function)
 
@@ -157,8 +119,13 @@ def rule(
     state: Declared = (),
     on: On | None = None,
     lr: float | None = None,
-    weight_decay: float = 0,
+    weight_decay: float | None = 0,
     flatten: bool = True,
+    decoupled: bool = False,
+    sparse: bool = False,
+    tuples: Callable[..., Any] | None = None,
+    alike: bool = False,
+    continues: Mapping[str, Sequence[str]] | None = None,
 ) -> Decorator: ...
 def rule(
     function: Function | None = None,
@@ -167,8 +134,13 @@ def rule(
     state: Declared = (),
     on: On | None = None,
     lr: float | None = None,
-    weight_decay: float = 0,
+    weight_decay: float | None = 0,
     flatten: bool = True,
+    decoupled: bool = False,
+    sparse: bool = False,
+    tuples: Callable[..., Any] | None = None,
+    alike: bool = False,
+    continues: Mapping[str, Sequence[str]] | None = None,
 ) -> Any:
     """Makes an update rule of a function `(g, p, s, ...)` that returns a direction d.
 
@@ -178,10 +150,59 @@ def rule(
 
     `state` is what the function reads and assigns on `s`: a list of names for tensors that start
     at zero, or a dict of names to `gw.State`. `on`, `lr` and `weight_decay` set the defaults of
-    those arguments. With `flatten=False`, `gw.ops.call` sees all of a convolution's axes.
+    those arguments, and with `weight_decay=None` the rule has no decay. An argument that is given
+    a rule, such as `gw.adamw()`, is a function from a gradient to that rule's direction.
+
+    Args:
+        flatten: With False, `gw.ops.call` sees all of a convolution's axes.
+        decoupled: The function names `weight_decay`, but keeps it apart from the gradient, so
+            updates get its step without the decay.
+        sparse: It takes only sparse gradients, and may read `gw.ops.listed()`.
+        tuples: A function of some of the rule's arguments, which gives tuples of the names of
+            parameters, such as `[("*lora_A*", "*lora_B*")]`. See `gw.ops.together`. The rule takes
+            these, and whatever `on=` adds.
+        alike: A tuple whose members differ in shape is refused.
+        continues: By another rule's name, the state that means the same in both. A checkpoint of
+            that rule that is loaded with `strict=False` keeps it.
     """
-    rate = REQUIRED if lr is None else lr
-    return _decorate(Rule, function, state, on, flatten, lr=rate, weight_decay=weight_decay)
+    kind, rate = SparseRule if sparse else Rule, REQUIRED if lr is None else lr
+    traits = {
+        "decoupled": decoupled,
+        "tuples": tuples,
+        "alike": alike,
+        "continues": dict(continues or {}),
+    }
+    return _decorate(kind, function, state, on, flatten, traits, lr=rate, weight_decay=weight_decay)
+
+
+@overload
+def update(function: Function, /) -> Definition: ...
+@overload
+def update(*, state: Declared = (), on: On | None = None) -> Decorator: ...
+def update(
+    function: Function | None = None, /, *, state: Declared = (), on: On | None = None
+) -> Any:
+    """Makes an update of a function `(u, g, p, s, ...)` that returns a new step in place of `u`.
+
+    `u` is the rule's step, with its rate and without any decoupled decay, and `p` is the weight
+    before it. A function that names `lr` gets the rule's rate. One that names `decayed` gets the
+    weight after the decay, to which the step is added.
+    """
+    return _decorate(Update, function, state, on)
+
+
+@overload
+def skip(function: Function, /) -> Definition: ...
+@overload
+def skip(*, state: Declared = (), on: On | None = None) -> Decorator: ...
+def skip(function: Function | None = None, /, *, state: Declared = (), on: On | None = None) -> Any:
+    """Makes a skip of a function `(g, p, s, ...)` that returns whether to leave the whole step out.
+
+    It decides from reductions with `over="global"`, its arguments and its state, which is the
+    run's: one number, `gw.State(())`, or a list of them, such as `gw.State((8,))`. That state
+    moves in a step that it skips too, but not in one that the non-finite guard skips.
+    """
+    return _decorate(Skip, function, state, on)
 
 
 @overload
@@ -206,11 +227,15 @@ def constraint(
     return _decorate(Constraint, function, state, on)
 
 
-def defines(kind: type[Definition], *state: Any, on: On | None = None, **lr: Any) -> Decorator:
+def defines(
+    kind: type[Definition], *state: Any, on: On | None = None, continues: Any = (), **lr: Any
+) -> Decorator:
     """The decorator for built-in transforms that have a `Definition` class of their own.
 
     `state` is names and states of the IR, or one dict as `rule` takes it.
     """
     declared = state[0] if state and isinstance(state[0], dict) else state
-    decorator: Decorator = _decorate(kind, None, declared, on, **lr)
+    decorator: Decorator = _decorate(
+        kind, None, declared, on, True, {"continues": dict(continues)}, **lr
+    )
     return decorator

@@ -6,7 +6,7 @@ import inspect
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -14,6 +14,7 @@ from gradweld.compiler.ir import program
 from gradweld.compiler.ir.call import Shaped, View
 from gradweld.compiler.ir.node import ELEMENT, SCALAR
 from gradweld.compiler.ir.program import OWN_SHAPE
+from gradweld.compiler.trace.frame import BEGUN
 from gradweld.compiler.trace.value import Value
 from gradweld.errors import RecipeError
 
@@ -26,8 +27,9 @@ class State:
     """`()` for one number. Or a function of a matrix's sizes, such as `lambda m, n: (m, m)`, which
     may give a list of shapes, and whose keyword-only arguments are those of the transform."""
     _: KW_ONLY
-    start: float | Callable[..., torch.Tensor] = 0.0
-    """Its first value. With a shape of its own, also a function of that, such as `torch.eye`."""
+    start: float | Literal["weights"] | Callable[..., torch.Tensor] = 0.0
+    """Its first value. With a shape of its own, also a function of that, such as `torch.eye`.
+    "weights" is the weight just before the transform's first update, and is never narrowed."""
     shared: bool = False
     """One number for all the transform's parameters. It needs `shape=()`."""
     narrow: bool = True
@@ -40,10 +42,12 @@ class State:
     def __post_init__(self) -> None:
         if not (self.shape is None or callable(self.shape) or isinstance(self.shape, tuple)):
             raise RecipeError(f"a state's shape is a tuple or a function; got {self.shape!r}")
-        if not (isinstance(self.start, numbers.Real) or (callable(self.start) and self.shape)):
+        is_weights = self.start == "weights" and self.shape is None and self.reduced is None
+        is_function = callable(self.start) and self.shape
+        if not (isinstance(self.start, numbers.Real) or is_weights or is_function):
             raise RecipeError(
-                "a state starts at a number, or at a function's result if it has a shape of its "
-                f"own; got {self.start!r}. For the weight, write where(s.step == 1, p, s.name)"
+                'a state starts at a number, at "weights" if it has their shape, or at a '
+                f"function's result if it has a shape of its own; got {self.start!r}"
             )
         if self.reduced is not None and (type(self.reduced) is not int or self.shape is not None):
             raise RecipeError(
@@ -65,9 +69,9 @@ def declared(state: Declared, is_rule: bool) -> list[program.TracedState]:
             s if isinstance(s, program.TracedState) else program.TracedState(s, storage=storage)
             for s in state
         ]
-    return [
-        _lowered(key, State() if each is None else each, is_rule) for key, each in state.items()
-    ]
+    states = [_lowered(key, each or State(), is_rule) for key, each in state.items()]
+    firsts = [each.key for each in states if each.from_weights][:1]
+    return states + [program.TracedState(key + BEGUN, SCALAR) for key in firsts]
 
 
 def for_rank(state: program.TracedState, ndim: int) -> program.TracedState:
@@ -98,6 +102,8 @@ def bound(
 def _lowered(key: str, state: State, is_rule: bool) -> program.TracedState:
     if not isinstance(state, State):
         raise RecipeError(f"the state {key!r} must be a gw.State; got {state!r}")
+    if state.start == "weights":
+        return program.TracedState(key, from_weights=True)
     if not state.shape:
         moment = is_rule and state.narrow and state.shape is None and state.reduced is None
         extent = ELEMENT if state.shape is None else SCALAR

@@ -18,6 +18,7 @@ from gradweld.compiler.ir.program import TracedState
 from gradweld.compiler.trace.frame import Frame, StateView
 from gradweld.compiler.trace.value import Value
 from gradweld.errors import RecipeError
+from gradweld.recipe import tuples
 from gradweld.recipe.arguments import REQUIRED, Argument, nearest
 from gradweld.recipe.parameters import Parameter
 from gradweld.recipe.selectors import On, Selector, everything, select
@@ -30,8 +31,9 @@ Arguments = Mapping[str, Any]
 class Stage(IntEnum):
     GRADIENT = 0
     RULE = 1
-    CONSTRAINT = 2
-    AVERAGE = 3
+    UPDATE = 2
+    CONSTRAINT = 3
+    AVERAGE = 4
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -43,12 +45,23 @@ class Transform:
     on: Selector
 
     def __repr__(self) -> str:
-        known = self.definition.arguments
-        shown = {k: v for k, v in self.arguments.items() if show(v) != show(known[k].default)}
+        public = self.definition.public
+        given = (
+            self.arguments
+            if public is self.definition
+            else self.definition.as_given(self.arguments)
+        )
+        shown = {k: v for k, v in given.items() if show(v) != show(public.arguments[k].default)}
         # By text, since an unpickled default selector is a copy.
-        if repr(self.on) != repr(self.definition.on):
+        if repr(self.on) != repr(self.definition.on) and not self._selects_its_tuples():
             shown["on"] = self.on
-        return show_call(self.definition.__name__, shown)
+        return show_call(public.__name__, shown)
+
+    def _selects_its_tuples(self) -> bool:
+        definition = self.definition
+        return bool(definition.tuples) and repr(self.on) == repr(
+            definition.selector(self.arguments, None)
+        )
 
 
 class Definition:
@@ -64,6 +77,8 @@ class Definition:
     exclusive: ClassVar[bool] = False
     # It keeps the gradient for a later call.
     holds: ClassVar[bool] = False
+    # It may leave the whole step out.
+    skips: ClassVar[bool] = False
     # Its outputs are the optimizer's `stats`.
     records: ClassVar[bool] = False
     # It reads which elements a sparse gradient lists, so a dense gradient is refused.
@@ -78,6 +93,12 @@ class Definition:
     torch_allocates_at_once: ClassVar[bool] = False
     # The public function that makes its transforms, if that is not the definition itself.
     public_name: ClassVar[str | None] = None
+    # Gives the names of the parameters that it takes together, from its keyword arguments.
+    tuples: Callable[..., Any] | None = None
+    # The members of each of those tuples have one shape.
+    alike = False
+    # By another rule's name, the keys of that rule's state which mean the same in this one.
+    continues: dict[str, Sequence[str]] = {}  # noqa: RUF012
     __name__: str
     __qualname__: str
 
@@ -116,6 +137,7 @@ class Definition:
         values = {k: spec.checked(bound.arguments[k], name) for k, spec in self.arguments.items()}
         with blamed(name):
             self.check(values)
+            tuples.check(self.declared_tuples(values))
         return Transform(self, values, self.selector(values, None if on is None else select(on)))
 
     def __get__(self, instance: object, owner: type | None = None) -> Self:
@@ -148,6 +170,9 @@ class Definition:
 
     def selector(self, arguments: Arguments, on: Selector | None) -> Selector:
         """What the transform acts on, given the user's `on=`."""
+        if self.tuples is not None:
+            members = tuples.selector(self.declared_tuples(arguments))
+            return members if on is None else members | on
         return self.on if on is None else on
 
     def accept(self, arguments: Arguments, parameter: Parameter) -> None:
@@ -164,9 +189,24 @@ class Definition:
     def states(self, ndim: int) -> Sequence[TracedState]:
         return [for_rank(state, ndim) for state in self.state]
 
-    def partners(self, arguments: Arguments, known: Mapping[str, Parameter]) -> dict[str, str]:
-        """For each parameter whose update reads another one, the other's name."""
+    @property
+    def public(self) -> Definition:
+        """What the user called to make its transforms."""
+        return self
+
+    def arguments_of_state(self, key: str, arguments: Arguments) -> Arguments:
+        """Those that the shape of this state may depend on."""
+        return arguments
+
+    def run_state(self, arguments: Arguments) -> dict[str, tuple[int | None, float]]:
+        """A skip's state: each one's length, or None for one number, and its first value."""
         return {}
+
+    def declared_tuples(self, arguments: Arguments) -> list[Sequence[str]]:
+        if self.tuples is None:
+            return []
+        wanted = inspect.signature(self.tuples).parameters
+        return list(self.tuples(**{key: arguments[key] for key in wanted}))
 
     def has_initial(self, arguments: Arguments) -> bool:
         return type(self).initial is not Definition.initial

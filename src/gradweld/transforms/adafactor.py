@@ -8,7 +8,8 @@ from gradweld.compiler.trace.frame import Frame, StateView
 from gradweld.compiler.trace.value import Number, Value
 from gradweld.recipe.arguments import NonNegative, Range
 from gradweld.recipe.parameters import Parameter
-from gradweld.recipe.stages import Rule, defines
+from gradweld.recipe.rules import Rule
+from gradweld.recipe.stages import defines
 from gradweld.recipe.state import State
 from gradweld.recipe.transform import Arguments, refuse_complex
 from gradweld.transforms.bounds import mean_square

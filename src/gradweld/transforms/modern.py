@@ -9,7 +9,7 @@ from gradweld.compiler.trace.value import Number, Value
 from gradweld.recipe.arguments import Betas, Mark, NonNegative, Positive, Range
 from gradweld.recipe.stages import rule
 from gradweld.recipe.state import State
-from gradweld.transforms.rules import adam_direction
+from gradweld.transforms.rules import ADAM_MOMENTS, adam_direction
 
 
 @rule(state=["exp_avg"], lr=1e-4)
@@ -24,7 +24,7 @@ def lion(g: Value, p: Value, s: StateView, betas: Betas = (0.9, 0.99)) -> Value:
     return direction
 
 
-@rule(state=["exp_avg", "exp_avg_sq"], lr=1e-3)
+@rule(state=["exp_avg", "exp_avg_sq"], lr=1e-3, continues=ADAM_MOMENTS)
 def lamb(
     g: Value,
     p: Value,
@@ -115,7 +115,9 @@ def _(p: Value, s: StateView, betas: tuple[Value, Value], **_: Any) -> Value:
 
 
 @rule(
-    state={"exp_avg": State(), "exp_avg_slow": State(narrow=False), "exp_avg_sq": State()}, lr=1e-3
+    state={"exp_avg": State(), "exp_avg_slow": State(narrow=False), "exp_avg_sq": State()},
+    lr=1e-3,
+    continues=ADAM_MOMENTS,
 )
 def ademamix(
     g: Value,

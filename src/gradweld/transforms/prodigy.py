@@ -25,6 +25,7 @@ _SHARED = State((), shared=True)
         "d_numerator": _SHARED,
     },
     lr=1.0,
+    decoupled=True,
 )
 def prodigy(
     g: Value,

@@ -57,7 +57,10 @@ def lazy(p: Value, s: StateView, *, strict: bool = True) -> Value:
             continue
         for dim in (dim for dim in range(frame.ndim) if dim not in kept):
             is_listed = ops.sum(ops.where(is_listed, 1.0, 0.0), over="axis", dim=dim) > 0
-        frame.write(state, ops.where(is_listed, new, _begun(state, new, frame.before)))
+        frame.write(
+            state,
+            ops.where(is_listed, new, frame.starting.get(state, _begun(state, new, frame.before))),
+        )
     return ops.where(listed, p, frame.before)
 
 

@@ -11,11 +11,19 @@ from gradweld.compiler.trace.value import Number, Value
 from gradweld.errors import RecipeError
 from gradweld.recipe.arguments import Betas, Finite, Fraction, NonNegative, Range, Switch
 from gradweld.recipe.parameters import Parameter
-from gradweld.recipe.stages import Rule, RuleWithoutDecay, defines, rule
+from gradweld.recipe.rules import Rule, RuleWithoutDecay
+from gradweld.recipe.stages import defines, rule
 from gradweld.recipe.transform import Arguments
 
 _ANY = Range(-math.inf, math.inf, "[]")
 _DECOUPLED = {"decoupled_weight_decay": True}
+# These rules keep Adam's two moments, so each can go on from any other's.
+ADAM_MOMENTS = dict.fromkeys(
+    ("adam", "adamw", "nadam", "radam", "lamb", "ademamix"), ("exp_avg", "exp_avg_sq")
+)
+_WITH_MAXIMUM = ADAM_MOMENTS | dict.fromkeys(
+    ("adam", "adamw"), ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+)
 
 
 def coupled(g: Value, p: Value, weight_decay: Number | None, maximize: bool = False) -> Value:
@@ -85,7 +93,7 @@ class _Adam(_EitherDecay):
         return _DECOUPLED if saver == "adamw" else super().switches_in_torch(saver)
 
 
-@defines(_Adam, "exp_avg", "exp_avg_sq", "max_exp_avg_sq", lr=1e-3)
+@defines(_Adam, "exp_avg", "exp_avg_sq", "max_exp_avg_sq", continues=_WITH_MAXIMUM, lr=1e-3)
 def adam(
     g: Value,
     p: Value,
@@ -123,7 +131,15 @@ class _AdamW(Rule):
         return _DECOUPLED if saver in ("adam", "adamw") else None
 
 
-@defines(_AdamW, "exp_avg", "exp_avg_sq", "max_exp_avg_sq", lr=1e-3, weight_decay=1e-2)
+@defines(
+    _AdamW,
+    "exp_avg",
+    "exp_avg_sq",
+    "max_exp_avg_sq",
+    continues=_WITH_MAXIMUM,
+    lr=1e-3,
+    weight_decay=1e-2,
+)
 def adamw(
     g: Value,
     p: Value,
@@ -275,7 +291,7 @@ def nadam(
     return blend / (eps + ops.sqrt(s.exp_avg_sq) * ops.rsqrt(1 - betas[1] ** s.step))
 
 
-@defines(_EitherDecay, "exp_avg", "exp_avg_sq", lr=1e-3)
+@defines(_EitherDecay, "exp_avg", "exp_avg_sq", continues=ADAM_MOMENTS, lr=1e-3)
 def radam(
     g: Value,
     p: Value,

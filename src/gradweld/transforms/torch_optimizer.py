@@ -21,8 +21,8 @@ from gradweld.errors import RecipeError
 from gradweld.interop.tensors import dtensor
 from gradweld.recipe.arguments import REQUIRED, Mark, NonNegative
 from gradweld.recipe.parameters import Parameter
+from gradweld.recipe.rules import Rule
 from gradweld.recipe.selectors import On
-from gradweld.recipe.stages import Rule
 from gradweld.recipe.transform import Arguments, Transform
 
 # The key of a `_Kept` in a parameter's state.

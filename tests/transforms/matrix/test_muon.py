@@ -8,7 +8,7 @@ from torch import nn
 
 import gradweld as gw
 from gradweld.compiler import products
-from gradweld.transforms.matrix.polar import TABLES
+from gradweld.linalg.iteration import TABLES
 from tests.models import (
     assert_same_change,
     flat,

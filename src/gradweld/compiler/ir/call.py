@@ -63,6 +63,11 @@ class TracedCall(NamedTuple):
     joint: bool = False
     # Tells apart constants that compare as equal, such as 1, 1.0 and True.
     text: str = ""
+    # For a call on all members of a tuple: its transform's position, and its number in that.
+    together: tuple[int, int] | None = None
+    # The places of such a call's arguments that are weights, and that are state with a shape.
+    weights: frozenset[int] = frozenset()
+    states: frozenset[int] = frozenset()
 
     @property
     def name(self) -> str:

@@ -13,9 +13,8 @@ from gradweld.compiler.ir.node import ELEMENT, SCALAR, Extent, Node
 # Streams that are not state. The space keeps them apart from any name that a user declares.
 WEIGHT = "the weight"
 GRADIENT = "the gradient"
-PARTNER = "the partner"
-# What exact rounding keeps of the partner's weight.
-PARTNER_REST = "the partner's rest"
+# Stands for the weight after the whole update, until the trace has reached that.
+NEW_WEIGHT = ir.load("the new weight")
 
 # What turns `.grad` into the true gradient: replicas / (window weight * loss scale).
 SCALE = ir.given("scale")
@@ -27,6 +26,8 @@ HELD_WEIGHT = ir.given("held weight")
 HAS_GRADIENT = ir.given("has gradient")
 # How many parameters take part in this call on all stages, without an accumulator and with one.
 DIRECT, ACCUMULATING = ir.given("count", "direct"), ir.given("count", "accumulating")
+# Above 0 if one of the recipe's skips leaves this step out.
+SKIPPED = ir.given("skipped")
 # The updates applied so far.
 UPDATES = ir.given("updates")
 # The machine epsilon of the arithmetic.
@@ -72,6 +73,8 @@ class TracedState(NamedTuple):
     reduced: int | None = None
     # The rule's own estimate of its rate, which reports show.
     is_rate: bool = False
+    # It starts as the weight that its transform's first update finds.
+    from_weights: bool = False
 
     @property
     def node(self) -> Node:
@@ -87,11 +90,24 @@ TRUE = ir.const(True, "bool")
 Named = tuple[tuple[Any, Node], ...]
 
 
+class Skip(NamedTuple):
+    """One skip's verdict and new state. They are the same for all parameters."""
+
+    position: int
+    fires: Node
+    # By the state's key and the index within it.
+    stores: Named
+
+    @property
+    def roots(self) -> list[Node]:
+        return [self.fires, *(node for _, node in self.stores)]
+
+
 @dataclass(frozen=True)
 class Program:
     """Every read sees the values from before the step.
 
-    Stores happen only if `active`, `finite` and `gate` all hold.
+    Stores happen only if `active`, `finite`, `allowed` and `gate` all hold.
     """
 
     states: tuple[TracedState, ...]
@@ -104,6 +120,11 @@ class Program:
     gate: Node
     # The guard's verdict on all gradients.
     finite: Node = TRUE
+    # No skip has fired.
+    allowed: Node = TRUE
+    skips: tuple[Skip, ...] = ()
+    # Its calls with the other members of its tuple, who may need them even if it does not.
+    together: tuple[Node, ...] = ()
     # Its updates come from an accumulator, and so not on every call.
     accumulates: bool = False
     # It only moves the averages of a parameter that is not updated.
@@ -120,7 +141,9 @@ class Program:
     def write_inputs(self) -> list[Node]:
         """All that must be known before anything is stored."""
         stores = self.stores + self.small_stores + self.shaped_stores + self.shared_stores
-        return [self.active, self.finite, self.gate, *(node for _, node in stores)]
+        conditions = self.active, self.finite, self.allowed, self.gate
+        skips = (node for skip in self.skips for node in skip.roots)
+        return [*conditions, *(node for _, node in stores), *skips, *self.together]
 
     @property
     def roots(self) -> list[Node]:
@@ -142,6 +165,8 @@ class Program:
             active=new[self.active],
             gate=new[self.gate],
             finite=new[self.finite],
+            skips=tuple(Skip(at, new[fires], each(stores)) for at, fires, stores in self.skips),
+            together=tuple(new[node] for node in self.together),
         )
 
 

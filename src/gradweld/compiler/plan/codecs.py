@@ -11,7 +11,7 @@ import torch
 from gradweld.compiler.ir import node as ir
 from gradweld.compiler.ir import noise
 from gradweld.compiler.ir.node import Node
-from gradweld.compiler.ir.program import PARTNER, PARTNER_REST, WEIGHT, WEIGHT_EPSILON, Program
+from gradweld.compiler.ir.program import WEIGHT, WEIGHT_EPSILON, Program
 from gradweld.compiler.plan import formats
 
 NARROW = (torch.bfloat16, torch.float16)
@@ -83,9 +83,9 @@ def _reads(value: Node, stream: str) -> bool:
 
 
 def _rest_of(name: object, dtypes: Mapping[str, torch.dtype]) -> str | None:
-    if name not in (WEIGHT, PARTNER) or dtypes[name] not in NARROW:
+    if name != WEIGHT or dtypes[WEIGHT] not in NARROW:
         return None
-    rest = RESTS[dtypes[WEIGHT]][0] if name == WEIGHT else PARTNER_REST
+    rest = RESTS[dtypes[WEIGHT]][0]
     return rest if rest in dtypes else None
 
 

@@ -11,7 +11,7 @@ import torch
 
 from gradweld.compiler.ir import node as ir
 from gradweld.compiler.ir.node import ELEMENT, Node
-from gradweld.compiler.ir.program import SCALE, WEIGHT, Program
+from gradweld.compiler.ir.program import SCALE, TRUE, WEIGHT, Program
 from gradweld.compiler.plan import codecs, factors, guard, kernel
 from gradweld.compiler.plan.kernel import Pass
 from gradweld.compiler.plan.timeline import Timeline, round_at
@@ -141,12 +141,13 @@ def _plan(
 
     # The guard's verdict is known after round 0.
     passed = ir.apply("and", program.active, program.finite)
-    writes = ir.apply("and", passed, program.gate)
+    allowed = passed if program.allowed is TRUE else ir.apply("and", passed, program.allowed)
+    writes = ir.apply("and", allowed, program.gate)
     rounds = []
     for r in range(timeline.rounds):
         reductions = [node for node in times if placed.get(node) == r]
         stores = program.stores if r == write else ()
-        gate = passed if r else program.active
+        gate = (allowed if r >= timeline.verdict else passed) if r else program.active
         sweep = kernel.build(
             real, dtypes, stores=stores, reductions=reductions, gate=writes if stores else gate
         )

@@ -31,6 +31,7 @@ def call(
     otherwise: Sequence[Any] = (),
     dtype: torch.dtype | None = None,
     joint: bool = False,
+    **of_tuple: Any,
 ) -> list[Value]:
     nodes: dict[Node, Placeholder] = {}
 
@@ -51,7 +52,7 @@ def call(
         raise RecipeError(
             "otherwise= takes traced values, such as the state that a result replaces"
         )
-    attr = TracedCall(function, given, results, view, batched, kept, joint, repr(given))
+    attr = TracedCall(function, given, results, view, batched, kept, joint, repr(given), **of_tuple)
     node = ir.make("call", tuple(nodes), attr, "real", ELEMENT)
     kind: ir.Kind = "bool" if dtype is torch.bool else "real"
     return [

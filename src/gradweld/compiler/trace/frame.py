@@ -16,11 +16,12 @@ from gradweld.compiler.ir.program import (
     CALL_WEIGHT,
     GRADIENT,
     HAS_GRADIENT,
-    PARTNER,
+    NEW_WEIGHT,
     SCALE,
     UPDATES,
     WEIGHT,
     Program,
+    Skip,
     TracedState,
     total,
 )
@@ -29,6 +30,8 @@ from gradweld.compiler.trace.value import Number, Storage, Value, lies_in, real,
 from gradweld.errors import RecipeError
 
 STEP = TracedState("step", SCALAR)
+# After a state's key, that of a counter which is 1 once the state has started as the weights.
+BEGUN = "_has_begun"
 
 
 class Variant(NamedTuple):
@@ -49,8 +52,21 @@ class Variant(NamedTuple):
 class Trait(Enum):
     """What a transform may know of a parameter beside its number of dimensions."""
 
+    # Pickles of format 1 name it.
     PARTNERED = "partnered"
     CONVOLUTION = "convolution"
+
+
+class Step(NamedTuple):
+    """What a rule does: the new weight is `decayed - step`."""
+
+    step: Value
+    # The step without the rate, if the rule has one apart.
+    direction: Value | None
+    decayed: Value
+    lr: Value
+    # The gradient of what the rule minimises.
+    g: Value
 
 
 class Frame:
@@ -65,8 +81,15 @@ class Frame:
         self.variant = variant
         self.before = self.p = Value(ir.load(WEIGHT))
         self.g = Value(ir.load(GRADIENT)) * Value(SCALE)
-        # Another parameter's weight, read after that one's update.
-        self.partner = Value(ir.load(PARTNER)) if Trait.PARTNERED in traits else None
+        # Its place in its tuple, if its rule takes several parameters.
+        self.role: int | None = None
+        self.together: list[Node] = []
+        # The chain has an update, and the rule's step as the updates so far have left it.
+        self.has_updates = False
+        self.taken: Step | None = None
+        self.skips: list[Skip] = []
+        # The state that starts as the weights, in the update in which it does.
+        self.starting: dict[TracedState, Value] = {}
         self.active = Value(HAS_GRADIENT) == int(variant.fresh)
         self.gate = Value(CALL_WEIGHT) > 0
         self.states: dict[TracedState, Value] = {}
@@ -107,11 +130,22 @@ class Frame:
 
     def operands(self) -> tuple[Value, Value]:
         """`g` and `p` for a function that may change the first in place, but not the second."""
-        return Value(self.g.node), Value(self.p.node, Storage(_refuse_changed_weight))
+        return Value(self.g.node), self.unchangeable(self.p)
+
+    @staticmethod
+    def unchangeable(weight: Value) -> Value:
+        return Value(weight.node, Storage(_refuse_changed_weight))
 
     def read(self, state: TracedState) -> Value:
         value = self.states.setdefault(state, _unchanged(state))
         return Value(ir.spread(value.node)) if state.extent is ELEMENT else value
+
+    def start_from_weights(self, states: Sequence[TracedState], begun: TracedState) -> None:
+        """A branch, so that later updates need not touch state which they do not use."""
+        if self.branch((self.read(begun) == 0).node):
+            for state in states:
+                self.states[state] = self.starting[state] = Value(self.before.node)
+            self.write(begun, 1)
 
     def write(self, state: TracedState, value: Number) -> None:
         node = truth(value) if state.storage == "mask" else real(value)
@@ -160,9 +194,9 @@ class Frame:
     @contextmanager
     def rehearsing(self) -> Iterator[None]:
         """What is traced inside changes no state, and is numbered as its repetition will be."""
-        before = dict(self.states), dict(self.totals), self._lanes
+        before = dict(self.states), dict(self.totals), self._lanes, list(self.together)
         yield
-        self.states, self.totals, self._lanes = before
+        self.states, self.totals, self._lanes, self.together = before
 
     def size(self, *dims: int) -> Value:
         """The product of the whole tensor's sizes along `dims`."""
@@ -208,7 +242,7 @@ class Frame:
                 small.append((state.key, value.node))
         for condition, holds in self.branches.items():
             active = active & (Value(condition) if holds else ~Value(condition))
-        return Program(
+        program = Program(
             states=tuple(self.states),
             stores=tuple(stores),
             small_stores=tuple(small),
@@ -218,7 +252,14 @@ class Frame:
             shaped_stores=tuple(shaped),
             shared_stores=tuple(shared),
             totals=tuple(self.totals.items()),
+            skips=tuple(self.skips),
+            together=tuple(self.together),
         )
+        if NEW_WEIGHT not in ir.walk(self.together):
+            return program
+        if NEW_WEIGHT in ir.walk([self.p.node]):
+            raise RecipeError("a member's update cannot depend on its own new weight")
+        return program.rewritten(lambda node: self.p.node if node is NEW_WEIGHT else node)
 
     def _check_shared(self, state: TracedState, node: Node) -> None:
         alike = {UPDATES, *(each.node for each in self.states if each.shared)}
@@ -238,7 +279,8 @@ def _unchanged(state: TracedState) -> Value:
 def _is_known_early(node: Node) -> bool:
     """Whether the host has it before a step reads any tensor."""
     if node.op == "input":
-        return node is STEP.node or node.attr[0] == "argument"
+        is_begun = node.attr[0] == "state" and node.attr[1].endswith(BEGUN)
+        return node is STEP.node or is_begun or node.attr[0] == "argument"
     return node.extent == SCALAR and node.op != "total"
 
 
@@ -353,6 +395,10 @@ class StateView:
     def _fresh(self) -> StateView:
         """Another view, for a second trace of the same function."""
         return StateView(self._frame, {name: each.state for name, each in self._states.items()})
+
+    def _renamed(self, names: Mapping[str, str]) -> StateView:
+        """A view for an inner rule. `names` maps its names for its state to those in this one."""
+        return StateView(self._frame, {own: self._states[key].state for own, key in names.items()})
 
     def _declared(self, name: str) -> _StateAccess:
         if name not in self._states:

@@ -83,7 +83,7 @@ def describe(engine: Any) -> dict[str, Any]:
         **pickling.plain_parameters(table.parameters, table.frozen, table.idle),
         "groups": [
             pickling.plain_group(
-                group, [(s.member.parameter, s.member.chain, s.partner) for s in slots], numbers
+                group, [(s.member.parameter, s.member.chain) for s in slots], numbers
             )
             for group, slots in table.groups
         ],

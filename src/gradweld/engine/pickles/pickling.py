@@ -27,6 +27,7 @@ from gradweld.interop.distributed.wrappers import Wrappers
 from gradweld.params.groups import Group
 from gradweld.params.param import TrainedParam
 from gradweld.params.settings import DynamicScale, Settings
+from gradweld.params.signatures import find_tuples
 from gradweld.params.table import PROGRESS, ParamTable
 from gradweld.params.tracked import Entries
 from gradweld.recipe.parameters import Parameter
@@ -62,7 +63,7 @@ def describe(engine: Engine) -> dict[str, Any]:
         "settings": plain_settings(table.settings),
         **plain_parameters(table.parameters, table.frozen, table.idle),
         "groups": [
-            plain_group(group, [(p.source, p.chain, p.partner) for p in group.params], numbers)
+            plain_group(group, [(p.source, p.chain) for p in group.params], numbers)
             for group in table.groups
         ],
         "param_groups": table.param_groups,
@@ -104,13 +105,13 @@ def plain_parameters(everyone: list[Parameter], frozen: Any, idle: Any) -> dict[
 
 
 def plain_group(group: Any, members: list[Any], numbers: Mapping[int, int]) -> dict[str, Any]:
-    """A member is (its `Parameter`, its chain, its partner). `numbers` is by the first's id."""
+    """A member is (its `Parameter`, its chain). `numbers` is by the first's id."""
     return {
         "rule": group.position,
         "declared": group.declared,
         "written": group.written,
         "borrowed": group.borrowed,
-        "params": [(numbers[id(p)], chain, other and other.number) for p, chain, other in members],
+        "params": [(numbers[id(p)], chain) for p, chain in members],
     }
 
 
@@ -180,17 +181,14 @@ def _engine(saved: Mapping[str, Any], rule: Definition | None) -> Engine:
 
     given = [Parameter(**plain) for plain in saved["parameters"]]
     groups: list[Group] = []
-    params: list[tuple[TrainedParam, int | None]] = []
     for plain in saved["groups"]:
         declared = {**recipe.rules[plain["rule"]].arguments, **plain["declared"]}
         made = engine.roster.new_group(plain["rule"], declared)
         made.written, made.borrowed = plain["written"], plain["borrowed"]
-        for source, chain, partner in plain["params"]:
-            made.params.append(TrainedParam(len(params), given[source], chain, len(groups)))
-            params.append((made.params[-1], partner))
+        # Earlier pickles have a third item, which follows from the recipe.
+        made.params += [TrainedParam(0, given[i], chain, 0) for i, chain, *_ in plain["params"]]
         groups.append(made)
-    for param, partner in params:
-        param.partner = None if partner is None else params[partner][0]
+    find_tuples(recipe, groups, given)
     table.list_parameters(given, *([given[i] for i in saved[key]] for key in ("frozen", "idle")))
     table.replace_param_groups(saved["param_groups"])
     table.list_groups(groups, table.param_groups)

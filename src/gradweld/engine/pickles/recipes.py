@@ -61,7 +61,8 @@ def _plain(thing: Any) -> Any:
     if isinstance(thing, Entry):
         definition: Definition = thing.definition  # type: ignore[union-attr]
         arguments = definition.as_given(thing.arguments)  # type: ignore[union-attr]
-        return ["transform", _public_name(definition), arguments, _plain(thing.on)]
+        arguments = {k: _plain(v) if isinstance(v, Transform) else v for k, v in arguments.items()}
+        return ["transform", _public_name(definition.public), arguments, _plain(thing.on)]
     return tuple(map(_plain, thing)) if isinstance(thing, tuple) else thing
 
 
@@ -77,6 +78,11 @@ def _rebuilt(saved: Any) -> Any:
     if isinstance(definition, str):
         arguments = _AS_RELEASED.get(definition, {}) | arguments
         definition = pkgutil.resolve_name(definition)
+    # A checked argument is never a list, so these are the rules inside a rule.
+    arguments = {
+        k: _rebuilt(v) if isinstance(v, list) and v[:1] == ["transform"] else v
+        for k, v in arguments.items()
+    }
     return dataclasses.replace(definition(**arguments), on=_rebuilt(on))
 
 

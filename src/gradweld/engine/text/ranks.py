@@ -12,7 +12,7 @@ import numpy as np
 
 from gradweld.compiler import views
 from gradweld.compiler.ir.node import ELEMENT, SCALAR, Node
-from gradweld.compiler.ir.program import GRADIENT, OWN_SHAPE, PARTNER, WEIGHT
+from gradweld.compiler.ir.program import GRADIENT, OWN_SHAPE, WEIGHT
 from gradweld.compiler.plan.passes import Plan, in_kernel, real_type
 from gradweld.compiler.trace.frame import Variant
 from gradweld.interop.distributed.collectives import Vector
@@ -85,7 +85,7 @@ def _tensors(store: StateStore) -> Iterator[_Tensor]:
     for param in (param for param in store.table.params if not param.source.is_constant):
         strides, states = layout.dense(param.local), store.traces.states[param.signature]
         specs = state_dtypes.specs(param, strides, states, store.table.settings)
-        dtypes = dict.fromkeys([WEIGHT, GRADIENT, PARTNER], param.local.dtype)
+        dtypes = dict.fromkeys([WEIGHT, GRADIENT], param.local.dtype)
         dtypes |= {key: spec.dtype for key, spec in specs.items() if spec.extent != SCALAR}
         program = traced.programs[param.signature][0]
         yield _Tensor(param, specs, traced.planner.plan(program, tuple(dtypes.items())))

@@ -5,20 +5,23 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from gradweld.params import run_state
 from gradweld.params.checkpoint.findings import Findings
 from gradweld.params.checkpoint.format import Entry, Saved
 from gradweld.params.checkpoint.save import plain
 from gradweld.params.groups import SCHEDULER_TRACES, Group, added_arguments, plainly
 from gradweld.params.like_torch.groups import FLAGS
 from gradweld.params.param import TrainedParam
-from gradweld.params.table import PROGRESS, RULE, ParamTable
+from gradweld.params.table import PROGRESS, RULE, SKIPS, ParamTable
 from gradweld.recipe.arguments import is_sequence
 from gradweld.recipe.chain import Form
 from gradweld.recipe.transform import show
 
-_STRUCTURE = {"params", "param_names", PROGRESS, RULE}
+_STRUCTURE = {"params", "param_names", PROGRESS, RULE, SKIPS}
 # Arguments that most rules have, and that so say nothing about which rule saved a group.
 _COMMON = {"lr", "lr_scale", "weight_decay", "maximize"}
+# torch does not save a class's name, but these keys of a group give it away.
+_ONLY_IN = {"amsgrad": "adam", "momentum_decay": "nadam", "dampening": "sgd", "ns_steps": "muon"}
 
 
 class GroupsToLoad:
@@ -51,6 +54,7 @@ class GroupsToLoad:
             self.names.append(_saved_names(values, group, matched) if takes_names else None)
             merged = {**values.declared, **group, **self.updates[-1]}
             self.forms.append(values.form_for(values.checked(merged, values.definition.__name__)))
+        self._skips = self._skips_to_load()
 
     def commit(self) -> None:
         table = self.table
@@ -63,6 +67,7 @@ class GroupsToLoad:
                     if key not in FLAGS:
                         del group[key]
             group.update(update)
+            group |= {SKIPS: self._skips} if SKIPS in group else {}
             group |= {} if names is None else {"param_names": names}
             values.written = {name: update.get(name, old) for name, old in values.written.items()}
             if values.borrowed is not None and "betas" in group:
@@ -71,19 +76,41 @@ class GroupsToLoad:
                 values.borrowed = (None,) if is_cycled else tuple(group["betas"])
             values.read(group)
 
-    def same_rule(self, values: Group, source: Mapping[str, Any]) -> bool:
-        name, own = values.definition.__name__, values.initial().keys() - _COMMON
+    def saver(self, values: Group, source: Mapping[str, Any]) -> str:
+        """The name of the rule that saved this group."""
         if RULE in source:
-            theirs = source[RULE]["name"]
-        else:
-            is_alike = not own or own & source.keys()
-            theirs = values.definition.saver_in_torch(source) if is_alike else "another rule"
+            return str(source[RULE]["name"])
+        rule, own = values.definition, values.initial().keys() - _COMMON
+        if not (self._like_torch or rule.opaque_state):
+            for key in (key for key in _ONLY_IN if key in source and key not in rule.arguments):
+                return _ONLY_IN[key]
+        return rule.saver_in_torch(source) if not own or own & source.keys() else "another rule"
+
+    def same_rule(self, values: Group, source: Mapping[str, Any]) -> bool:
+        name, theirs = values.definition.__name__, self.saver(values, source)
         if self._like_torch and values.definition.switches_in_torch(theirs) is not None:
             return True
         problem = f"it was saved by {theirs}, where this recipe has {name}"
         if theirs != name:
             self._findings.problems.append(problem)
         return bool(theirs == name)
+
+    def _skips_to_load(self) -> dict[str, Any]:
+        """The saved state of the recipe's skips. What is left out starts afresh."""
+        saved = dict(next((group[SKIPS] for group in self._saved.groups if SKIPS in group), {}))
+        found, problems, result = {}, self._findings.problems, self._findings.result
+        declared = run_state.declared(self.table.recipe)
+        for (position, _), (label, length, _) in declared.items():
+            if run_state.fits(value := saved.pop(label, None), length):
+                found[position, label] = value.clone()
+            else:
+                problems.append(f"{label} {'is missing' if value is None else 'has another size'}")
+        # A skip's state is one whole.
+        broken = {at for (at, _), (label, *_) in declared.items() if (at, label) not in found}
+        result.new.extend(label for (at, _), (label, *_) in declared.items() if at in broken)
+        problems += [f"{label} has no place here" for label in saved]
+        result.dropped.extend(saved)
+        return {label: value for (at, label), value in found.items() if at not in broken}
 
     def _completed(self, values: Group, source: Mapping[str, Any]) -> Mapping[str, Any]:
         """The saved group, as this optimizer must read it to make the same update."""

@@ -203,6 +203,12 @@ class StatesToLoad:
         format = self._allocator.format_of(param, signature, tuple(idle))
 
         unfit = set() if entry is None else self._under_another_view(param, signature, entry)
+        continued = entry is not None and self._groups.same_rule(values, entry.group)
+        if entry is not None and not continued:
+            alike = values.definition.continues.get(self._groups.saver(values, entry.group), ())
+            (link,) = (x for x in self.traces.links(signature) if x.position == values.position)
+            unfit |= {state.key for state in link.states.values()} - {*alike}
+            unfit |= set() if (continued := bool(alike)) else {STEP.key}
         sources: dict[str, dict[str, Any]] = {}
         found: dict[str, dict[str, Any]] = {}
         for key in (key for key in format.specs if not codecs.is_blocked(key)):
@@ -216,8 +222,10 @@ class StatesToLoad:
         # A weight that was never rounded exactly has no rest, which is a rest of zero.
         lacking = needed - found.keys()
         if entry is not None and lacking:
-            extended = self._groups.same_rule(values, entry.group) and not any(
-                map(sources.get, lacking)
+            # State that only shares a name with another rule's was never there to be damaged.
+            is_switch = not self._groups.same_rule(values, entry.group)
+            extended = continued and not any(
+                map(sources.get, lacking - unfit if is_switch else lacking)
             )
             lacking |= self._bound_to(lacking, signature, {*found}, extended)
         for key in (key for key in sources if key in lacking):
@@ -246,7 +254,7 @@ class StatesToLoad:
         """What must start afresh with the lacking state, as a transform's state is one whole.
 
         Fresh moments under an old count, or beside old moments, would make far too large a step.
-        `extended` says that the rule is the saved one, with an option such as amsgrad turned on.
+        `extended` says that the rule goes on from the saved one, with more state, as amsgrad has.
         """
         bound: set[str] = set()
         for link in self.traces.links(signature):

@@ -67,7 +67,7 @@ class Calls:
             alike.setdefault(key, []).append(member)
         for each in alike.values():
             device = each[0].operands.format.device
-            count = max(1, _limit(device) // max(self._largest(each[0]), 1))
+            count = max(1, batch_limit(device) // max(self._largest(each[0]), 1))
             with torch.autocast(device.type, enabled=False):
                 for start in range(0, len(each), count):
                     self._run(each[start : start + count])
@@ -84,7 +84,7 @@ class Calls:
                 self._keep_nothing(member)
             return
         jobs = list(map(self._jobs, members, self._tensors(members)))
-        limit = _limit(members[0].operands.format.device)
+        limit = batch_limit(members[0].operands.format.device)
         types = self._final_types(members[0])
         by_piece = [self._batch(alike, limit, types) for alike in zip(*jobs, strict=True)]
         for member, results in zip(members, zip(*by_piece, strict=True), strict=True):
@@ -287,7 +287,7 @@ def _is_ready(
     )
 
 
-def _limit(device: torch.device) -> int:
+def batch_limit(device: torch.device) -> int:
     return _ON_CPU if device.type == "cpu" else _ON_DEVICE
 
 

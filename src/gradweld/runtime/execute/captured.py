@@ -41,7 +41,7 @@ class Carried:
 
     def __init__(self, program: StepProgram, device: torch.device | str) -> None:
         outputs = program.outputs
-        sizes = [1] * 5 + [outputs.summary.size, outputs.counters.size, *[outputs.squares.size] * 2]
+        sizes = [1] * 6 + [outputs.summary.size, outputs.counters.size, *[outputs.squares.size] * 2]
         with torch.inference_mode(False):
             self.everything = torch.zeros(sum(sizes), dtype=torch.float64, device=device)
         (
@@ -51,6 +51,8 @@ class Carried:
             self.updates,
             self.skips,
             self.skips_in_a_row,
+            # `Verdict.fired` of the last replay that was skipped.
+            self.last_fired,
             # The last replay's outputs.
             self.summary,
             self.counters,
@@ -58,7 +60,7 @@ class Carried:
             # The gradients' sums of squares in the last replay that was skipped.
             self.skipped_squares,
         ) = torch.split(self.everything, sizes)
-        self.outputs = self.everything[5 : -outputs.squares.size]
+        self.outputs = self.everything[6 : -outputs.squares.size]
 
 
 class CapturedExecutor(DeviceExecutor):
@@ -123,6 +125,7 @@ class CapturedExecutor(DeviceExecutor):
             count.copy_(new)
         kept = carried.skipped_squares
         torch.where(result.skipped, carried.squares, kept, out=kept)
+        carried.last_fired.copy_(torch.where(result.skipped, result.fired, carried.last_fired))
 
     def _refuse_host_work(self) -> None:
         for command in self.program.commands:

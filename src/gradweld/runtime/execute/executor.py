@@ -30,6 +30,7 @@ from gradweld.runtime.execute.buckets import TorchSweep
 from gradweld.runtime.execute.buffers import Buffers
 from gradweld.runtime.execute.eager import Step
 from gradweld.runtime.execute.owners import OwnedCalls
+from gradweld.runtime.execute.together import CallsTogether
 from gradweld.runtime.program.commands import (
     Call,
     Collective,
@@ -278,6 +279,8 @@ class Executor:
                 step = TorchSweep(command, buffers, on_host=self.program.device is None)
             case Call(has_owners=True):
                 step = OwnedCalls(command, buffers, self.params, self._blocks)
+            case Call() if command.call.together:
+                step = CallsTogether(command, buffers, self.params)
             case Call():
                 step = calls.Calls(command, buffers, self.params)
             case Store():

@@ -65,6 +65,7 @@ class Executors:
             1 if alone else self._team.topology.stages.size,
             # An exchange needs one process group.
             group.size if len(group.axes) == 1 and not alone else 1,
+            self._store.run_cells,
         )
         return build(params, traced, backend, environment)
 

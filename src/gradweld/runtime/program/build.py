@@ -35,6 +35,7 @@ from gradweld.runtime.program.commands import (
 )
 from gradweld.runtime.program.inputs import Environment, InputReader
 from gradweld.runtime.program.routes import Route, Router
+from gradweld.runtime.program.skips import Verdict
 from gradweld.runtime.program.status import DeviceStatus
 from gradweld.runtime.program.sweeps import BoundPass, Places, merged
 from gradweld.runtime.program.transfers import Reduction, Transfers, replicated, squares_of
@@ -95,6 +96,7 @@ class _Builder:
         first = params[0].number if params else 0
         self.batches = [Batch(each, first, values, self.inputs, self.totals) for each in batches]
         self.squares = self.column(0)
+        self.verdict = Verdict(self.timeline.skips, values)
         self.status: DeviceStatus | None = None
         if device is not None and not self.alone:
             self.status = DeviceStatus(values, environment.group_size, self.inputs.slots.step)
@@ -114,6 +116,8 @@ class _Builder:
         owners = calls.owners_of(self.batches, self.environment.owners)
         self.count_active()
         for r in range(timeline.rounds):
+            if timeline.skips and r == timeline.verdict:
+                self.decide_skips()
             if commands := calls.calls(self.batches, r, self.values, self.places, owners):
                 self.emit(*commands)
             if r == timeline.write:
@@ -161,6 +165,12 @@ class _Builder:
             active = [batch.active.positions(len(batch.params)) for batch in alike]
             self.inputs.counts[node] = self.values.total("sum", active)
 
+    def decide_skips(self) -> None:
+        agreed = None if self.status is None else self.status.agreed
+        if self.batches:
+            self.verdict.decide(self.batches[0], self.batches[0].plan.program.finite, agreed)
+        self.inputs.counts[given.SKIPPED] = self.verdict.fired
+
     def exports(self) -> None:
         for batch in self.batches:
             if (sweep := batch.plan.exports) is not None:
@@ -169,7 +179,7 @@ class _Builder:
                 self.emit(Export(names, sweep.kernel, members, gates.tolist()))
 
     def sweeps(self, r: int, staged: Mapping[Batch, Mapping[str, Copy]]) -> None:
-        before, after, passes = [], [], []
+        after, passes = [], []
         for batch in self.batches:
             if (sweep := batch.plan.rounds[r].sweep) is None:
                 continue
@@ -178,10 +188,7 @@ class _Builder:
             for stream, copy in staged[batch].items():
                 if stream in stored:
                     after.append(Copy(copy.targets, copy.sources, copy.active))
-                elif stream in batch.params[0].borrowed_streams():
-                    # Another parameter's weight, which has been written since it was staged.
-                    before.append(copy._replace(strides=()))
-        self.emit(*before, *merged([sweep for each in passes for sweep in each.sweeps()]), *after)
+        self.emit(*merged([sweep for each in passes for sweep in each.sweeps()]), *after)
         for each in passes:
             each.fold()
 
@@ -272,7 +279,8 @@ class _Builder:
                 if key in counters:
                     counters[key].assign(numbers, gate, batch.value(node))
             for key, node in plan.program.shared_stores:
-                applied = ir.apply("and", plan.program.finite, plan.program.gate)
+                passed = ir.apply("and", plan.program.finite, plan.program.allowed)
+                applied = ir.apply("and", passed, plan.program.gate)
                 stored = ir.apply("and", applied, node.args[0])
                 counters[key].assign(numbers, batch.value(stored), batch.value(node))
             if given.WEIGHT in dict(plan.program.stores):
@@ -288,9 +296,11 @@ class _Builder:
             self.inputs.of_step(given.CALL_WEIGHT).start,
             self.inputs.counts[given.DIRECT].start,
             self.inputs.counts[given.ACCUMULATING].start,
+            self.verdict.fired.start,
             values.total("sum", gates).start,
         ]
         new = joined([column.positions for column in counters.values()])
+        new = self.verdict.moved(new, self.environment.run_cells) if self.batches else new
         parts = [np.array(summary), new, self.squares.positions]
         parts += [column.positions for column in reports.values()]
         heard = joined([]) if self.status is None else self.status.heard

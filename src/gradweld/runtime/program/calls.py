@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import graphlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -32,25 +33,37 @@ def owners_of(batches: Sequence[Batch], ranks: int) -> dict[int, int]:
 def calls(
     batches: Sequence[Batch], r: int, values: Values, places: Places, owned: Mapping[int, int]
 ) -> list[Call]:
-    """The round's calls, in dependency order. A joint call is one command for all batches."""
-    found: dict[tuple[int, Any], tuple[Any, list[CallMember], bool]] = {}
+    """The round's calls, in dependency order. One on all parameters or on tuples is one command."""
+    found: dict[Any, tuple[Any, list[CallMember], bool]] = {}
+    needs: dict[Any, set[Any]] = {}
     for batch in batches:
         nodes = batch.plan.rounds[r].calls
-        depths: dict[Node, int] = {}
+        keys: dict[Node, Any] = {}
         for node in nodes:
-            depths[node] = 1 + max((depths.get(n, 0) for n in ir.walk(node.args)), default=0)
             members = _members(batch, node, r, values, places)
             # The first round comes before the ranks know that they are making the same step.
-            has_owners = bool(owned) and r > 0 and not node.attr.joint
+            has_owners = (
+                bool(owned) and r > 0 and not (node.attr.joint or batch.plan.program.together)
+            )
             if has_owners:
                 has_state = any(state.shaped for state in batch.plan.program.states)
                 may_split = not (has_state or batch.plan.rounds[0].calls)
                 members = [
                     m._replace(owner=owned[m.operands.number], may_split=may_split) for m in members
                 ]
-            key = depths[node], node.attr.function if node.attr.joint else (batch, node)
+            is_common = node.attr.joint or node.attr.together
+            key = (node.attr.together or node.attr.function) if is_common else (batch, node)
             found.setdefault(key, (node.attr, [], has_owners))[1].extend(members)
-    return [Call(*found[key]) for key in sorted(found, key=lambda key: key[0])]
+            needs.setdefault(key, set()).update(keys[n] for n in ir.walk(node.args) if n in keys)
+            keys[node] = key
+    # In layers, so that a common call comes after the earlier calls of all its batches.
+    order, sorter = [], graphlib.TopologicalSorter(needs)
+    places_in_line = {key: place for place, key in enumerate(found)}
+    sorter.prepare()
+    while ready := sorted(sorter.get_ready(), key=places_in_line.__getitem__):
+        order += ready
+        sorter.done(*ready)
+    return [Call(*found[key]) for key in order]
 
 
 def stores(batches: Sequence[Batch], places: Places) -> list[Store]:

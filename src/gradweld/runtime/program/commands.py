@@ -293,8 +293,9 @@ class Outputs(NamedTuple):
     """The values that the caller reads after a run. Each slot but `moving` is in `everything`."""
 
     everything: Slot
-    # Six numbers: the true gradient's squared norm; the weight to report; `CALL_WEIGHT`; how many
-    # parameters took part without an accumulator; how many with one; not 0 if anything was written.
+    # Seven numbers: the true gradient's squared norm; the weight to report; `CALL_WEIGHT`; how many
+    # parameters took part without an accumulator; how many with one; which skip fired, counted
+    # from 1; not 0 if anything was written.
     summary: Slot
     counters: Slot
     # For each parameter: its gradient's sum of squares, and each figure that a transform reports.

@@ -33,6 +33,8 @@ class Environment(NamedTuple):
     stages: int
     # How many ranks share the calls.
     owners: int
+    # Where the state of each skip starts among the counters.
+    run_cells: Mapping[Any, int]
 
 
 class InputReader:
@@ -47,7 +49,7 @@ class InputReader:
         sizes = len(STEP), environment.arguments, count, len(environment.counter_rows) * count
         step, arguments, has_gradient, counters = map(values.new, sizes)
         self.slots = Inputs(step, arguments, has_gradient, counters, Slot(0, 0), noise={})
-        # `DIRECT` and `ACCUMULATING`, once the builder has them.
+        # `DIRECT`, `ACCUMULATING` and `SKIPPED`, once the builder has them.
         self.counts: dict[Node, Slot] = {}
 
     def of_step(self, node: Node | None) -> Slot:
@@ -61,8 +63,10 @@ class InputReader:
             return values.take(slots.has_gradient.start + batch.numbers)
         if node is given.EPSILON:
             return values.constant(torch.finfo(real_type(batch.formats[0].dtype)).eps)
-        if kind == "count":
+        if kind in ("count", "skipped"):
             return self.counts[node]
+        if kind == "run":
+            return Slot(slots.counters.start + self._environment.run_cells[key[0]] + key[1], 1)
         if kind == "argument":
             places, groups = self._environment.argument_places, [p.group for p in batch.params]
             known = {group: places[group][tuple(key)] for group in set(groups)}

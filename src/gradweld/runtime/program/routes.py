@@ -64,7 +64,7 @@ class Router:
 
     def routes(self, param: TrainedParam, gradient: GradientFormat | None) -> list[Route]:
         """One route for each of the parameter's programs."""
-        key = param.format, gradient, param.partner and param.partner.format
+        key = param.format, gradient
         if key not in self._known:
             programs = self._traced.programs[param.signature]
             self._known[key] = [self._route(param, program, gradient) for program in programs]
@@ -82,13 +82,6 @@ class Router:
             format = _of_rows(format, gradient.rows)
         dtypes = format.streams | {GRADIENT: gradient.dtype}
         in_place = {WEIGHT: format.is_dense, GRADIENT: gradient.is_dense}
-        for stream, key in param.borrowed_streams().items():
-            theirs = param.partner.format if param.partner else None
-            assert theirs is not None
-            dtypes[stream] = theirs.streams[key]
-            in_place[stream] = theirs.strides == format.strides and (
-                theirs.is_dense or key != WEIGHT
-            )
         plan = self._traced.planner.plan(program, tuple(dtypes.items()))
 
         backend, detour = backends.choose(self._backend, format.device, param.name)

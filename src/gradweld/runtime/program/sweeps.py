@@ -67,12 +67,9 @@ class Places:
             return self.new(len(batch.params))
         if stream == GRADIENT:
             return batch.numbers.copy()
-        owners: list[Any] = batch.params
-        if key := owners[0].borrowed_streams().get(stream):
-            owners, stream = [param.partner for param in owners], key
-        formats = [owner.format for owner in owners]
+        formats = [param.format for param in batch.params if param.format]
         offsets = {format: list(format.streams).index(stream) for format in set(formats)}
-        places: Index = self._starts[[owner.number for owner in owners]]
+        places: Index = self._starts[[param.number for param in batch.params]]
         return places + np.array([offsets[format] for format in formats], np.int64)
 
     def new(self, count: int) -> Index:

@@ -62,6 +62,8 @@ def run(optimizer: Optimizer, loop: Callable[[Any], object], batches: list[Any])
         loop(batches)
         if not trial.weights:
             engine.step()
+        if skip := optimizer.report.skipped_by:
+            raise RecipeError(f"verify(): {skip} leaves this batch out. Give it another")
         if optimizer.report.skipped or optimizer.report.skips > skips:
             culprit = optimizer.report.culprit or "a parameter"
             raise RecipeError(f"verify(): the gradient of {culprit} is not finite")

@@ -1,4 +1,4 @@
-"""What SOAP, Shampoo and GaLore share. Each tensor here is a stack, and an axis counts from 1."""
+"""Gram matrices, for several rules. Each tensor here is a stack, and an axis counts from 1."""
 
 from __future__ import annotations
 
@@ -46,21 +46,19 @@ def in_fp64(x: torch.Tensor) -> torch.Tensor:
     return x if x.is_mps else x.double()
 
 
+def unit_mean(factor: torch.Tensor) -> torch.Tensor:
+    """The factor with a mean eigenvalue of 1, unless it is 0."""
+    mean = factor.diagonal(dim1=-2, dim2=-1).mean(-1).clamp(min=torch.finfo(factor.dtype).tiny)
+    return factor / mean[:, None, None]
+
+
 def without_ties(factor: torch.Tensor) -> torch.Tensor:
     """The factor with a mean eigenvalue of 1, plus a small diagonal of distinct values.
 
     A factor of low rank has many equal eigenvalues, among which rounding would pick the basis.
     """
-    diagonal = factor.diagonal(dim1=-2, dim2=-1)
-    mean = diagonal.mean(-1).clamp(min=torch.finfo(factor.dtype).tiny)
-    ramp = torch.linspace(2, 1, diagonal.shape[-1], dtype=factor.dtype, device=factor.device)
-    return factor / mean[:, None, None] + torch.diag(_TIE_BREAK * ramp)
-
-
-def eigen(factor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The eigenvalues, largest first, and the eigenvectors as columns."""
-    values, vectors = torch.linalg.eigh(factor)
-    return values.flip(-1), vectors.flip(-1)
+    ramp = torch.linspace(2, 1, factor.shape[-1], dtype=factor.dtype, device=factor.device)
+    return unit_mean(factor) + torch.diag(_TIE_BREAK * ramp)
 
 
 def corrections(betas: tuple[Number, Number], step: Value, original: bool) -> tuple[Number, Value]:

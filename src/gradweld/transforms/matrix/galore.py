@@ -2,7 +2,7 @@
 
 import torch
 
-from gradweld import ops
+from gradweld import linalg, ops
 from gradweld.compiler.trace.frame import StateView
 from gradweld.compiler.trace.value import Value
 from gradweld.recipe.arguments import Betas, Count, NonNegative
@@ -28,6 +28,7 @@ _PROJECTED = State(lambda m, n, *, rank: (min(rank, m, n), max(m, n)))
     },
     on=matrices,
     lr=1e-3,
+    decoupled=True,
 )
 def galore(
     g: Value,
@@ -84,7 +85,7 @@ def _renewed(
         # The moments are not carried over, so the result depends on signs that the SVD leaves open.
         largest = basis.take_along_dim(basis.abs().argmax(-2, keepdim=True), -2)
         return basis * largest.sign(), first, second
-    basis = factors.eigen(factors.without_ties(g @ g.mT))[1][..., :rank]
+    basis = linalg.eigh(factors.without_ties(g @ g.mT))[1][..., :rank]
     overlap = basis.mT @ old
     # A mean, so that a direction that is new starts from the usual size and takes no large step.
     shares = overlap.square() + torch.finfo(g.dtype).eps

@@ -1,32 +1,41 @@
 """Muon and NorMuon: the momentum, orthogonalised."""
 
-import math
-import numbers
-import re
 from typing import Annotated, Any, Literal
 
 import torch
 
-from gradweld import ops
+from gradweld import linalg, ops
 from gradweld.compiler.ir import node as ir
 from gradweld.compiler.trace.frame import StateView
 from gradweld.compiler.trace.value import Number, Value, real
 from gradweld.errors import RecipeError
-from gradweld.recipe.arguments import Mark, NonNegative, Range
+from gradweld.linalg.iteration import Coefficients, Precision, polar, table
+from gradweld.recipe.arguments import Count, Fraction, Mark, NonNegative, Positive, Range
 from gradweld.recipe.selectors import matrices
 from gradweld.recipe.stages import rule
 from gradweld.recipe.state import State
 from gradweld.transforms.bounds import IN_MATRIX
-from gradweld.transforms.matrix.polar import TABLES, Table, polar
+from gradweld.transforms.matrix import factors
 
 _ADDED = Mark.ADDED
 Scaling = Literal["original", "match_rms_adamw", "spectral_unclamped", "unit_rms", "unscaled", None]
-Precision = Literal["auto", "bfloat16", "float16", "float32", "float64"]
-Coefficients = str | tuple[tuple[float, float, float], ...] | None
+
+Tensors = list[torch.Tensor]
+Decay = Annotated[Number, Range(0, 1, "[)")]
+
+
+def _over_inputs(m: int, n: int, *, whiten_max_dim: int) -> list[tuple[int, int]]:
+    return [(n, n)] * (n <= whiten_max_dim)
 
 
 @rule(
-    state={"momentum_buffer": State(), "row_mean_square": State(lambda m, n: (m, 1))},
+    state={
+        "momentum_buffer": State(),
+        "slow_momentum_buffer": State(),
+        "row_mean_square": State(lambda m, n: (m, 1)),
+        "input_factor": State(_over_inputs),
+        "whitener": State(_over_inputs, start=torch.eye),
+    },
     on=matrices,
     lr=1e-3,
     weight_decay=0.1,
@@ -43,13 +52,20 @@ def muon(
     ns_steps: Annotated[int, Range(0, 100, "[)")] = 5,
     adjust_lr_fn: Scaling = None,
     stacked: Literal[True, False, None] = None,
-    coefficients: Annotated[Coefficients, Mark.AS_GIVEN, _ADDED] = None,
+    coefficients: Annotated[Coefficients | None, Mark.AS_GIVEN, _ADDED] = None,
     safety: Annotated[Number | None, Range(0), _ADDED] = None,
     summed: Annotated[bool, _ADDED] = False,
     normuon: Annotated[Number | None, Range(0, 1, "[)"), _ADDED] = None,
     normuon_eps: Annotated[NonNegative, _ADDED] = 1e-10,
     gram: Annotated[Literal[True, False, None], _ADDED] = None,
     precision: Annotated[Precision, _ADDED] = "auto",
+    slow_momentum: Annotated[Number | None, Range(0, 1, "[)"), _ADDED] = None,
+    slow_share: Annotated[Fraction, _ADDED] = 0.56,
+    whiten: Annotated[Number | None, Range(0, 0.5, "[]"), _ADDED] = None,
+    whiten_beta: Annotated[Decay, _ADDED] = 0.9,
+    whiten_eps: Annotated[Positive, _ADDED] = 0.03,
+    whiten_every: Annotated[Count, _ADDED] = 5,
+    whiten_max_dim: Annotated[Count, _ADDED] = 4096,
 ) -> Value:
     """Muon (Jordan et al., 2024): steps along the orthogonalised momentum.
 
@@ -59,6 +75,12 @@ def muon(
     out the rows by a moving mean of their squares with that decay (NorMuon; Li et al., 2025).
     `gram` and `precision` pin the form and the type of the products, which are otherwise the
     fastest.
+
+    `slow_momentum=0.98` keeps a second average, which has the share `slow_share` of the momentum.
+    `whiten=0.25` steps along polar(UP)P, at the norm of the polar factor (arXiv 2603.09697). P is
+    (R + whiten_eps)^-whiten, renewed on every `whiten_every`-th update. R is a moving average of
+    G'G with the decay `whiten_beta`, in which each term and the whole have a mean eigenvalue of 1.
+    A matrix of more than `whiten_max_dim` inputs is not whitened.
 
     A tensor of more than two dimensions is either flattened to (outputs, rest), as suits a
     convolution, or is a stack of matrices such as experts (`stacked=True`). By default, three
@@ -71,27 +93,40 @@ def muon(
             'the Gram form diverges in bf16. Write precision="float16", or leave it out'
         )
     g = ops.bounded(g, IN_MATRIX)
+    if summed and slow_momentum is not None:
+        raise RecipeError("slow_momentum mixes two averages, so it cannot go with summed=True")
     if summed:
         s.momentum_buffer = momentum * s.momentum_buffer + g
         update = g + momentum * s.momentum_buffer if nesterov else s.momentum_buffer
     else:
-        s.momentum_buffer = _lerp(s.momentum_buffer, g, 1 - momentum)
-        update = _lerp(g, s.momentum_buffer, momentum) if nesterov else s.momentum_buffer
+        s.momentum_buffer = update = _lerp(s.momentum_buffer, g, 1 - momentum)
+        if slow_momentum is not None:
+            s.slow_momentum_buffer = ops.lerp(g, s.slow_momentum_buffer, slow_momentum)
+            update = ops.lerp(update, s.slow_momentum_buffer, slow_share)
+        update = _lerp(g, update, momentum) if nesterov else update
+
+    whitener: Any = ()
+    if whiten is not None:
+        s.input_factor = ops.call(_with_gradient, s.input_factor, g, whiten_beta, batched=True)
+        if s.due(whiten_every):
+            how = s.input_factor, whiten, whiten_eps
+            s.whitener = ops.call(_whiteners, *how, otherwise=s.whitener, batched=True)
+        whitener = s.whitener
 
     steps: Any = (ns_coefficients,) * ns_steps
     if coefficients is not None:
         if ns_steps != 5:
             raise RecipeError("ns_steps has no effect beside coefficients, whose length decides")
-        steps, usual = _table(coefficients)
+        steps, usual = table(coefficients)
         safety = usual if safety is None else safety
     iteration = steps, safety, eps, gram, precision
     held = torch.bfloat16 if precision in ("auto", "bfloat16") else None
     if normuon is None:
-        direction = ops.call(polar, update, *iteration, batched=True, dtype=held)
+        direction = ops.call(orthogonalised, update, whitener, iteration, batched=True, dtype=held)
     else:
         rows = s.row_mean_square, normuon, normuon_eps
         direction, s.row_mean_square = ops.call(
-            _normuon, update, iteration, *rows, results=2, batched=True, dtype=held
+            _normuon, update, whitener, iteration, *rows, results=2, batched=True, dtype=held
         )
     return direction * _scale(adjust_lr_fn, *shape)  # type: ignore[no-any-return]
 
@@ -104,24 +139,6 @@ def _lerp(start: Value, end: Value, weight: Number) -> Value:
     return ops.lerp(start, end, Value(ir.spread(real(weight))))
 
 
-def _table(given: Any) -> Table:
-    for name, table in TABLES.items() if isinstance(given, str) else ():
-        if re.sub("[-_]", "", given.lower()) == name.replace("_", ""):
-            return table
-    steps = given if isinstance(given, tuple) else [()]
-    triples = all(isinstance(step, tuple) and len(step) == 3 for step in steps)
-    if not (triples and all(_is_finite(x) for step in steps for x in step)):
-        raise RecipeError(
-            f"coefficients must be one of {', '.join(map(repr, TABLES))}, or a list with an "
-            "(a, b, c) of finite numbers for each step"
-        )
-    return Table(given)
-
-
-def _is_finite(x: Any) -> bool:
-    return isinstance(x, numbers.Real) and math.isfinite(x)
-
-
 def _scale(kind: Scaling, rows: Value, columns: Value) -> Number:
     if kind in ("original", None):
         return ops.sqrt(ops.maximum(1, rows / columns))
@@ -132,11 +149,34 @@ def _scale(kind: Scaling, rows: Value, columns: Value) -> Number:
     return (0.2 if kind == "match_rms_adamw" else 1) * ops.sqrt(ops.maximum(rows, columns))
 
 
+def _with_gradient(old: Tensors, g: torch.Tensor, beta: float) -> Tensors:
+    """Each gradient counts alike, so that one spike does not fill the factor."""
+    return [factors.averaged(each, factors.unit_mean(factors.gram(g, 2)), beta) for each in old]
+
+
+def _whiteners(given: Tensors, exponent: float, eps: float) -> Tensors:
+    return [linalg.power(factors.unit_mean(factor), -exponent, eps=eps) for factor in given]
+
+
+def orthogonalised(update: torch.Tensor, whitener: Tensors, iteration: Any) -> torch.Tensor:
+    if not whitener:
+        return polar(update, *iteration)
+    plain = polar(update @ whitener[0], *iteration).to(update.dtype)
+    whitened = plain @ whitener[0]
+    wanted, own = (torch.linalg.matrix_norm(x, keepdim=True) for x in (plain, whitened))
+    return whitened.mul_(wanted / own.clamp(min=torch.finfo(own.dtype).tiny))
+
+
 def _normuon(
-    update: torch.Tensor, iteration: Any, mean_square: torch.Tensor, beta: float, eps: float
+    update: torch.Tensor,
+    whitener: Tensors,
+    iteration: Any,
+    mean_square: torch.Tensor,
+    beta: float,
+    eps: float,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each row divided by its usual size, and the whole brought back to its norm."""
-    direction = polar(update, *iteration)
+    direction = orthogonalised(update, whitener, iteration)
     rows = torch.linalg.vector_norm(direction.to(update.dtype), dim=-1, keepdim=True)
     mean_square = mean_square.lerp(rows.square() / update.shape[-1], 1 - beta)
     tiny = torch.finfo(update.dtype).tiny

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from gradweld import ops
-from gradweld.compiler import products
+from gradweld import linalg, ops
 from gradweld.compiler.trace.frame import StateView
 from gradweld.compiler.trace.value import Value
 from gradweld.recipe.arguments import Betas, Count, Fraction, NonNegative
@@ -96,13 +95,7 @@ def _with_gradient(old: Tensors, g: torch.Tensor, beta: float, block: int) -> Te
 def _inverse_roots(
     given: Tensors, mass: float, eps: float, relative_eps: float, power: float
 ) -> Tensors:
-    roots = []
-    for factor in given:
-        values, vectors = factors.eigen(factor / mass)
-        # Rounding may have left the least eigenvalue below 0.
-        values = values - values[:, -1:].clamp(max=0) + (eps + relative_eps * values[:, :1])
-        roots.append(products.symmetric(vectors * values[:, None] ** power, vectors.mT))
-    return roots
+    return [linalg.power(each / mass, power, eps=eps, relative_eps=relative_eps) for each in given]
 
 
 def _preconditioned(

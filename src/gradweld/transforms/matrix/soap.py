@@ -1,13 +1,13 @@
 """SOAP: Adam in the eigenbasis of the gradients' Gram matrices."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 
-from gradweld import ops
+from gradweld import linalg, ops
 from gradweld.compiler.trace.frame import StateView
 from gradweld.compiler.trace.value import Number, Value
-from gradweld.recipe.arguments import Betas, Count, NonNegative, Range
+from gradweld.recipe.arguments import Betas, Count, Mark, NonNegative, Range
 from gradweld.recipe.selectors import matrices
 from gradweld.recipe.stages import rule
 from gradweld.recipe.state import State
@@ -34,6 +34,7 @@ def _squares(*shape: int, max_dim: int) -> list[tuple[int, int]]:
     on=matrices,
     lr=3e-3,
     flatten=False,
+    decoupled=True,
 )
 def soap(
     g: Value,
@@ -49,6 +50,7 @@ def soap(
     start: Count = 5,
     max_dim: Count = 10_000,
     original: bool = False,
+    kl: Annotated[bool, Mark.ADDED] = False,
 ) -> Number:
     """SOAP (Vyas et al., 2024): AdamW in a basis that follows the gradients, along each axis.
 
@@ -57,12 +59,26 @@ def soap(
     and vectors are not rotated. The first basis is found after update `start`, until when the rule
     is AdamW, and is refined after every `every`-th update from then on.
 
-    `original=True` is the authors' code. It spends the first update on the first basis, which
-    rounding decides where a matrix is not nearly square.
+    `kl=True` is KL-SOAP (Lin et al., 2025): a gradient is whitened along its other axes before it
+    enters a factor.
+
+    `original=True` is the authors' code, in which rounding decides the first basis of a matrix that
+    is not nearly square. It spends the first update on that basis. With `kl` it is NVIDIA's
+    Emerging Optimizers 0.3, in which each gradient shapes the basis before it is rotated.
     """
     g = ops.bounded(g, IN_MATRIX)
     is_vector = len(ops.shape()) < 2
     beta = betas[1] if factor_beta is None else factor_beta
+    factors_first = kl and original
+    if factors_first and not is_vector:
+        decay = 1 - (1 - beta) / (1 - beta**s.step)
+        how: Any = decay, max_dim, s.bases, eps
+        s.factors = ops.call(_with_gradient, s.factors, g, *how, batched=True)
+        if s.when(s.step == 1):
+            s.bases = ops.call(_eigenvectors, s.factors, otherwise=s.bases, batched=True)
+        elif s.due(every):
+            _renew(s, max_dim, False, True)
+    original = original and not kl
     if original and s.when(s.step == 1):
         if not is_vector:
             s.factors = ops.call(_with_gradient, s.factors, g, beta, max_dim, batched=True)
@@ -75,26 +91,65 @@ def soap(
         update_moments(g, s, betas)
         direction = s.exp_avg / (ops.sqrt(s.exp_avg_sq) * on_root + eps)
     else:
-        state, adam = (s.rotated_avg, s.rotated_sq, s.factors, s.bases), (betas, on_root, eps)
-        direction, s.rotated_avg, s.rotated_sq, s.factors = ops.call(
-            _rotated_adam, g, *state, *adam, beta, max_dim, results=4, batched=True
+        moments, adam = (s.rotated_avg, s.rotated_sq, s.bases), (betas, on_root, eps)
+        direction, s.rotated_avg, s.rotated_sq = ops.call(
+            _rotated_adam, g, *moments, *adam, max_dim, results=3, batched=True
         )
-        is_first = not original and s.when(s.step == start)
-        if is_first or s.due(every, start=every + (1 if original else start)):
-            old, how = (s.bases, s.rotated_avg, s.rotated_sq), (max_dim, is_first, original)
-            s.bases, s.rotated_avg, s.rotated_sq = ops.call(
-                _renewed, s.factors, *old, *how, results=3, otherwise=old, batched=True
-            )
+        if not factors_first:
+            # Only now, since a gradient that has shaped its own basis is rotated to rounding noise.
+            how = beta, max_dim, s.bases if kl else None
+            s.factors = ops.call(_with_gradient, s.factors, g, *how, batched=True)
+            is_first = not original and s.when(s.step == start)
+            if is_first or s.due(every, start=every + (1 if original else start)):
+                _renew(s, max_dim, is_first, original)
     return factors.with_decay(direction * (lr * on_direction), p, lr * weight_decay, original)
+
+
+def _renew(s: StateView, max_dim: int, is_first: bool, original: bool) -> None:
+    old, how = (s.bases, s.rotated_avg, s.rotated_sq), (max_dim, is_first, original)
+    s.bases, s.rotated_avg, s.rotated_sq = ops.call(
+        _renewed, s.factors, *old, *how, results=3, otherwise=old, batched=True
+    )
 
 
 def _axes(x: torch.Tensor, max_dim: int) -> list[int]:
     return [axis for axis in range(1, x.ndim) if x.shape[axis] <= max_dim]
 
 
-def _with_gradient(old: Tensors, g: torch.Tensor, beta: float, max_dim: int) -> Tensors:
-    pairs = zip(old, _axes(g, max_dim), strict=True)
-    return [factors.averaged(factor, factors.gram(g, axis), beta) for factor, axis in pairs]
+def _with_gradient(
+    old: Tensors,
+    g: torch.Tensor,
+    beta: float,
+    max_dim: int,
+    bases: Tensors | None = None,
+    floor: float | None = None,
+) -> Tensors:
+    """With `bases`, g is first whitened along the other axes."""
+    axes, new = _axes(g, max_dim), []
+    roots = [_inverse_root(*pair, floor) for pair in zip(old, bases or (), strict=False)]
+    for factor, axis in zip(old, axes, strict=True):
+        x = g
+        for root, other in zip(roots, axes, strict=False):
+            x = x if other == axis else factors.multiplied(x, other, root)
+        gram = factors.gram(x, axis)
+        new.append(
+            factors.averaged(
+                factor, gram.div_(g[0].numel() / g.shape[axis]) if bases else gram, beta
+            )
+        )
+    return new
+
+
+def _inverse_root(factor: torch.Tensor, basis: torch.Tensor, floor: float | None) -> torch.Tensor:
+    """An R with RR' near the factor's inverse, from the eigenvalues that the basis suggests.
+
+    Without a `floor` on those, their size does not count. With one, the first factor is the
+    gradient's square over the floor, and outweighs the next hundreds of gradients.
+    """
+    factor = factors.without_ties(factor) if floor is None else factor
+    values = (basis * (factor @ basis)).sum(-2, keepdim=True)
+    values = values / values.mean(-1, keepdim=True) if floor is None else values.clamp(min=floor)
+    return basis * values.rsqrt()
 
 
 def _rotated(x: torch.Tensor, bases: Tensors, max_dim: int, back: bool = False) -> torch.Tensor:
@@ -107,21 +162,18 @@ def _rotated_adam(
     g: torch.Tensor,
     momentum: torch.Tensor,
     squares: torch.Tensor,
-    old: Tensors,
     bases: Tensors,
     betas: tuple[float, float],
     on_root: float,
     eps: float,
-    factor_beta: float,
     max_dim: int,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, Tensors]:
-    """The direction, the new moments and the new factors."""
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The direction and the new moments."""
     turned = factors.without_overflow(_rotated(g, bases, max_dim))
     momentum.lerp_(turned, 1 - betas[0])
     squares.mul_(betas[1]).addcmul_(turned, turned, value=1 - betas[1])
     direction = _rotated(momentum / squares.sqrt().mul_(on_root).add_(eps), bases, max_dim, True)
-    # Only now, since a gradient that has shaped its own basis is rotated to mere rounding noise.
-    return direction, momentum, squares, _with_gradient(old, g, factor_beta, max_dim)
+    return direction, momentum, squares
 
 
 def _renewed(
@@ -144,7 +196,7 @@ def _renewed(
 
 
 def _eigenvectors(given: Tensors) -> Tensors:
-    return [factors.eigen(factor)[1] for factor in given]
+    return [linalg.eigh(factor)[1] for factor in given]
 
 
 def _first_bases(
@@ -153,7 +205,7 @@ def _first_bases(
     """The second moment keeps its sum along each axis, and divides it as the eigenvalues do."""
     bases = []
     for factor, axis in zip(given, axes, strict=True):
-        found = factors.eigen(factors.without_ties(factors.in_fp64(factor)))
+        found = linalg.eigh(factors.without_ties(factors.in_fp64(factor)))
         values, vectors = (each.to(factor.dtype) for each in found)
         shares = _along(values.abs() / values.abs().sum(-1, keepdim=True), axis, squares)
         squares = squares.sum(axis, keepdim=True) * shares

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
+import numbers
+import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 from gradweld.compiler import products
+from gradweld.errors import RecipeError
 
 Step = tuple[float, float, float]
+Coefficients = str | tuple[Step, ...]
+Precision = Literal["auto", "bfloat16", "float16", "float32", "float64"]
 
 
 class Table(NamedTuple):
@@ -51,6 +57,24 @@ TABLES = {
     ),
     "deepseek": Table((_JORDAN,) * 8 + ((2.0, -1.5, 0.5),) * 2),
 }
+
+
+def table(given: Any) -> Table:
+    for name, known in TABLES.items() if isinstance(given, str) else ():
+        if re.sub("[-_]", "", given.lower()) == name.replace("_", ""):
+            return known
+    steps = given if isinstance(given, tuple | list) else [()]
+    triples = all(isinstance(step, tuple | list) and len(step) == 3 for step in steps)
+    if not (triples and all(_is_finite(x) for step in steps for x in step)):
+        raise RecipeError(
+            f"coefficients must be one of {', '.join(map(repr, TABLES))}, or a list with an "
+            "(a, b, c) of finite numbers for each step"
+        )
+    return Table(tuple(map(tuple, given)))
+
+
+def _is_finite(x: Any) -> bool:
+    return isinstance(x, numbers.Real) and math.isfinite(x)
 
 
 def polar(
