@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 import gradweld as gw
+from gradweld.integrations._adapter import Adapter
 from tests.averages.nets import assert_close, normed_net, run
 from tests.checkpoint.ways import carry
 from tests.models import assert_identical, batch, flat, make_net, randn
@@ -88,6 +89,22 @@ class TestStatisticsInADistributedCheckpoint:
         run(*source, 2)
 
         self.assert_arrive(way, source, target)
+
+
+def test_a_groups_record_does_not_list_each_layers_statistics():
+    """A flattened checkpoint copies it for every parameter."""
+
+    def size(layers):
+        model = nn.Sequential(*(nn.BatchNorm1d(2) for _ in range(layers)))
+        return len(
+            repr(
+                gw.Optimizer(model, [gw.sgd(), gw.ema(0.9)]).state_dict()["param_groups"][0][
+                    "gradweld_rule"
+                ]
+            )
+        )
+
+    assert size(100) < 1.1 * size(10)
 
 
 def in_format_1(saved):
@@ -264,6 +281,18 @@ def test_a_teacher_gets_the_statistics_unless_it_keeps_its_own(use):
     averaged = opt.averaged_state_dict()["1.running_mean"]
     assert_identical(teacher[1].running_mean, own if use == "run in training mode" else averaged)
     assert averaged.any()
+
+
+def test_a_trainer_that_restarts_its_average_leaves_the_teacher_as_it_is():
+    model, teacher = normed_net(), normed_net().eval()
+    opt = gw.Optimizer(model, [gw.sgd(0.1), gw.ema(0.5), gw.ema(0.8, name="taught", into=teacher)])
+    run(model, opt, 3)
+    wanted = copy.deepcopy(teacher.state_dict())
+
+    Adapter(opt).restart_averages()
+
+    assert_identical(teacher.state_dict(), wanted)
+    assert_identical(opt.averaged_state_dict(), model.state_dict())
 
 
 def test_a_teacher_need_not_track_statistics():
