@@ -191,6 +191,11 @@ def last_change(schedule: Callable[[int], Any]) -> int | None:
     return None if end is None else math.ceil(end) * (schedule._per_epoch or 1)
 
 
+def total_of(schedule: Schedule) -> int | None:
+    """The length of the run that it was made for, in updates, if it has one."""
+    return last_change(schedule) if "total" in schedule._arguments else None
+
+
 def _warmup(
     name: str,
     formula: Callable[..., float],

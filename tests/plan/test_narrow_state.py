@@ -188,6 +188,7 @@ def test_a_variance_that_is_a_difference_never_makes_a_huge_step(state_dtype, ba
     assert found < 2 * largest_step(rule, gradient_at, 100, backend=backend)
 
 
+@pytest.mark.filterwarnings("ignore:the rate of")
 def test_a_second_moment_decays_though_each_change_is_below_a_step(state_dtype, backend, device):
     p = nn.Parameter(torch.zeros(64, 64, device=device))
     opt = gw.Optimizer([p], [gw.adam(lr=0.0)], state_dtype=state_dtype, backend=backend)

@@ -14,6 +14,7 @@ from gradweld.engine.observer import BegunStep, Observer, StepCall
 from gradweld.engine.outcome import Outcomes
 from gradweld.engine.peers import Peers
 from gradweld.engine.updating import take_over
+from gradweld.engine.waste import Waste
 from gradweld.errors import RecipeError
 from gradweld.interop.distributed.topology import Topology
 from gradweld.interop.signals import uninterrupted
@@ -48,6 +49,7 @@ class Engine:
         self.executors = prepare.Executors(store)
         self.binder = Binder(store, self.executors.drop)
         self.absences = Absences(store, progress)
+        self.waste = Waste(store, progress)
         self.window = Window(table, team, progress)
         self.peers = Peers(store, progress)
         self.observers: list[Observer] = []
@@ -81,6 +83,9 @@ class Engine:
             sharing.release()
             release(call)
         self.outcomes.announce()
+        self.waste.countdown -= fresh
+        if not self.waste.countdown:
+            self.waste.look(call.scale.arrived, self.outcomes)
 
     # The parts of a step. A captured step and an update in the backward pass use some of them.
 
@@ -270,6 +275,7 @@ class Engine:
         self.window.follow_table(before)
         take_over(set(self.table.tensors).difference(before))
         self.peers.follow_table()
+        self.waste.restart()
         for observer in self.observers:
             observer.relisted()
         self.outcomes.tell_graphs()
@@ -278,6 +284,7 @@ class Engine:
         """Forgets the last step, since the state is new."""
         self.begun = None
         self.outcomes.reset_report()
+        self.waste.restart()
         for observer in self.observers:
             observer.restarted()
 

@@ -29,6 +29,17 @@ def folded(names: Iterable[str]) -> dict[str, int]:
     }
 
 
+def few(names: Iterable[str], most: int = 4) -> str:
+    """The first patterns, and a count of the other names."""
+    patterns = folded(names)
+    rest = sum(list(patterns.values())[most:])
+    return ", ".join(list(patterns)[:most]) + f" and {rest:,} more" * bool(rest)
+
+
+def is_expert(name: str) -> bool:
+    return "expert" in name.lower()
+
+
 def spans(numbers: Iterable[int]) -> str:
     """As 3, {0,1,3}, {0-11} or {0,2,...,38}."""
     ordered = sorted(set(numbers))
