@@ -1,4 +1,4 @@
-"""Trains the demo's model under fp16 autocast with a monitor, and plots the run.
+"""Trains the demo's model under fp16 autocast with a monitor, plots the run and diagnoses it.
 
 The loss scale starts too high and tries to grow every 30 steps, so that a short run has skips.
 """
@@ -52,6 +52,7 @@ def main() -> None:
     opt = train(args.steps)
     gw.plot(opt, args.out)
     print(f"{opt.report.updates} updates and {opt.report.skips} skips, drawn in {args.out}")
+    print(opt.diagnose() or "diagnose() finds nothing wrong")
 
 
 if __name__ == "__main__":

@@ -471,7 +471,8 @@ def monitor(
 ) -> Transform:
     """Measures each parameter's gradient, as it stands here, and its weight and update.
 
-    `opt.stats` has the last step's figures, and `gw.plot(opt)` draws the run. `to` is
+    At either end of a recipe, it sees the gradient before any clip. `opt.stats` has the last step's
+    figures, `gw.plot(opt)` draws the run, and `opt.diagnose()` says what looks wrong. `to` is
     TensorBoard's `SummaryWriter`, a function of the stats, or a list of these. It gets every
     `every`-th update, and each skip. `histograms=n` takes histograms on every n-th update, in a
     pass of their own, and sends that update too.
@@ -567,7 +568,7 @@ def prodigy(
 
     d estimates the distance from the first weights to a solution, from sums over all the rule's
     parameters with the decay `beta3`, by default sqrt(betas[1]). Leave `lr` at 1, or schedule it
-    from there, with `safeguard_warmup=True` under a warm-up. Each parameter's state shows `d`.
+    from there, with `safeguard_warmup=True` under a warm-up. `opt.report.estimated_lr` is d.
     """
 
 def radam(

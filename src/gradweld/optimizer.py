@@ -15,6 +15,7 @@ import torch
 from gradweld.engine import backward, changes, grad_scaler, graphs
 from gradweld.engine.assembly import add_observers
 from gradweld.engine.averages import averaging
+from gradweld.engine.monitor.diagnosis import diagnose
 from gradweld.engine.monitor.monitor import monitor_of
 from gradweld.engine.monitor.stats import Stats
 from gradweld.engine.pickles import legacy, pickling
@@ -340,6 +341,16 @@ class Optimizer(torch.optim.Optimizer):
         if program:
             parts.append(listing.listing(self._engine))
         return explain.Explanation("\n\n".join(parts))
+
+    def diagnose(self) -> str:
+        """What looks wrong in the run so far, a line for each finding. It needs a `gw.monitor()`.
+
+        It names layers whose updates are far too large or too small, vanished gradients, spikes,
+        skipped steps, and a clip that is always on. For a healthy run the text is empty.
+        """
+        if self._rule is not None:
+            raise RecipeError("a drop-in has no monitor. Use gw.Optimizer with gw.monitor()")
+        return explain.Explanation("\n".join(diagnose(self._engine)))
 
     def __repr__(self) -> str:
         if self._rule is not None or not hasattr(self, "_engine"):

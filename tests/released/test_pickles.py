@@ -58,6 +58,7 @@ def test_the_monitors_history_comes_along():
     assert opt.stats.step == BEFORE
     assert list(opt.stats) == ["weight", "bias", "gain"]
     assert [span.stats.step for span in monitor_of(opt._engine).history.spans] == [1, 2, 4, 5]
+    assert "the monitor has seen 4 updates" in opt.diagnose()
 
 
 def test_it_still_updates_in_the_backward_pass():

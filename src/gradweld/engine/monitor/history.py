@@ -36,6 +36,10 @@ class Extent(NamedTuple):
         return Extent(low, high, self.total + other.total, self.size + other.size)
 
 
+# The parameter with the largest gradient, and its share of the squared norm.
+Source = tuple[str, float]
+
+
 @dataclass(frozen=True)
 class Span:
     """Consecutive updates."""
@@ -45,6 +49,8 @@ class Span:
     last_step: int
     loss: Extent
     norm: Extent
+    # Where the gradient lay at its highest norm. Pickles of earlier releases do not say.
+    source: Source | None = None
 
     def joined(self, later: Span) -> Span:
         ours, theirs = self.stats, later.stats
@@ -58,7 +64,20 @@ class Span:
         else:
             stats = replace(ours, _names=theirs._names, _table=theirs._table)
         loss, norm = self.loss.joined(later.loss), self.norm.joined(later.norm)
-        return Span(stats, later.last_step, loss, norm)
+        source = self.source if norm.high == self.norm.high else later.source
+        return Span(stats, later.last_step, loss, norm, source)
+
+
+def source_of(stats: Stats, total: float | None = None) -> Source | None:
+    """`total` is the whole gradient's norm, if the stats are of some parameters only."""
+    norms = stats._table[COLUMNS.index("grad_norm")].astype(np.float64)
+    norms[~np.isfinite(norms)] = 0
+    if not norms.any():
+        return None
+    largest = int(norms.argmax())
+    share = float(norms[largest] / (total or math.sqrt(norms @ norms))) ** 2
+    # Most of the gradient may lie in a parameter that is not monitored.
+    return None if total and share < 0.5 else (stats._names[largest], min(share, 1.0))
 
 
 class History:
@@ -70,24 +89,26 @@ class History:
         self.spacing = 1
         # Of the calls that `accumulate` holds: the norms, and the losses with their weights.
         self._held_norm = Extent()
+        self._held_source: Source | None = None
         self._held_losses: list[tuple[float, float]] = []
 
-    def add(self, stats: Stats, norm: float | None) -> None:
+    def add(self, stats: Stats, norm: float | None, source: Source | None) -> None:
         report = stats.report
         if report.skipped:
             self._add_skip(report)
             return
         step = stats.step + (not report.updated)
+        if norm is not None and norm >= self._held_norm.high[0]:
+            self._held_source = source
         self._held_norm = self._held_norm.joined(Extent.of(norm, step))
         if stats.loss is not None:
             self._held_losses.append((stats.loss, report.weight or 1.0))
         if report.updated:
             weight = sum(weight for _, weight in self._held_losses)
             loss = sum(x * (share / weight) for x, share in self._held_losses) if weight else None
-            self._add_update(
-                Span(stats.without_histograms(), step, Extent.of(loss, step), self._held_norm)
-            )
-            self._held_norm, self._held_losses = Extent(), []
+            kept, norms = stats.without_histograms(), self._held_norm
+            self._add_update(Span(kept, step, Extent.of(loss, step), norms, self._held_source))
+            self._held_norm, self._held_source, self._held_losses = Extent(), None, []
 
     def _add_update(self, span: Span) -> None:
         if self.updates % self.spacing == 0 and len(self.spans) == _MOST:

@@ -12,7 +12,7 @@ import torch
 from gradweld.compiler.trace.frame import Variant
 from gradweld.engine import rates
 from gradweld.engine.gradients.window import Window
-from gradweld.engine.monitor.history import History
+from gradweld.engine.monitor.history import History, source_of
 from gradweld.engine.monitor.losses import WindowLoss
 from gradweld.engine.monitor.stats import COLUMNS, Stats
 from gradweld.engine.observer import Observer, StepCall
@@ -60,6 +60,18 @@ class Monitor(Observer):
         earlier = (t for position, t in transforms.items() if position < self._position)
         everyone = all(self._position in param.chain for param in self._table.params)
         return everyone and not any(t.arguments.get("per") == "global" for t in earlier)
+
+    def has_norm_at_clip(self) -> bool:
+        """Whether the history's norms are those that the first global clip compares."""
+        pairs = self._table.recipe.transforms.items()
+        acting = {
+            i: t for i, t in pairs if not (t.definition.gives_view or t.definition.comes_last)
+        }
+        clip = next((i for i, t in acting.items() if t.arguments.get("per") == "global"), None)
+        if not all(clip in param.chain for param in self._table.params) or clip is None:
+            return False
+        seen_at = self._position if self._has_unclipped() else -1
+        return not any(seen_at < i < clip and i != self._position for i in acting)
 
     def passed(self, loss: torch.Tensor, weight: Any, summed: bool) -> None:
         self._loss.add(loss, weight, summed)
@@ -123,7 +135,8 @@ class Monitor(Observer):
         applied = tuple(rate * factors.get(group, 1) for group, rate in enumerate(self._rates))
         stats = Stats(step, report, self._names, table, applied, loss=loss, **self._noted)
         self.last = stats
-        self.history.add(stats, self._norm(stats))
+        total = report.grad_norm if len(self._numbers) < len(params) else None
+        self.history.add(stats, self._norm(stats), source_of(stats, total))
         if (send := self._arguments["to"]) is not None:
             due = report.updates % self._arguments["every"] == 0 or stats.histograms
             if report.skipped or (report.updated and due):

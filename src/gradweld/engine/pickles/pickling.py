@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from gradweld.engine.assembly import add_observers
-from gradweld.engine.monitor.history import Extent, History, Span
+from gradweld.engine.monitor.history import Extent, History, Span, source_of
 from gradweld.engine.monitor.monitor import Monitor
 from gradweld.engine.monitor.stats import Stats
 from gradweld.engine.pickles import recipes
@@ -131,7 +131,8 @@ def plain_monitor(
 def _plain_history(last: Stats | None, history: History) -> dict[str, Any]:
     spans, counts = history.spans, (history.updates, history.spacing)
     plain = plain_monitor(last, (span.stats for span in spans), history.skips, *counts)
-    return plain | {"extents": [(s.last_step, tuple(s.loss), tuple(s.norm)) for s in spans]}
+    extents = [(span.last_step, tuple(span.loss), tuple(span.norm)) for span in spans]
+    return plain | {"extents": extents, "sources": [span.source for span in spans]}
 
 
 def _restore_monitor(monitor: Monitor, seen: Mapping[str, Any]) -> None:
@@ -144,6 +145,13 @@ def _restore_monitor(monitor: Monitor, seen: Mapping[str, Any]) -> None:
     single = ((s.step, (), Extent.of(s.report.grad_norm, s.step)) for s in kept)
     for each, (last_step, loss, norm) in zip(kept, seen.get("extents", single), strict=True):
         history.spans.append(Span(each, last_step, Extent(*loss), Extent(*norm)))
+    # Without sources, a span knows where its gradient lay only if its first update was its peak.
+    firsts = (
+        source_of(s.stats, s.norm.high[0]) if s.norm.high[1] == s.stats.step else None
+        for s in history.spans
+    )
+    sources = zip(history.spans, seen.get("sources", firsts), strict=True)
+    history.spans = [replace(span, source=source) for span, source in sources]
     history.skips = [Report(**report) for report in seen["skips"]]
     history.updates, history.spacing = seen["counts"]
     monitor.last = seen["last"] and stats(seen["last"])
