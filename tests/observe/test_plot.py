@@ -120,6 +120,29 @@ def test_a_large_model_is_drawn_by_layer(tmp_path):
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        (
+            [gw.override(lr=0.5, on="0.*")],
+            ["muon: {1-7}.weight", "muon: 0.weight", "adamw: {1-7}.bias", "adamw: 0.bias"],
+        ),
+        ([], ["muon", "adamw"]),
+        ([gw.override(lr=0.5, on="0.bias")], ["muon", "adamw: {1-7}.bias", "adamw: 0.bias"]),
+        (
+            [gw.override(lr_scale=0.9**i, on=f"{i}.bias") for i in range(8)],
+            ["muon", "adamw: 8 rates, from dark (first) to light"],
+        ),
+    ],
+)
+def test_rates_are_named_by_their_rules(overrides, expected):
+    model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(8)))
+    opt = gw.Optimizer(model, [gw.monitor(), gw.muon(1e-3), gw.adamw(1e-3), overrides])
+    run(model, opt, 1)
+
+    assert gw.plot(opt).axes[-2].get_legend_handles_labels()[1] == expected
+
+
 def test_a_group_added_on_the_way():
     first, second = (nn.Parameter(torch.ones(3)) for _ in range(2))
     opt = gw.Optimizer([first], [gw.monitor(), gw.sgd(0.5)])

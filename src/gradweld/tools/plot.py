@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
+import itertools
 import math
 import os
 import re
@@ -18,9 +19,11 @@ from gradweld.engine.monitor.history import Extent, History, Span
 from gradweld.engine.monitor.monitor import monitor_of
 from gradweld.engine.monitor.stats import Stats
 from gradweld.engine.text import tables
-from gradweld.engine.text.names import spans
+from gradweld.engine.text.names import folded
 from gradweld.engine.unwrap import engine_of
 from gradweld.errors import RecipeError
+from gradweld.params.groups import Group
+from gradweld.params.param import TrainedParam
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -31,7 +34,11 @@ if TYPE_CHECKING:
 _MOST_ROWS = 32
 _MOST_LABELS = 48
 _LONGEST_LABEL = 32
-_MOST_IN_LEGEND = 4
+# More curves of rates than this get one label and one colour for each rule.
+_MOST_CURVES = 6
+# The characters that fit beside a panel's title.
+_LEGEND_WIDTH = 96
+_SHADES = "Blues", "Oranges", "Greens", "Purples", "Reds", "Greys"
 _LAYER = re.compile(r"(?:^|.*?\.)\d+(?=\.)")
 _BLUE, _PALE, _RED = "#1f6fb4", "#8ab6dc", "#d1352b"
 # A value this many times that of the steps around it is labelled.
@@ -68,7 +75,7 @@ def plot(opt: Optimizer, path: str | os.PathLike[str] | None = None) -> Figure:
     panels.append((_draw_norm, 1.9))
     if table.settings.loss_scale is not None:
         panels.append((_draw_scale, 1.0))
-    panels.append((_draw_rates, 1.2))
+    panels.append((functools.partial(_draw_rates, groups=table.groups), 1.3))
     heights = [height for _, height in panels] + [0.6 + 0.115 * min(len(layers), _MOST_LABELS)]
     figure = Figure(figsize=(9, sum(heights) + 0.9), layout="constrained")
     *upper, bottom = figure.subplots(len(heights), sharex=True, height_ratios=heights)
@@ -77,11 +84,13 @@ def plot(opt: Optimizer, path: str | os.PathLike[str] | None = None) -> Figure:
         axes.set_xmargin(0.01)
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
-        if axes.get_legend_handles_labels()[0]:
+        if labels := axes.get_legend_handles_labels()[1]:
             axes.legend(
                 loc="lower right",
                 bbox_to_anchor=(1, 0.97),
-                ncols=_MOST_IN_LEGEND,
+                ncols=max(_LEGEND_WIDTH // (max(map(len, labels)) + 6), 1),
+                columnspacing=1.2,
+                handlelength=1.5,
                 frameon=False,
                 fontsize=8,
                 borderaxespad=0,
@@ -185,25 +194,30 @@ def _draw_scale(axes: Axes, history: History) -> None:
     axes.set_ylim(min(scales) / 1.5, max(scales) * 1.5)
 
 
-def _draw_rates(axes: Axes, kept: History) -> None:
+def _draw_rates(axes: Axes, kept: History, groups: Sequence[Group]) -> None:
     from matplotlib import colormaps
 
     history = [span.stats for span in kept.spans]
     steps = [stats.step for stats in history]
-    curves: dict[tuple[float | None, ...], list[int]] = defaultdict(list)
-    for group in range(len(history[-1].learning_rates) if history else 0):
+    # By rule and by curve, the parameters.
+    rules: dict[str, dict[tuple[float | None, ...], list[TrainedParam]]] = defaultdict(dict)
+    for number, group in enumerate(groups[: len(history[-1].learning_rates) if history else 0]):
         # A group may have been added on the way.
-        rates = (stats.learning_rates[group : group + 1] or [None] for stats in history)
-        curves[tuple(rate for (rate,) in rates)].append(group)
-    many = len(curves) > _MOST_IN_LEGEND
-    _title(axes, "Learning rate" + " by group, from dark (first) to light (last)" * many)
-    for i, (curve, groups) in enumerate(curves.items()):
-        style: dict[str, Any] = {"marker": _marker(steps), "gid": "rate"}
-        if many:
-            style |= {"color": colormaps["viridis"](0.9 * i / len(curves)), "linewidth": 0.8}
-        elif len(curves) > 1:
-            style["label"] = f"group{'s' * (len(groups) > 1)} {spans(groups)}"
-        axes.plot(steps, np.array(curve, float), **style)
+        rates = (stats.learning_rates[number : number + 1] or [None] for stats in history)
+        curve = tuple(rate for (rate,) in rates)
+        rules[group.definition.__name__].setdefault(curve, []).extend(group.params)
+    curves = [curve for own in rules.values() for curve in own]
+    _title(axes, "Learning rate")
+    for (rule, own), shades in zip(rules.items(), itertools.cycle(_SHADES)):
+        for i, (curve, params) in enumerate(own.items()):
+            style: dict[str, Any] = {"marker": _marker(steps), "gid": "rate", "label": rule}
+            if len(curves) > _MOST_CURVES:
+                style |= {"color": colormaps[shades](0.9 - 0.6 * i / len(own)), "linewidth": 0.8}
+                suffix = f": {len(own)} rates, from dark (first) to light" * (len(own) > 1)
+                style["label"] = None if i else rule + suffix
+            elif len(own) > 1 and params:
+                style["label"] = f"{rule}: {_brief(params)}"
+            axes.plot(steps, np.array(curve, float), **style)
     # Muon beside AdamW would flatten the smaller rate against the axis.
     peaks = [peak for curve in curves if (peak := max(rate or 0 for rate in curve))]
     if peaks and max(peaks) > 20 * min(peaks):
@@ -211,6 +225,25 @@ def _draw_rates(axes: Axes, kept: History) -> None:
         axes.set_ylim(min(peaks) / 30, max(peaks) * 2)
     else:
         axes.set_ylim(bottom=0)
+
+
+def _brief(params: Sequence[TrainedParam]) -> str:
+    """Tells one of a rule's groups from the others."""
+    names = [param.name for param in params]
+    first, *rest = folded(names)
+    shared = os.path.commonprefix([name.split(".")[:-1] for name in names])  # noqa: RUF071
+    if shared or not rest:
+        return _shortened(".".join([*shared, "*"]) if rest else first, _LONGEST_LABEL)
+    are_vectors = all(param.tensor.ndim < 2 for param in params)
+    return tables.counted(len(params), "vector" if are_vectors else "tensor")
+
+
+def _shortened(name: str, length: int) -> str:
+    """Its end, from a dot on if it has one there."""
+    if len(name) <= length:
+        return name
+    end = name[-length:]
+    return f"…{end.partition('.')[2] or end[1:]}"
 
 
 def _ratios(history: Sequence[Stats]) -> tuple[list[str], npt.NDArray[np.float64]]:
@@ -256,9 +289,7 @@ def _draw_ratios(
         rasterized=True,
     )
     ticks = range(0, len(layers), math.ceil(len(layers) / _MOST_LABELS))
-    labels = (layers[row] for row in ticks)
-    short = [n if len(n) <= _LONGEST_LABEL else f"…{n[1 - _LONGEST_LABEL :]}" for n in labels]
-    axes.set_yticks(ticks, short, fontsize=7.5)
+    axes.set_yticks(ticks, [_shortened(layers[row], _LONGEST_LABEL) for row in ticks], fontsize=7.5)
     axes.tick_params(axis="y", length=0)
     # Or a spike in the first or the last step would lie under the frame.
     mesh.sticky_edges.x.clear()
