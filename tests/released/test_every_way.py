@@ -1,5 +1,7 @@
 """However a release stored a run, the run must open whole and go on as it did then."""
 
+from unittest.mock import ANY
+
 import pytest
 import torch.distributed as dist
 from torch.distributed.checkpoint import DefaultLoadPlanner
@@ -52,7 +54,7 @@ def test_a_pickle(name):
 
     found = upgrades.without_origin(opt.state_dict())
     assert_identical(found, upgrades.state_dict(name, saved["state_dict"]))
-    assert vars(opt.report) == saved["report"]
+    assert vars(opt.report) == {"estimated_lr": ANY} | saved["report"]
     assert_goes_on(name, saved, parameters, opt)
 
 

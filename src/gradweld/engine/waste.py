@@ -47,7 +47,7 @@ class _Strangers(NamedTuple):
             return None
         some = [dtensor.local(p.detach()) for p in itertools.islice(found.values(), 8)]
         norms = torch.stack([torch.linalg.vector_norm(p).float().to(some[0].device) for p in some])
-        download = cuda.Download(norms if norms.is_cuda else norms.cpu())
+        download = cuda.Download(norms)
         download.start()
         return cls({name: torch_private.version(p) for name, p in found.items()}, download)
 
@@ -116,6 +116,9 @@ class Waste:
 
     def _at_rate_zero(self) -> str | None:
         updates, groups = self._progress.updates, self._table.groups
+        if all(map(rates.given, groups)):
+            self._zero_since = None
+            return None
         stopped = [g for g in groups if rates.given(g) == 0 and any(map(is_trainable, g.params))]
         ends = {g: end for g in stopped if (end := _end(g)) is not None}
         if over := [group for group, end in ends.items() if updates >= end + _PAST_THE_END]:
