@@ -1,6 +1,7 @@
 """Whole optimizers that a release pickled must open, and go on as they did then."""
 
 import pickle
+from unittest.mock import ANY
 
 import pytest
 import torch
@@ -24,7 +25,7 @@ def test_it_opens_whole_and_goes_on_as_it_did(name):
     run, expected, start = PICKLED[name], saved["later"], flat(parameters)
     recorded = upgrades.state_dict(name, saved["state_dict"])
     assert_identical(upgrades.without_origin(opt.state_dict()), recorded)
-    assert vars(opt.report) == saved["report"]
+    assert vars(opt.report) == {"estimated_lr": ANY} | saved["report"]
     assert set(saved["defaults"]) <= set(opt.defaults)
 
     run.train(parameters, opt, range(BEFORE, BEFORE + AFTER))
@@ -58,6 +59,7 @@ def test_the_monitors_history_comes_along():
     assert opt.stats.step == BEFORE
     assert list(opt.stats) == ["weight", "bias", "gain"]
     assert [span.stats.step for span in monitor_of(opt._engine).history.spans] == [1, 2, 4, 5]
+    assert "the monitor has seen 4 updates" in opt.diagnose()
 
 
 def test_it_still_updates_in_the_backward_pass():
