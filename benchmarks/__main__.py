@@ -14,6 +14,7 @@ SUITES = (
     "footprint",
     "rules",
     "matrices",
+    "composed",
     "rows",
     "precision",
     "sharded",

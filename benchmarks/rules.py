@@ -78,7 +78,7 @@ def _fast_weights(device: str) -> None:
         half = workloads.transformer(768, 6, 25000, 1024)
         shapes = half | {f"fast.{name}": shape for name, shape in half.items()}
         rule = gw.fast_weights(1e-4, pairs={f"fast.{name}": name for name in half}, momentum=0.9)
-        slow, fast = (mover(workloads.count(half), [each]) for each in ((3, 2), (4, 2)))
+        slow, fast = (mover(workloads.count(half), [each]) for each in ((3, 2), (3, 2)))
         contenders = {"gradweld": unguarded(shapes, device, rule).step}
         report_overhead(
             "fast_weights", race(contenders | {"bytes": lambda: (slow(), fast())}, 15), 1.15

@@ -34,7 +34,9 @@ def train(steps: int, is_corrupt: bool, skips: bool) -> tuple[float, list[str]]:
         opt.step()
         opt.zero_grad()
         if (report := opt.report).skipped:
-            skipped.append(f"step {step}: a norm of {report.grad_norm:.1f}, most in {report.culprit}")
+            skipped.append(
+                f"step {step}: a norm of {report.grad_norm:.1f}, most in {report.culprit}"
+            )
     return evaluate(model, corpus.batches(held_out, 32)), skipped
 
 

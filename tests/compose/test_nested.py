@@ -87,7 +87,7 @@ def switched(old, new):
     second = gw.Optimizer(weights, [new])
     with pytest.raises(gw.CheckpointError, match="strict=False"):
         second.load_state_dict(first.state_dict())
-    second.load_state_dict(first.state_dict(), strict=False)
+    second.load_state_dict(first.state_dict(), strict=False, hyperparameters=False)
     return before, second.state[weights["p0"]]
 
 

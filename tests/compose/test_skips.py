@@ -143,3 +143,14 @@ def test_a_skip_that_parameters_could_disagree_on_is_refused():
 
     with pytest.raises(gw.RecipeError, match="differs between parameters"):
         gw.Optimizer(make_net(), [local(), gw.sgd()])
+
+
+@pytest.mark.parametrize("scale", [None, "dynamic"])
+def test_the_diagnosis_names_the_skip(scale):
+    weights = make_parameters([(4, 3)])
+    opt = gw.Optimizer(weights, [gw.monitor(), every_third(), gw.sgd()], loss_scale=scale)
+    for _ in range(4):
+        opt.backward(weights["p0"].sum())
+        opt.step()
+        opt.zero_grad()
+    assert "by every_third" in str(opt.diagnose())

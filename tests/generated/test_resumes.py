@@ -39,8 +39,10 @@ RULES = {
     "shampoo": {"eps": 1e-3, "relative_eps": 1e-2, "start": 2, "every": 2},
     "galore": {"eps": 1e-2, "rank": 2, "every": 2},
     "torch_optimizer": {"optimizer": torch.optim.Adamax, "eps": 1e-3, "gather": True},
+    "dion2": {"lr": 0.02, "precision": "float64", "eps": 0.1},
+    "graft": {"direction": gw.sgd(momentum=0.5), "size": gw.adamw(eps=1e-3)},
 }
-ON_MATRICES = "muon", "soap", "shampoo", "galore"
+ON_MATRICES = "muon", "soap", "shampoo", "galore", "dion2"
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ class Case:
     freezing: str | None
     dtype: torch.dtype
     state_dtype: torch.dtype | None
+    # It has a skip and updates, each with state.
+    composes: bool
 
     @classmethod
     def draw(cls, chance, number, narrow=True):
@@ -70,18 +74,21 @@ class Case:
             chance.choice([None, None, "frozen", "unfrozen"]),
             chance.choice([torch.float64, torch.bfloat16][: 1 + narrow]),
             chance.choice([None, torch.bfloat16, torch.int8][: 1 + 2 * narrow]),
+            number % 3 == 1,
         )
 
     def recipe(self, teacher):
         name = {"name": "own"} if self.rule == "schedule_free_adamw" else {}
         return [
             [gw.freeze("second.norm.*")] * bool(self.freezing),
+            [gw.skip_spikes(2, 4)] * self.composes,
             [gw.accumulate(2)] * self.accumulates,
             [gw.clip_norm(self.clip)] if self.clip else [],
             gw.view(rows=self.rows, on=HIDDEN),
             getattr(gw, self.rule)(**RULES[self.rule], on=HIDDEN),
             gw.adamw(lr=lambda n: 0.02 / (n + 1), eps=1e-3),
             gw.override(weight_decay=self.decay, on="head.bias"),
+            [gw.hyperball(on="head.weight"), gw.lookahead(2, momentum=0.5)] * self.composes,
             [getattr(gw, self.average)(0.2, into=teacher, **name)] if self.average else [],
         ]
 
@@ -128,6 +135,7 @@ def changed(case, chance):
                 {"accumulates": not case.accumulates},
                 {"rows": 3 - case.rows},
                 {"decay": 0.5},
+                {"composes": not case.composes},
                 {"average": chance.choice([None, "ema", "power_ema"])},
                 {"freezing": chance.choice([None, "frozen"])},
             ]

@@ -8,6 +8,7 @@ import torch
 import gradweld as gw
 
 FOLDER = Path(__file__).parent / "format-1"
+FOLDER_2 = FOLDER.with_name("format-2")
 # Steps before the checkpoint and after it.
 BEFORE, AFTER = 5, 4
 
@@ -70,6 +71,14 @@ class OnSparse(Run):
             opt.backward(loss, weight=2 ** (step % 3))
             opt.step()
             opt.zero_grad()
+
+
+class OnFactors(Run):
+    def first_weights(self):
+        return {
+            "lora_A": _values((2, 16), 1).to(self.dtype),
+            "lora_B": _values((5, 2), 2).to(self.dtype),
+        }
 
 
 def _values(shape, seed):
@@ -157,6 +166,28 @@ RUNS = {
     "exact_fp16": narrow(torch.float16, rounding="exact"),
     "state_bf16": narrow(torch.float32, state_dtype=torch.bfloat16),
     "state_int8": narrow(torch.float32, state_dtype=torch.int8),
+}
+
+
+# Those of transforms that format 1 did not have.
+RUNS_2 = {
+    "updates": Run(
+        [
+            gw.clip_history(warmup=2),
+            gw.adamw(lr=0.05),
+            gw.cautious(),
+            gw.hyperball(),
+            gw.lookahead(3, momentum=0.5),
+        ]
+    ),
+    "skip_spikes": Run([gw.skip_spikes(0.5, 6), gw.sgd(lr=0.1)]),
+    "graft": Run([gw.graft(gw.sgd(momentum=0.9), gw.adamw(lr=0.05))]),
+    "dion2": Run([gw.dion2(lr=0.1, fraction=0.5), gw.sgd(lr=0.01)], torch.float64),
+    "whitened_muon": Run(
+        [gw.muon(lr=0.1, whiten=0.25, slow_momentum=0.98), gw.sgd(lr=0.01)], torch.float64
+    ),
+    "kl_soap": Run([gw.soap(lr=0.05, start=3, every=2, kl=True, on="*")], torch.float64),
+    "polora": OnFactors([gw.polora(lr=0.1)], torch.float64),
 }
 
 

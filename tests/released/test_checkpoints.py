@@ -7,24 +7,24 @@ import gradweld as gw
 from gradweld.recipe.stages import Rule
 from tests.models import assert_identical, assert_same_change, flat
 from tests.released import upgrades, write
-from tests.released.runs import AFTER, BEFORE, FOLDER, RUNS, outcome
+from tests.released.runs import AFTER, BEFORE, FOLDER, FOLDER_2, RUNS, RUNS_2, outcome
 
 
 def load(name):
-    return torch.load(FOLDER / f"{name}.pt", weights_only=True)
+    return torch.load((FOLDER if name in RUNS else FOLDER_2) / f"{name}.pt", weights_only=True)
 
 
 def resumed(name, backend="auto"):
     saved = load(name)
-    parameters, opt = RUNS[name].build(saved["weights"], backend)
+    parameters, opt = (RUNS | RUNS_2)[name].build(saved["weights"], backend)
     assert opt.load_state_dict(saved["optimizer"]) == ([], [])
     return saved, parameters, opt
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", RUNS | RUNS_2)
 def test_it_goes_on_as_it_did(name):
     saved, parameters, opt = resumed(name)
-    run, expected = RUNS[name], saved["later"]
+    run, expected = (RUNS | RUNS_2)[name], saved["later"]
     assert_identical(opt.state_dict()["state"], saved["optimizer"]["state"])
 
     run.train(parameters, opt, range(BEFORE, BEFORE + AFTER))
@@ -58,11 +58,12 @@ def test_the_low_bits_of_a_weight_mean_what_they_did(name):
 
 def test_every_file_has_its_run_and_every_rule_a_file():
     assert {path.stem for path in FOLDER.iterdir()} == RUNS.keys()
+    assert {path.stem for path in FOLDER_2.iterdir()} == RUNS_2.keys()
     for prefix, module in {"": gw, "compat.": gw.compat}.items():
         rules = {
             prefix + name for name in module.__all__ if isinstance(getattr(module, name), Rule)
         }
-        assert rules <= RUNS.keys(), "add a run, and then run python -m tests.released.write"
+        assert rules <= {*RUNS, *RUNS_2}, "add a run, and then run python -m tests.released.write"
 
 
 def test_the_writer_never_overwrites(tmp_path):

@@ -54,7 +54,7 @@ def test_a_pickle(name):
 
     found = upgrades.without_origin(opt.state_dict())
     assert_identical(found, upgrades.state_dict(name, saved["state_dict"]))
-    assert vars(opt.report) == {"estimated_lr": ANY} | saved["report"]
+    assert vars(opt.report) == {"estimated_lr": ANY, "skipped_by": None} | saved["report"]
     assert_goes_on(name, saved, parameters, opt)
 
 

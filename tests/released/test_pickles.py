@@ -25,7 +25,7 @@ def test_it_opens_whole_and_goes_on_as_it_did(name):
     run, expected, start = PICKLED[name], saved["later"], flat(parameters)
     recorded = upgrades.state_dict(name, saved["state_dict"])
     assert_identical(upgrades.without_origin(opt.state_dict()), recorded)
-    assert vars(opt.report) == {"estimated_lr": ANY} | saved["report"]
+    assert vars(opt.report) == {"estimated_lr": ANY, "skipped_by": None} | saved["report"]
     assert set(saved["defaults"]) <= set(opt.defaults)
 
     run.train(parameters, opt, range(BEFORE, BEFORE + AFTER))

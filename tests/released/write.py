@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from tests.distributed.worlds import World
 from tests.released import on_ranks, stored
-from tests.released.runs import AFTER, BEFORE, FOLDER, RUNS, outcome
+from tests.released.runs import AFTER, BEFORE, FOLDER, FOLDER_2, RUNS, RUNS_2, outcome
 
 
 def write_checkpoints(folder=FOLDER, runs=RUNS):
@@ -74,5 +74,6 @@ def write_on_ranks():
 
 if __name__ == "__main__":
     write_checkpoints()
+    write_checkpoints(FOLDER_2, RUNS_2)
     write_every_way()
     write_on_ranks()

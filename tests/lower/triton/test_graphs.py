@@ -37,6 +37,12 @@ def fill(parameters, step, poisoned=False):
         parameters["p1"].grad[3] = math.inf
 
 
+@gw.skip(state={"calls": gw.State(())})
+def every_other(g, p, s):
+    s.calls = s.calls + 1
+    return s.calls % 2 == 0
+
+
 def full_recipe():
     rate = gw.schedules.warmup_cosine(0.1, 1, 4, start=0.02, end=0.01)
     decay = gw.schedules.until(lambda n: (1 + n) / (3 + n), 10)
@@ -76,8 +82,9 @@ def test_replays_follow_torch_through_a_schedule_and_a_skip(device):
         (lambda: [gw.sgd(lr=0.01, momentum=0.9)], torch.bfloat16, {"state_dtype": torch.bfloat16}),
         (lambda: [gw.adafactor()], torch.float64, {"nonfinite": "ignore"}),
         (lambda: [gw.muon(on=gw.matrices, normuon=0.9), gw.adamw()], torch.float64, {}),
+        (lambda: [every_other(), gw.adamw(), gw.cautious(), gw.lookahead(2)], torch.float64, {}),
     ],
-    ids=["schedules", "noise", "units", "calls"],
+    ids=["schedules", "noise", "units", "calls", "skip and updates"],
 )
 def test_replays_and_plain_steps_may_alternate(device, recipe, dtype, options):
     (ours, opt), (theirs, plain) = (build(device, recipe(), dtype, **options) for _ in range(2))

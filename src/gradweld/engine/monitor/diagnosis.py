@@ -82,7 +82,7 @@ def diagnose(engine: Engine) -> list[str]:
     monitor = monitor_of(engine)
     history, spans = monitor.history, monitor.history.spans
     # A dynamic loss scale finds its size by skipping.
-    skips = list(_skips(history)) if engine.table.settings.dynamic is None else []
+    skips = list(_skips(history, only_fired=engine.table.settings.dynamic is not None))
     if history.updates < _FEWEST_UPDATES:
         seen = counted(history.updates, "update")
         return [*skips, f"Too early to judge: the monitor has seen {seen} of {_FEWEST_UPDATES}."]
@@ -203,10 +203,18 @@ def _spikes(spans: Sequence[Span]) -> Iterator[str]:
         yield f"There were {len(found):,} spikes in all. The others were smaller."
 
 
-def _skips(history: History) -> Iterator[str]:
-    if history.skips:
+def _skips(history: History, only_fired: bool) -> Iterator[str]:
+    fired = [report for report in history.skips if report.skipped_by]
+    if only_fired and fired:
+        last = fired[-1]
+        yield (
+            f"Skipped by {last.skipped_by}: most recently step {last.updates + last.skips:,}, for "
+            f"the gradient of {last.culprit}."
+        )
+    elif history.skips and not only_fired:
         first, last = history.skips[0], history.skips[-1]
         cause = f", for the gradient of {last.culprit}" if last.culprit else ""
+        cause = f", by {last.skipped_by}{cause}" if last.skipped_by else cause
         yield (
             f"Skipped: {counted(last.skips - first.skips + 1, 'step')}. The last was step "
             f"{last.updates + last.skips:,}{cause}."
