@@ -24,6 +24,7 @@ def capture(engine: Engine) -> None:
     with cuda.outside_capture():
         engine.refuse_if_swapped("step()")
         engine.refresh(advance=False)
+        engine.check_start()
         engine.choose_seed()
         if followers is not None:
             followers.prepare(is_stepping=True)

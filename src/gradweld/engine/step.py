@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from gradweld.compiler.trace.frame import Variant
+from gradweld.engine import preconditions
 from gradweld.engine.absences import Absences
 from gradweld.engine.gradients import collect
 from gradweld.engine.gradients.window import STEP, UNSCALED, Event, Window
@@ -53,6 +54,7 @@ class Engine:
         self.observers: list[Observer] = []
         self.outcomes = Outcomes(store, progress, self.observers)
         self.begun: BegunStep | None = None
+        self._has_checked_start = False
         # Inside `averaged()`, and the name of the average that the model then holds.
         self.swapped = False
         self.shown: str | None = None
@@ -102,6 +104,8 @@ class Engine:
             self.follow_groups()
         table.read_groups(self.progress.updates, advance)
         if advance:
+            if not self._has_checked_start:
+                self.check_start()
             if store.lent:
                 store.lent.recall()
             store.refresh()
@@ -208,6 +212,12 @@ class Engine:
         if scale.weight is not None:
             self.peers.require("a weight")
         return scale if self.begun is None else self.begun.scale
+
+    def check_start(self) -> None:
+        """A run that was loaded or unpickled after its first update has started already."""
+        if not (self._has_checked_start or self.progress.updates):
+            preconditions.check(self.table)
+        self._has_checked_start = True
 
     def choose_seed(self) -> None:
         if self.table.seed is None:

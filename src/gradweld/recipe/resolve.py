@@ -175,9 +175,14 @@ class Recipe:
         chosen = self._matcher.matching(parameter, found)
         if self._freezes and (freezes := [i for i in chosen if i in self._freezes]):
             found.update((position,) for position in chosen)
-            # A later freeze may empty a rule, so that any part of a preset can be frozen.
-            rule = [i for i in chosen if i in self.rules and i < freezes[-1]][:1]
-            found.update((position, "acts") for position in freezes + rule)
+            # A later freeze may empty a rule, with its views and overrides, so that any part of a
+            # preset can be frozen.
+            earlier = [i for i in chosen if i < freezes[-1]]
+            rule = [i for i in earlier if i in self.rules][:1]
+            shaping = [i for i in earlier if rule and _shapes_a_rule(self.entries[i])]
+            found.update((position, "acts") for position in freezes + rule + shaping)
+            keys = [key for i in rule for key in self.rules[i].arguments]
+            found.update((position, "has", key) for position in shaping for key in keys)
             result.frozen.append(parameter)
             if any(self._freezes[position].stop_gradient for position in freezes):
                 result.stopped.append(parameter)
@@ -260,6 +265,12 @@ def uncovered(parameter: Parameter) -> RecipeError:
     return RecipeError(
         f"{parameter.name} has no rule. Add a rule without on= for all that remain, "
         f"or gw.freeze({parameter.name!r})"
+    )
+
+
+def _shapes_a_rule(entry: Entry) -> bool:
+    return (
+        entry.definition.gives_view if isinstance(entry, Transform) else isinstance(entry, Override)
     )
 
 

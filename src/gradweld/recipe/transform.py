@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 
@@ -36,6 +36,18 @@ class Stage(IntEnum):
     AVERAGE = 4
 
 
+class Precondition(NamedTuple):
+    """What a rule requires of the weights before the run's first update. It is plain data.
+
+    The function takes all tensors by name, the names of those that the rule updates, and the
+    arguments. It raises to refuse them.
+    """
+
+    # As "module:name".
+    function: str
+    arguments: Arguments
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Transform:
     """One entry of a recipe."""
@@ -43,6 +55,7 @@ class Transform:
     definition: Definition
     arguments: Arguments
     on: Selector
+    precondition: Precondition | None = None
 
     def __repr__(self) -> str:
         public = self.definition.public

@@ -11,7 +11,7 @@ from gradweld.recipe import selectors
 from gradweld.recipe.directives import Freeze, Override
 from gradweld.recipe.resolve import Entry
 from gradweld.recipe.selectors import Selector
-from gradweld.recipe.transform import Definition, Transform
+from gradweld.recipe.transform import Definition, Precondition, Transform
 
 # These tags, and the order of each class's fields, are part of the format.
 _CLASSES: dict[str, Any] = {
@@ -62,7 +62,9 @@ def _plain(thing: Any) -> Any:
         definition: Definition = thing.definition  # type: ignore[union-attr]
         arguments = definition.as_given(thing.arguments)  # type: ignore[union-attr]
         arguments = {k: _plain(v) if isinstance(v, Transform) else v for k, v in arguments.items()}
-        return ["transform", _public_name(definition.public), arguments, _plain(thing.on)]
+        plain = ["transform", _public_name(definition.public), arguments, _plain(thing.on)]
+        precondition = thing.precondition  # type: ignore[union-attr]
+        return plain if precondition is None else [*plain, *precondition]
     return tuple(map(_plain, thing)) if isinstance(thing, tuple) else thing
 
 
@@ -74,7 +76,7 @@ def _rebuilt(saved: Any) -> Any:
     tag, *fields = saved
     if tag != "transform":
         return _interned(_CLASSES[tag](*map(_rebuilt, fields)))
-    definition, arguments, on = fields
+    definition, arguments, on, *required = fields
     if isinstance(definition, str):
         arguments = _AS_RELEASED.get(definition, {}) | arguments
         definition = pkgutil.resolve_name(definition)
@@ -83,7 +85,8 @@ def _rebuilt(saved: Any) -> Any:
         k: _rebuilt(v) if isinstance(v, list) and v[:1] == ["transform"] else v
         for k, v in arguments.items()
     }
-    return dataclasses.replace(definition(**arguments), on=_rebuilt(on))
+    precondition = Precondition(*required) if required else None
+    return dataclasses.replace(definition(**arguments), on=_rebuilt(on), precondition=precondition)
 
 
 def _public_name(definition: Definition) -> str | Definition:

@@ -1,6 +1,6 @@
 """Finding the layers that compute several projections at once, from the layers beside them."""
 
-from gradweld.transforms.presets.structure import Container, Layer, number
+from gradweld.transforms.presets.structure import Node, Layer, number
 
 Rows = int | tuple[int, ...]
 
@@ -9,7 +9,7 @@ Rows = int | tuple[int, ...]
 _INTERLEAVED = ("query_key_value", "linear_qkv")
 
 
-def rows(layer: Layer, node: Container) -> Rows:
+def rows(layer: Layer, node: Node) -> Rows:
     """The layer's blocks of outputs, as `gw.view` takes them. 1 if it is one matrix."""
     others = [other for other in node.layers if other is not layer and not other.convolution]
     said_qkv = "qkv" in layer.name.lower()
@@ -29,7 +29,7 @@ def rows(layer: Layer, node: Container) -> Rows:
     return 3 if layer.outputs == 3 * layer.inputs and layer.inputs in inner else 1
 
 
-def _queries(layer: Layer, node: Container, inner: list[int]) -> int:
+def _queries(layer: Layer, node: Node, inner: list[int]) -> int:
     """The size of all query heads together."""
     size = number(node.module, "head_dim", "head_size")
     if node.heads and size:
@@ -37,7 +37,7 @@ def _queries(layer: Layer, node: Container, inner: list[int]) -> int:
     return inner[0] if len(inner) == 1 else layer.inputs
 
 
-def _attention_rows(layer: Layer, node: Container, others: list[Layer], queries: int) -> Rows:
+def _attention_rows(layer: Layer, node: Node, others: list[Layer], queries: int) -> Rows:
     # Grouped keys and values have layers of their own, so these are queries, perhaps with a gate.
     narrow = [o.outputs for o in others if o.inputs == layer.inputs and o.outputs < queries]
     if len(set(narrow)) < len(narrow):

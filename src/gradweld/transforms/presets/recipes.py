@@ -2,6 +2,8 @@
 
 import math
 import numbers
+from dataclasses import replace
+from typing import TypeGuard
 
 from torch import nn
 
@@ -11,10 +13,11 @@ from gradweld.recipe.directives import override
 from gradweld.recipe.parameters import collect
 from gradweld.recipe.resolve import Entry
 from gradweld.recipe.selectors import On, Selector, select
+from gradweld.recipe.transform import Stage, Transform, blamed
 from gradweld.transforms.gradient import clip_norm
 from gradweld.transforms.matrix.muon import muon
-from gradweld.transforms.presets import patterns
-from gradweld.transforms.presets.roles import Role, sort
+from gradweld.transforms.presets import patterns, trained
+from gradweld.transforms.presets.roles import Role, Sorted, sort
 from gradweld.transforms.rules import adamw
 from gradweld.transforms.view import view
 
@@ -24,20 +27,54 @@ _SHORT, _LONG = 150, 5_000
 _NORMUON_FROM = 1_000
 
 
-def transformer(
-    model: nn.Module, *, steps: int, lr_scale: float = 1.0, hidden: On | None = None
+def pretrain(
+    model: nn.Module, *, steps: int, lr_scale: float | None = None, hidden: On | None = None
 ) -> list[Entry]:
-    """A recipe that trains a transformer for `steps` updates: Muon in its blocks, AdamW elsewhere.
+    """A recipe that trains any model from scratch: Muon for hidden layers, AdamW for the rest.
 
-    It clips the gradient, splits fused weights into their matrices, and brings all rates to 0 at
-    `steps`. The rates suit training from scratch, and `lr_scale` multiplies them all. The roles are
-    read from the model's structure, without a forward pass. If that fails, `hidden` selects the
-    layers that Muon trains, as `on=` would. The numbers may be retuned in a later release.
+    It clips the gradient, splits fused weights into their matrices, and brings all rates to 0
+    after `steps` updates. The roles are read from the model's structure, without a forward pass.
+    `hidden` selects the layers that Muon trains instead, as `on=` would.
+
+    The first update refuses weights that are trained already, which are for `finetune`. An
+    `lr_scale` multiplies all rates, and lifts that refusal even if it is 1. The numbers may be
+    retuned in a later release.
     """
+    with blamed("presets.pretrain"):
+        return _from_scratch(model, steps, lr_scale, hidden)
+
+
+def transformer(
+    model: nn.Module, *, steps: int, lr_scale: float | None = None, hidden: On | None = None
+) -> list[Entry]:
+    """A recipe that trains a transformer from scratch. It is what `pretrain` gives."""
+    with blamed("presets.transformer"):
+        return _from_scratch(model, steps, lr_scale, hidden)
+
+
+def _from_scratch(
+    model: nn.Module, steps: int, lr_scale: float | None, hidden: On | None
+) -> list[Entry]:
     _check(model, steps, lr_scale)
-    steps = int(steps)
     parameters = collect(model)[0].parameters
+    if not parameters:
+        raise RecipeError("the model has no parameters")
     found = sort(model, parameters, None if hidden is None else select(hidden))
+    if lr_scale is not None:
+        return _entries(found, int(steps), lr_scale)
+    untrained = trained.precondition(model, parameters, found.layers)
+    return [
+        replace(entry, precondition=untrained) if _is_rule(entry) else entry
+        for entry in _entries(found, int(steps), 1.0)
+    ]
+
+
+def _is_rule(entry: Entry) -> TypeGuard[Transform]:
+    return isinstance(entry, Transform) and entry.definition.stage is Stage.RULE
+
+
+def _entries(found: Sorted, steps: int, lr_scale: float) -> list[Entry]:
+    parameters, present = list(found.roles), set(found.roles.values())
 
     def on(*roles: Role) -> Selector:
         return patterns.selector([p for p in parameters if found.roles[p] in roles], parameters)
@@ -56,18 +93,18 @@ def transformer(
     for layout in dict.fromkeys(found.layouts.values()):
         alike = [p for p in parameters if found.layouts.get(p) == layout]
         recipe.append(view(**layout._asdict(), on=patterns.selector(alike, parameters)))
-    recipe.append(
-        muon(
-            lr=rate(by_length(0.042, 0.02)),
-            momentum=_rounded(1 - by_length(0.3, 0.05)),
-            weight_decay=_rounded(min(0.1, 20 / found.width)),
-            cautious_decay=True,
-            coefficients="polar_express",
-            normuon=0.95 if steps >= _NORMUON_FROM else None,
-            on=on(Role.HIDDEN, Role.ADAPTER),
+    if present & {Role.HIDDEN, Role.ADAPTER}:
+        recipe.append(
+            muon(
+                lr=rate(by_length(0.042, 0.02)),
+                momentum=_rounded(1 - by_length(0.3, 0.05)),
+                weight_decay=_rounded(min(0.1, 20 / found.width)),
+                cautious_decay=True,
+                coefficients="polar_express",
+                normuon=0.95 if steps >= _NORMUON_FROM else None,
+                on=on(Role.HIDDEN, Role.ADAPTER),
+            )
         )
-    )
-    present = set(found.roles.values())
     if Role.ADAPTER in present:
         # Muon's usual factor would make the step of B grow as the root of width / rank.
         recipe.append(override(adjust_lr_fn="unscaled", on=on(Role.ADAPTER)))
@@ -96,19 +133,12 @@ def _rounded(value: float) -> float:
 def _check(model: object, steps: object, lr_scale: object) -> None:
     if not isinstance(model, nn.Module):
         raise RecipeError(
-            f"presets.transformer needs the model itself, to see its layers; got "
-            f"{type(model).__name__}"
+            f"it needs the model itself, to see its layers; got {type(model).__name__}"
         )
     if any(map(nn.parameter.is_lazy, model.parameters())):
-        raise RecipeError(
-            "presets.transformer: the model has lazy layers without shapes. Run one batch first"
-        )
+        raise RecipeError("the model has lazy layers without shapes. Run one batch first")
     if isinstance(steps, bool) or not isinstance(steps, numbers.Integral) or int(steps) < 1:
-        raise RecipeError(
-            f"presets.transformer: steps must be a whole number of updates above 0; got {steps!r}"
-        )
+        raise RecipeError(f"steps must be a whole number of updates above 0; got {steps!r}")
     is_number = isinstance(lr_scale, numbers.Real) and not isinstance(lr_scale, bool)
-    if not (is_number and 0 < float(lr_scale) < math.inf):  # type: ignore[arg-type]
-        raise RecipeError(
-            f"presets.transformer: lr_scale must be a number above 0; got {lr_scale!r}"
-        )
+    if lr_scale is not None and not (is_number and 0 < float(lr_scale) < math.inf):  # type: ignore[arg-type]
+        raise RecipeError(f"lr_scale must be a number above 0; got {lr_scale!r}")

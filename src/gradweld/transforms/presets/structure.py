@@ -1,4 +1,4 @@
-"""A model as a tree of modules and layers, read from types, shapes and attributes.
+"""A model as a tree of modules and layers, read from types, names, shapes and attributes.
 
 No weight's values are read, so sharded weights and the meta device give the same tree.
 """
@@ -9,7 +9,6 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import torch
 from torch import nn
@@ -20,53 +19,66 @@ from gradweld.recipe.parameters import REPLICATORS, is_convolution
 
 _HEAD_COUNT = re.compile(r"(num_|n_?)?(attention_|attn_|q_)?heads?")
 _ATTENTION = re.compile("attention|attn", re.IGNORECASE)
-_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 
 
 @dataclass(eq=False)
 class Layer:
     """A weight that multiplies its inputs. It may be a stack of such matrices."""
 
-    # Its attribute in the module above.
-    name: str
+    # The attributes that lead to it from the model.
+    path: tuple[str, ...]
     weight: torch.Tensor
+    # Features, or a convolution's channels.
     inputs: int
     outputs: int
     # It is stored with the inputs first.
     transposed: bool = False
+    bias: torch.Tensor | None = None
     # Low-rank factors whose product is added to the weight.
     adapters: list[torch.Tensor] = field(default_factory=list)
-    # A plain parameter, whose use no module type tells.
-    bare: bool = False
+    # A plain parameter that has the shape of a weight, but may be something else.
+    is_guess: bool = False
     convolution: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.path[-1] if self.path else ""
 
     @property
     def is_stack(self) -> bool:
         return self.weight.ndim > 2 and not self.convolution
 
+    @property
+    def is_depthwise(self) -> bool:
+        return self.convolution and self.weight.shape[1] == 1
+
 
 @dataclass(eq=False)
-class Container:
+class Node:
     """A module that is not itself a layer."""
 
     module: nn.Module
     layers: list[Layer] = field(default_factory=list)
     # Weights that are looked up or added: embeddings, class tokens and position biases.
     tables: list[torch.Tensor] = field(default_factory=list)
-    children: list[Container] = field(default_factory=list)
-    # Its own layers and those below it, in the order of their registration.
+    children: list[Node] = field(default_factory=list)
+    # The layers here and below, without guesses, in the order of their registration.
     all_layers: list[Layer] = field(default_factory=list)
 
-    def walk(self) -> Iterator[Container]:
+    def walk(self) -> Iterator[Node]:
         yield self
         for child in self.children:
             yield from child.walk()
 
     @property
-    def is_container(self) -> bool:
+    def shapes(self) -> tuple[tuple[int, int], ...]:
+        return tuple((layer.inputs, layer.outputs) for layer in self.all_layers)
+
+    @property
+    def is_list(self) -> bool:
         return isinstance(self.module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
 
-    @cached_property
+    @property
     def is_attention(self) -> bool:
         return _is_attention(self.module)
 
@@ -75,23 +87,24 @@ class Container:
         return _head_count(self.module) or _head_count(getattr(self.module, "config", None))
 
 
-def read(module: nn.Module, width_around: int = 0) -> Container:
+def read(module: nn.Module, path: tuple[str, ...] = (), width_around: int = 0) -> Node:
     """The tree below a module. `width_around` is the width of its parent."""
-    node = Container(module := _unwrapped(module))
-    width = commonest(tensor.shape[-2:] for tensor in _matrices(module))
+    node = Node(module := _unwrapped(module))
+    if is_embedding(module):
+        node.tables = _matrices(module)
+        return node
     # The model itself may be one layer.
-    if not width_around and (itself := _as_layer("", module)):
+    if not path and (itself := _as_layer(path, module)):
         node.layers, node.all_layers = [itself], [itself]
         return node
-    _read_own(node, width_around or width)
+    width = commonest(tensor.shape[-2:] for tensor in _matrices(module))
+    _read_own(node, path, width_around or width)
     for name, wrapped in module.named_children():
-        if isinstance(child := _unwrapped(wrapped), _EMBEDDINGS):
-            node.tables += _matrices(child)
-        elif layer := _as_layer(name, child):
+        if layer := _as_layer((*path, name), child := _unwrapped(wrapped)):
             node.layers.append(layer)
             node.all_layers.append(layer)
-        elif _matrices(child) and not _is_norm(child):
-            node.children.append(below := read(child, width))
+        elif _matrices(child) and not is_norm(child):
+            node.children.append(below := read(child, (*path, name), width))
             node.all_layers += below.all_layers
     return node
 
@@ -106,6 +119,19 @@ def number(owner: object, *names: str) -> int | None:
     """The first of these attributes that is a positive whole number."""
     values = (getattr(owner, name, None) for name in names)
     return next((value for value in values if type(value) is int and value > 0), None)
+
+
+def is_embedding(module: nn.Module) -> bool:
+    named = "embedding" in type(module).__name__.lower() and _own_matrix(module) is not None
+    return named or isinstance(module, nn.Embedding | nn.EmbeddingBag)
+
+
+def is_norm(module: nn.Module) -> bool:
+    # A wrapper such as PreNorm has children with matrices, and a norm layer has none.
+    named = "norm" in type(module).__name__.lower() and not is_convolution(type(module))
+    return (
+        named and not isinstance(module, nn.Linear) and not any(map(_matrices, module.children()))
+    )
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
@@ -124,56 +150,50 @@ def _is_attention(module: nn.Module) -> bool:
     return bool(_ATTENTION.search(type(module).__name__) or _head_count(module))
 
 
-def _is_norm(module: nn.Module) -> bool:
-    # A wrapper such as PreNorm has children, and a norm layer has none.
-    return "norm" in type(module).__name__.lower() and not any(module.children())
-
-
 def _matrices(module: nn.Module) -> list[torch.Tensor]:
     return [tensor for tensor in module.parameters() if tensor.ndim > 1]
 
 
-def _as_layer(name: str, module: nn.Module) -> Layer | None:
-    matrices = _matrices(module)
-    if not matrices:
-        return None
-    weight = max(matrices, key=torch.Tensor.numel)
-    if is_convolution(type(module)):
-        return Layer(name, weight, weight.shape[1], weight.shape[0], convolution=True)
+def _own_matrix(module: nn.Module) -> torch.Tensor | None:
+    weight = torch_private.own_parameters(module).get("weight")
+    return weight if weight is not None and weight.ndim == 2 else None
 
+
+def _as_layer(path: tuple[str, ...], module: nn.Module) -> Layer | None:
+    if not (matrices := _matrices(module)):
+        return None
     # A module that wraps one layer has it as a child. peft says which.
     base = torch_private.children(module).get("base_layer")
-    children = list(module.children()) if base is None else [base]
-    for child in map(_unwrapped, children):
-        if not (_is_dense(child) and (layer := _as_layer(name, child))):
-            continue
-        own = set(map(id, _matrices(child)))
-        others = [tensor for tensor in matrices if id(tensor) not in own]
-        if base is not None or _are_factors(others, layer, module):
-            layer.adapters += others
-            return layer
+    for child in map(_unwrapped, module.children() if base is None else [base]):
+        if _is_layer(child) and (layer := _as_layer(path, child)):
+            own = set(map(id, _matrices(child)))
+            others = [tensor for tensor in matrices if id(tensor) not in own]
+            if base is not None or _are_factors(others, layer, module):
+                layer.adapters += others
+                return layer
+    if not _is_layer(module):
+        return None
 
-    if _is_dense(module):
-        weight = next(
-            (t for t in matrices if t is torch_private.own_parameters(module).get("weight")), weight
-        )
-        # transformers' Conv1D has `nf` outputs, and stores them last.
-        transposed = number(module, "nf") is not None
-        outputs, inputs = weight.shape[-2:][::-1] if transposed else weight.shape[-2:]
-        # A quantised weight is packed into another shape.
-        inputs = number(module, "in_features") or inputs
-        outputs = number(module, "out_features") or outputs
-        others = [t for t in matrices if t is not weight and t.numel() > max(t.shape)]
-        return Layer(name, weight, inputs, outputs, transposed, others)
-    return None
+    # Under weight_norm and its kin, the weight has another name.
+    if (weight := _own_matrix(module)) is None:
+        weight = max(matrices, key=torch.Tensor.numel)
+    # transformers' Conv1D has `nf` outputs, and stores them last.
+    transposed = number(module, "nf") is not None
+    outputs, inputs = weight.shape[:2][::-1] if transposed else weight.shape[:2]
+    # The attributes come first, since a quantised weight is packed into another shape.
+    inputs = number(module, "in_features", "in_channels") or inputs
+    outputs = number(module, "out_features", "out_channels") or outputs
+    bias = torch_private.own_parameters(module).get("bias")
+    others = [t for t in matrices if t is not weight and t is not bias and t.numel() > max(t.shape)]
+    convolution = is_convolution(type(module))
+    return Layer(path, weight, inputs, outputs, transposed, bias, others, convolution=convolution)
 
 
-def _is_dense(module: nn.Module) -> bool:
-    """Whether it is a linear layer, of torch's or another class, and not a wrapper of one."""
-    if isinstance(module, _EMBEDDINGS) or is_convolution(type(module)) or _is_norm(module):
-        return False
-    weight = torch_private.own_parameters(module).get("weight")
-    return isinstance(module, nn.Linear) or (weight is not None and weight.ndim == 2)
+def _is_layer(module: nn.Module) -> bool:
+    """Whether it is a convolution, or a linear layer of torch's or another class."""
+    if isinstance(module, nn.Linear) or is_convolution(type(module)):
+        return True
+    return _own_matrix(module) is not None and not (is_embedding(module) or is_norm(module))
 
 
 def _are_factors(tensors: list[torch.Tensor], base: Layer, owner: nn.Module) -> bool:
@@ -193,32 +213,42 @@ def _are_factors(tensors: list[torch.Tensor], base: Layer, owner: nn.Module) -> 
     return low or (not base.weight.requires_grad and all(t.requires_grad for t in tensors))
 
 
-def _read_own(node: Container, width: int) -> None:
-    """Sorts the module's plain parameters into layers and tables. Biases are neither."""
-    own = {n: t for n, t in node.module.named_parameters(recurse=False) if t.ndim > 1}
-    if isinstance(node.module, _EMBEDDINGS):
-        node.tables += own.values()
-        return
-    known = isinstance(node.module, nn.MultiheadAttention)
-    counts = {len(t) for t in own.values() if t.ndim == 3 and len(t) > 1}
+def _read_own(node: Node, path: tuple[str, ...], width: int) -> None:
+    """Sorts the module's plain parameters into layers and tables."""
+    module = node.module
+    # Mamba's A_log holds rates of decay, and is trained as gains are.
+    own = {n: t for n, t in module.named_parameters(recurse=False) if t.ndim > 1 and n != "A_log"}
+    # A leading axis of 1 is there to broadcast over the batch.
+    wide = {n: t for n, t in own.items() if len(t) > 1 and t.numel() > max(t.shape)}
+    stacks = {n: t for n, t in wide.items() if t.ndim == 3 and "bias" not in n}
+    counts = [len(tensor) for tensor in stacks.values()]
+    is_torch_attention = isinstance(module, nn.MultiheadAttention)
+    known = wide if is_torch_attention else stacks if _are_weights(node, counts) else {}
     found = {}
     for name, tensor in own.items():
         if tensor.ndim == 2 and len(tensor) in counts and "bias" in name:
             continue
-        # A leading axis of 1 is there to broadcast over the batch.
-        broadcasts = len(tensor) == 1 or tensor.numel() == max(tensor.shape)
-        if not broadcasts and (known or width in tensor.shape[-2:]):
+        if name in known or (name in wide and width in tensor.shape[-2:]):
             found[name] = tensor
         else:
             node.tables.append(tensor)
     # A router may stand beside the experts, and be stored another way round.
     for stacked in False, True:
         group = {name: t for name, t in found.items() if (t.ndim > 2) == stacked}
-        transposed = not known and _inputs_come_first(node.module, list(group.values()), width)
+        transposed = not is_torch_attention and _inputs_come_first(module, [*group.values()], width)
         for name, tensor in group.items():
             outputs, inputs = tensor.shape[-2:][::-1] if transposed else tensor.shape[-2:]
-            node.layers.append(Layer(name, tensor, inputs, outputs, transposed, bare=not known))
-    node.all_layers += node.layers
+            sizes = inputs, outputs, transposed
+            node.layers.append(Layer((*path, name), tensor, *sizes, is_guess=name not in known))
+    node.all_layers += [layer for layer in node.layers if not layer.is_guess]
+
+
+def _are_weights(node: Node, counts: list[int]) -> bool:
+    """Whether its plain parameters of three dimensions, with these lengths, are experts."""
+    if re.search("expert|moe|linear", type(node.module).__name__, re.IGNORECASE):
+        return True
+    # Attention may store one matrix as (width, heads, size of a head).
+    return len(counts) > 1 and len(set(counts)) == 1 and not node.is_attention
 
 
 def _inputs_come_first(module: nn.Module, weights: list[torch.Tensor], width: int) -> bool:
