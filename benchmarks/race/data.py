@@ -27,9 +27,13 @@ class Data(NamedTuple):
         return Data(*(Rows(*(tensor.to(device) for tensor in rows)) for rows in self))
 
 
+def library_files() -> list[bytes]:
+    return _files(Path(sysconfig.get_path("stdlib")))
+
+
 def python_source(context: int) -> Data:
     """The bytes of Python's standard library."""
-    return _bytes(_files(Path(sysconfig.get_path("stdlib"))), context, held_out=2**16)
+    return _bytes(library_files(), context, held_out=2**16)
 
 
 def torch_source(context: int) -> Data:

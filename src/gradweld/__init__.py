@@ -39,6 +39,7 @@ from gradweld.transforms.matrix.soap import soap
 from gradweld.transforms.modern import ademamix, lamb, lars, lion, schedule_free_adamw
 from gradweld.transforms.monitor import monitor
 from gradweld.transforms.prodigy import prodigy
+from gradweld.transforms.relative import relative
 from gradweld.transforms.rows import lazy, rowwise_adagrad
 from gradweld.transforms.rules import (
     adadelta,
@@ -125,6 +126,7 @@ __all__ = [
     "presets",
     "prodigy",
     "radam",
+    "relative",
     "restored",
     "rmsprop",
     "rowwise_adagrad",

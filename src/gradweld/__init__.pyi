@@ -91,6 +91,7 @@ __all__ = [
     "presets",
     "prodigy",
     "radam",
+    "relative",
     "restored",
     "rmsprop",
     "rowwise_adagrad",
@@ -714,6 +715,18 @@ def radam(
 
     Until v is worth more than 5 samples, it steps along the debiased m alone. Keeps `exp_avg`
     and `exp_avg_sq`.
+    """
+
+def relative(
+    floor: NumberOrSchedule = 0.01,
+    *,
+    like: Mapping[str, Module] | None = None,
+    on: On | None = None,
+) -> Transform:
+    """Multiplies the step by the root mean square of the first weights, or by `floor` if larger.
+
+    Under Adam, the rate is then the share by which a step changes a weight. `like` maps names of
+    parameters to layers whose weight gives the size instead, as a LoRA's base layer does.
     """
 
 def rmsprop(

@@ -222,6 +222,7 @@ class Engine:
         """A run that was loaded or unpickled after its first update has started already."""
         if not (self._has_checked_start or self.progress.updates):
             preconditions.check(self.table)
+            self.store.read_weights_again()
         self._has_checked_start = True
 
     def choose_seed(self) -> None:

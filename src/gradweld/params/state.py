@@ -7,7 +7,7 @@ that either is as the last step left it.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Set
 from typing import Any, ClassVar
 
 import torch
@@ -153,20 +153,31 @@ class StateStore:
         self._poll_plain_dicts()
         return tensors
 
-    def initial(self, param: TrainedParam, signature: Signature) -> dict[str, Any]:
-        """The values of the state that does not start at zero."""
+    def initial(
+        self, param: TrainedParam, signature: Signature, only: Set[int] | None = None
+    ) -> dict[str, Any]:
+        """The values of the state that does not start at zero, or that `only` these links give."""
         starts: dict[str, Any] = {}
         if not (self.table.recipe.with_initial or self.traces.special_starts):
             return starts
-        for position in self.table.recipe.with_initial.keys() & param.chain:
+        for position in self.table.recipe.with_initial.keys() & (only or param.chain):
             link = next(link for link in self.traces.links(signature) if link.position == position)
             values = self.table.others.get(position) or self.table.groups[param.group]
             arguments = {**values.declared, **values.at(0)}
             found = link.definition.initial(arguments, param.source, self.table.settings.seed or 0)
             starts |= {link.states[name].key: value for name, value in found.items()}
-        for state in self.traces.special_starts.get(signature, ()):
-            starts[state.key] = self._start(param, state)
+        for state in self.traces.special_starts.get(signature, ()) if only is None else ():
+            starts.setdefault(state.key, self._start(param, state))
         return starts
+
+    def read_weights_again(self) -> None:
+        """Renews the counters that started from other weights. Call it before the first update."""
+        pairs = self.table.recipe.with_initial.items()
+        readers = {i for i, transform in pairs if transform.definition.reads_other_weights}
+        for param in self.table.params if readers else ():
+            if param.format is not None and not readers.isdisjoint(param.chain):
+                for key, value in self.initial(param, param.signature, readers).items():
+                    param.state[key].fill_(value)
 
     def _start(self, param: TrainedParam, state: TracedState) -> Any:
         if state.shared:

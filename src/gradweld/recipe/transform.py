@@ -92,6 +92,8 @@ class Definition:
     holds: ClassVar[bool] = False
     # It may leave the whole step out.
     skips: ClassVar[bool] = False
+    # Its `initial` reads weights, which may be loaded later, so the first update asks again.
+    reads_other_weights: ClassVar[bool] = False
     # Its outputs are the optimizer's `stats`.
     records: ClassVar[bool] = False
     # It reads which elements a sparse gradient lists, so a dense gradient is refused.

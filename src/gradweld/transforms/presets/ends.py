@@ -59,7 +59,7 @@ def find(root: Node) -> Ends:
             reads_input = written[layer.inputs] == is_square and not _fits(before.outputs, layer)
         if reads_input:
             first.add(layer)
-        if after is None or (layer.inputs, layer.outputs) in vocabularies and not is_square:
+        if after is None or ((layer.inputs, layer.outputs) in vocabularies and not is_square):
             last.add(layer)
         elif read[layer.outputs] == is_square and not _fits(layer.outputs, after):
             if not layer.convolution or layer.outputs <= _FEW_CHANNELS or _is_head(layer):
@@ -131,7 +131,7 @@ def _is_block(node: Node, has_twin: bool, listed: bool) -> bool:
         return False
     ends = layers[-1:] if isinstance(node.module, nn.Sequential) else layers[1:]
     returns = any(layer.outputs == layers[0].inputs for layer in ends)
-    if node.is_attention and len(layers[0].path) > 1 or (returns and has_twin):
+    if (node.is_attention and len(layers[0].path) > 1) or (returns and has_twin):
         return True
     has_attention = any(each.is_attention for each in node.walk())
     return listed and (has_attention or (returns and len(layers) >= _WHOLE_BLOCK))

@@ -1,6 +1,6 @@
 """Finding the layers that compute several projections at once, from the layers beside them."""
 
-from gradweld.transforms.presets.structure import Node, Layer, number
+from gradweld.transforms.presets.structure import Layer, Node, number
 
 Rows = int | tuple[int, ...]
 
