@@ -60,7 +60,7 @@ def relative(
 
 @torch.no_grad()
 def _root_mean_square(layer: Any) -> float:
-    weight = getattr(layer, "weight", None)
+    weight: Any = getattr(layer, "weight", None)
     if weight is not None and weight.is_meta:
         return 0.0
     is_plain = type(weight) in (torch.Tensor, nn.Parameter) or dtensor.is_distributed(weight)
