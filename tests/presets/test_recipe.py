@@ -209,7 +209,7 @@ def test_it_runs_no_forward_pass_and_draws_no_random_number():
 @pytest.mark.parametrize(
     ("key", "value"),
     [("steps", value) for value in (0, -1, 2.5, True, "10", None)]
-    + [("lr_scale", value) for value in (0, -1.0, float("nan"), float("inf"), "1", None)],
+    + [("lr_scale", value) for value in (0, -1.0, float("nan"), float("inf"), "1")],
 )
 def test_a_bad_number_is_refused(key, value):
     with pytest.raises(gw.RecipeError, match=f"{key} must be"):
@@ -221,9 +221,28 @@ def test_what_has_no_structure_to_read_is_refused():
         gw.presets.transformer(demo().parameters(), steps=10)
     with pytest.raises(gw.RecipeError, match="Run one batch first"):
         gw.presets.transformer(nn.Sequential(nn.LazyLinear(4)), steps=10)
-    for model in nn.Linear(4, 4), nn.GELU():
-        with pytest.raises(gw.RecipeError, match="Pass hidden="):
-            gw.presets.transformer(model, steps=10)
+    with pytest.raises(gw.RecipeError, match=r"presets\.pretrain: the model has no parameters"):
+        gw.presets.pretrain(nn.GELU(), steps=10)
+
+
+def test_transformer_gives_what_pretrain_gives():
+    keywords = {"steps": 300, "lr_scale": 0.5, "hidden": "blocks.0.*"}
+    assert repr(gw.presets.transformer(demo(), **keywords)) == repr(
+        gw.presets.pretrain(demo(), **keywords)
+    )
+
+
+@pytest.mark.parametrize("part", ["*.c_attn.*", "*.lora_?.*", "*.h.*"])
+def test_all_the_parameters_of_a_view_or_an_override_can_be_frozen_and_unfrozen(part):
+    model = CASES["peft gpt2"].make().requires_grad_(True)
+    recipe = gw.presets.pretrain(model, steps=5)
+    opt = gw.Optimizer(model, [*recipe, gw.freeze(part)], backend="torch")
+    opt.unfreeze(part)
+    twin = copy.deepcopy(model)
+    for each, own in (model, opt), (twin, gw.Optimizer(twin, recipe, backend="torch")):
+        CASES["peft gpt2"].loss(each.eval()).backward()
+        own.step()
+    torch.testing.assert_close(flat(model), flat(twin))
 
 
 def test_it_imports_no_model_library():

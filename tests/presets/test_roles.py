@@ -1,5 +1,7 @@
 """Which rule and which view each parameter gets."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 import transformers as hf
@@ -9,7 +11,9 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 import gradweld as gw
 from gradweld.compiler import views
 from gradweld.compiler.ir.call import View
-from tests.presets import handmade
+from gradweld.recipe.parameters import collect
+from gradweld.transforms.presets.roles import sort
+from tests.presets import handmade, zoo
 from tests.presets.cases import CASES, built, tokens
 from tests.presets.reading import expected_roles, found_roles
 
@@ -17,7 +21,7 @@ every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 
 def roles_of(model, **keywords):
-    return found_roles(model, gw.presets.transformer(model, steps=100, **keywords))
+    return found_roles(model, gw.presets.pretrain(model, steps=100, **keywords))
 
 
 @every_case
@@ -31,7 +35,7 @@ def test_a_few_steps_lower_the_loss_and_leave_frozen_weights_alone(case):
     # Without dropout, the losses before and after can be compared.
     model = case.make().eval()
     before = {name: tensor.clone() for name, tensor in model.named_parameters()}
-    opt = gw.Optimizer(model, gw.presets.transformer(model, steps=12), backend="torch")
+    opt = gw.Optimizer(model, gw.presets.pretrain(model, steps=12), backend="torch")
     first = case.loss(model).item()
     for _ in range(12):
         case.loss(model).backward()
@@ -48,10 +52,10 @@ def test_a_few_steps_lower_the_loss_and_leave_frozen_weights_alone(case):
 @every_case
 def test_the_meta_device_gives_the_same_recipe(case):
     model = case.make()
-    recipe = repr(gw.presets.transformer(model, steps=100))
+    recipe = repr(gw.presets.pretrain(model, steps=100))
     with torch.device("meta"):
         empty = case.make()
-    assert repr(gw.presets.transformer(empty, steps=100)) == recipe
+    assert repr(gw.presets.pretrain(empty, steps=100)) == recipe
 
 
 @pytest.mark.parametrize("name", ["gpt2", "qwen2 experts", "demo", "stacked experts"])
@@ -137,38 +141,129 @@ def test_the_view_isolates_the_rows_that_the_model_uses_as_values(make, place):
     assert sum(each.any() for each in live) == 1
 
 
-def test_a_model_without_blocks_needs_the_keyword():
-    model = nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 16), nn.Linear(16, 8), nn.Linear(8, 9))
-    with pytest.raises(gw.RecipeError, match=r"no transformer blocks.*Pass hidden="):
-        roles_of(model)
-
-    roles = roles_of(model, hidden="[012].*")
-    assert [roles[f"{i}.weight"] for i in range(4)] == [
-        "rest",
-        ("hidden", 1, False),
-        ("hidden", 1, False),
-        "outer",
-    ]
+def hidden_of(model, **keywords):
+    return {
+        name.removesuffix(".weight")
+        for name, role in roles_of(model, **keywords).items()
+        if role[0] == "hidden"
+    }
 
 
-def test_a_matrix_of_unclear_use_needs_the_keyword():
+def chain(*sizes):
+    return nn.Sequential(*(nn.Linear(*pair) for pair in pairwise(sizes)))
+
+
+@pytest.mark.parametrize("sizes", [(784, 256, 128, 64, 10), (64,) * 5, (784, 64, 32, 64, 784)])
+def test_all_layers_of_an_mlp_but_its_ends_are_hidden(sizes):
+    assert hidden_of(chain(*sizes)) == {"1", "2"}
+
+
+def test_twin_mlps_keep_their_ends():
+    model = nn.ModuleDict({"one": chain(17, 64, 64, 6), "two": chain(17, 64, 64, 6)})
+    assert hidden_of(model) == {"one.1", "two.1"}
+
+
+def test_a_layer_that_reads_an_embedding_is_hidden():
+    model = nn.Sequential(nn.Embedding(9, 8), nn.Flatten(), *chain(24, 16, 8, 9))
+    assert hidden_of(model) == {"2", "3"}
+    assert hidden_of(model, hidden="[03].*") == {"3"}
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_convolutional_net(channels):
+    model = nn.Sequential(
+        nn.Conv2d(channels, 32, 3),
+        nn.Conv2d(32, 32, 3, groups=32),
+        nn.Conv2d(32, 64, 1),
+        nn.utils.parametrizations.weight_norm(nn.ConvTranspose2d(64, 48, 3)),
+        *chain(48 * 25, 128, 10),
+    )
+    assert hidden_of(model) == {"2", "3.parametrizations.weight.original1", "4"}
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: nn.Linear(4, 4), lambda: chain(4, 8, 2), lambda: nn.LayerNorm(4)]
+)
+def test_a_model_without_a_hidden_matrix_gets_adamw(make):
+    model = make()
+    recipe = gw.presets.pretrain(model, steps=10)
+    assert {entry.definition for entry in recipe[1:]} == {gw.adamw}
+    opt = gw.Optimizer(model, recipe, backend="torch")
+    model(torch.randn(3, 4)).square().sum().backward()
+    opt.step()
+
+
+def test_a_plain_matrix_is_hidden_only_if_selected():
     model = handmade.Language(handmade.Grouped)
     model.y.w[1].memory = handmade.matrix(5, 32)
-    with pytest.raises(gw.RecipeError, match=r"y\.w\.1\.memory, of shape \(5, 32\).*Pass hidden="):
-        roles_of(model)
-
+    assert roles_of(model)["y.w.1.memory"] == "outer"
     assert roles_of(model, hidden="y.w.*")["y.w.1.memory"] == ("hidden", 1, False)
-    roles = roles_of(model, hidden=gw.select("y.w.*") & ~gw.select("*.memory"))
-    assert roles["y.w.1.memory"] == "outer"
-    assert roles["y.w.1.c.weight"] == ("hidden", 2, False)
+
+
+@pytest.mark.parametrize("hidden", [None, "backbone.layers.*"])
+def test_mambas_decay_rates_and_depthwise_kernels_are_never_hidden(hidden):
+    model = built(hf.MambaForCausalLM, num_hidden_layers=1, time_step_rank=8)()
+    names = {name.rpartition(".")[2] for name in hidden_of(model, hidden=hidden)}
+    assert names == {"in_proj", "x_proj", "dt_proj", "out_proj"}
+
+
+def test_a_block_may_hold_an_embedding():
+    model = handmade.Language(handmade.Grouped)
+    expected = hidden_of(model)
+    for block in model.y.w:
+        block.classes = nn.Embedding(10, 32)
+    assert hidden_of(model) == expected
+
+
+def test_a_thin_gate_is_not_hidden_but_a_narrow_models_mlp_is():
+    layer = nn.TransformerEncoderLayer(256, 4, 256)
+    layer.gate = nn.Linear(256, 4)
+    assert "gate" not in hidden_of(layer)
+    assert "linear1" in hidden_of(nn.TransformerEncoderLayer(16, 4, 2048))
 
 
 def test_weights_with_an_axis_for_the_heads_are_not_taken_for_experts():
-    model = hf.XLNetModel(
-        hf.XLNetConfig(vocab_size=50, d_model=32, n_layer=1, n_head=4, d_inner=64)
-    )
-    with pytest.raises(gw.RecipeError, match=r"rel_attn\.., of shape \(32, 4, 8\).*Pass hidden="):
-        roles_of(model)
+    config = hf.XLNetConfig(vocab_size=50, d_model=32, n_layer=2, n_head=4, d_inner=64)
+    assert {name.split(".")[2] for name in hidden_of(hf.XLNetModel(config))} == {"ff"}
+
+
+@pytest.mark.parametrize(
+    ("name", "weight", "rows"),
+    [
+        ("DeepseekV2ForCausalLM", "model.layers.0.self_attn.q_b_proj.weight", 1),
+        ("Qwen3_5MoeForCausalLM", "model.layers.0.linear_attn.in_proj_qkv.weight", 1),
+        ("MambaForCausalLM", "backbone.layers.0.mixer.in_proj.weight", 2),
+        ("DbrxForCausalLM", "transformer.blocks.0.ffn.experts.mlp.w1", 4),
+    ],
+)
+def test_a_weight_is_cut_only_where_it_is_several_matrices(name, weight, rows):
+    assert roles_of(zoo.build(name))[weight] == ("hidden", rows, False)
+
+
+@pytest.mark.parametrize(
+    ("make", "heads"),
+    [
+        (built(hf.DistilBertForSequenceClassification), {"pre_classifier", "classifier"}),
+        (CASES["bert classifier"].make, {"classifier"}),
+        (built(hf.RobertaForSequenceClassification), {"classifier.dense", "classifier.out_proj"}),
+        (built(hf.BertForQuestionAnswering), {"qa_outputs"}),
+        (built(hf.BertForSequenceClassification, num_labels=32), {"classifier"}),
+        (CASES["vit"].make, {"classifier"}),
+        (CASES["llama"].make, {"lm_head"}),
+        (CASES["llama classifier"].make, {"score"}),
+        (lambda: zoo.build("ResNetForImageClassification"), {"classifier.1"}),
+        (lambda: chain(8, 16, 16, 3), {"2"}),
+        (CASES["gpt2"].make, set()),
+        (CASES["bert"].make, set()),
+        (CASES["llama backbone"].make, set()),
+        (built(hf.BertModel), set()),
+    ],
+)
+def test_the_heads_are_the_untied_layers_that_write_the_output(make, heads):
+    model = make()
+    found = sort(model, collect(model)[0].parameters, None).heads
+    expected = {n for n, _ in model.named_parameters() if n.rpartition(".")[0] in heads}
+    assert {parameter.name for parameter in found} == expected
 
 
 def test_gated_queries_beside_their_keys_and_values_stay_whole():

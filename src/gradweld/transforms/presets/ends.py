@@ -9,22 +9,27 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import groupby
-from os.path import commonprefix
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
+import torch
 from torch import nn
 
 from gradweld.transforms.presets.structure import Layer, Node, commonest, is_embedding
 
-_INPUT_NAME = re.compile("embed")
-_OUTPUT_NAME = re.compile(r"(\b|_)(head|pooler|classifier|predictions?|predictor|logits)(\b|_)")
+Path = tuple[str, ...]
+# How many modules have each class and sizes of layers.
+Twins = Counter[tuple[type, object]]
+
+_HEAD = re.compile(r"(\b|_)(head|pooler|classifier|predictions?|predictor|logits)(\b|_)")
+# As a name at the top of a model: conv_in, img_in, proj_out.
+_IN_OR_OUT = re.compile(r".*_(in|out)|.*patch_embed.*")
 # The fewest layers of a whole block: two for the attention and two for the MLP.
 _WHOLE_BLOCK = 4
 # More linear layers in a row than this are a network of their own, and not a stem or a head.
 _SMALL = 4
-# A convolution with more channels than this, on the side that nothing fits, meets a concatenation.
-_FEW_CHANNELS = 16
+# A convolution with so few channels on one side meets an image, or a latent one.
+_IMAGE = 4
 
 
 class Ends(NamedTuple):
@@ -35,86 +40,100 @@ class Ends(NamedTuple):
 
 
 def find(root: Node) -> Ends:
-    layers = [
-        layer for layer in root.all_layers if not layer.is_depthwise or _is_first(root, layer)
-    ]
+    # On one channel, a first convolution has the shape of a depthwise one.
+    layers = [layer for layer in root.all_layers if not layer.is_depthwise or layer.inputs == 1]
     tables = [table for node in root.walk() if is_embedding(node.module) for table in node.tables]
-    twins = Counter((type(node.module), node.shapes) for node in root.walk())
+    twins: Twins = Counter((type(node.module), node.shapes) for node in root.walk())
     # In a block, sizes say nothing: a fused layer's outputs fit no other layer's inputs.
     enclosed = {layer for block in _blocks(root, twins) for layer in block.all_layers}
-    written = Counter([layer.outputs for layer in layers] + [table.shape[-1] for table in tables])
-    read = Counter(layer.inputs for layer in layers)
-    vocabularies = {(table.shape[-1], len(table)) for table in tables}
+    around = {layer.path[:depth] for layer in enclosed for depth in range(len(layer.path))}
 
-    first, last = set(), set()
-    for before, layer, after in zip([None, *layers], layers, [*layers[1:], None], strict=False):
-        if layer in enclosed:
-            continue
-        is_square = layer.inputs == layer.outputs
-        if before is None:
-            reads_input = not any(_fits(table.shape[-1], layer) for table in tables)
-        elif layer.convolution:
-            reads_input = layer.inputs <= _FEW_CHANNELS and not written[layer.inputs]
-        else:
-            reads_input = written[layer.inputs] == is_square and not _fits(before.outputs, layer)
-        if reads_input:
-            first.add(layer)
-        if after is None or (layer.inputs, layer.outputs) in vocabularies and not is_square:
-            last.add(layer)
-        elif read[layer.outputs] == is_square and not _fits(layer.outputs, after):
-            if not layer.convolution or layer.outputs <= _FEW_CHANNELS or _is_head(layer):
-                last.add(layer)
+    def holder(layer: Layer) -> Path:
+        """The innermost module that holds both the layer and a block."""
+        paths = (layer.path[:depth] for depth in reversed(range(len(layer.path))))
+        return next((path for path in paths if path in around), ())
 
-    found, heads = first | last, []
-    untied = {layer for layer in last if not any(layer.weight is table for table in tables)}
+    first, last = set(_readers(layers, tables)) - enclosed, set(_writers(layers, tables)) - enclosed
+    found = first | last
+    if enclosed:
+        found |= {x for x in layers if x not in enclosed and _IN_OR_OUT.fullmatch(x.path[0])}
+    # A backbone may end in a pooler, which is pretrained with it.
+    own = (layer for layer in last if "pooler" not in layer.path or layer.inputs != layer.outputs)
+    untied = {layer for layer in own if not any(layer.weight is table for table in tables)}
+    heads = []
     runs = [list(run) for _, run in groupby(layers, enclosed.__contains__)]
     for run in (run for run in runs if run[0] not in enclosed):
         linear = [layer for layer in run if enclosed and not layer.convolution]
         is_small_end = len(linear) <= _SMALL and (run is runs[0] or run is runs[-1])
-        found.update(x for x in linear if is_small_end or _is_head(x) or _is_stem(x))
-        holders = {_holder(layer, enclosed) for layer in run if layer in untied}
-        joined = {
-            x for x in linear if x in found - first - last and _holder(x, enclosed) in holders
-        }
+        for layer in linear:
+            name = ".".join(layer.path)
+            # A UNet may register its middle stage last.
+            if (
+                (is_small_end and not _is_listed(holder(layer)))
+                or "embed" in name
+                or _HEAD.search(name)
+            ):
+                found.add(layer)
+        # BERT's pooler has another holder than its classifier: it is part of the pretrained model.
+        holders = {holder(layer) for layer in run if layer in untied}
+        joined = {x for x in found.intersection(linear) - first - last if holder(x) in holders}
         heads += [layer for layer in run if layer in untied or layer in joined]
     return Ends(found, heads)
 
 
-def _is_first(root: Node, layer: Layer) -> bool:
-    """A first convolution on one channel has the shape of a depthwise one."""
-    return layer is root.all_layers[0] and layer.inputs == 1
+def _readers(layers: list[Layer], tables: list[torch.Tensor]) -> Iterator[Layer]:
+    """The layers whose inputs nothing in the model seems to write."""
+    written = Counter([layer.outputs for layer in layers] + [table.shape[-1] for table in tables])
+    if layers and not any(_fits(table.shape[-1], layers[0]) for table in tables):
+        yield layers[0]
+    for before, layer in pairwise(layers):
+        is_unwritten = written[layer.inputs] == (layer.inputs == layer.outputs)
+        if not layer.convolution:
+            if is_unwritten and not _fits(before.outputs, layer):
+                yield layer
+        # Amid a network, a convolution may read a concatenation of any size.
+        elif layer.inputs <= _IMAGE or (
+            is_unwritten and not (before.convolution or _is_listed(layer.path))
+        ):
+            yield layer
+
+
+def _writers(layers: list[Layer], tables: list[torch.Tensor]) -> Iterator[Layer]:
+    """The layers whose outputs nothing in the model seems to read."""
+    read = Counter(layer.inputs for layer in layers)
+    vocabularies = {(table.shape[-1], len(table)) for table in tables}
+    yield from layers[-1:]
+    for layer, after in pairwise(layers):
+        is_square = layer.inputs == layer.outputs
+        is_unread = read[layer.outputs] == is_square and not _fits(layer.outputs, after)
+        if not layer.convolution:
+            if is_unread or ((layer.inputs, layer.outputs) in vocabularies and not is_square):
+                yield layer
+        elif layer.outputs <= _IMAGE or (is_unread and _HEAD.search(".".join(layer.path))):
+            yield layer
 
 
 def _fits(outputs: int, layer: Layer) -> bool:
     """Whether the layer can read these outputs: as they are, flattened, joined, gated or split."""
-    return layer.inputs % outputs == 0 or outputs in (2 * layer.inputs, 3 * layer.inputs)
+    return layer.inputs % max(outputs, 1) == 0 or outputs in (2 * layer.inputs, 3 * layer.inputs)
 
 
-def _is_head(layer: Layer) -> bool:
-    return bool(_OUTPUT_NAME.search(".".join(layer.path)))
+def _is_listed(path: Path) -> bool:
+    return any(map(str.isdigit, path))
 
 
-def _is_stem(layer: Layer) -> bool:
-    return bool(_INPUT_NAME.search(".".join(layer.path)))
-
-
-def _holder(layer: Layer, enclosed: set[Layer]) -> int:
-    """The depth of the innermost module that holds both the layer and a block.
-
-    BERT's pooler lies deeper than its classifier, since it belongs to the pretrained model.
-    """
-    return max((len(commonprefix([layer.path, other.path])) for other in enclosed), default=0)
-
-
-def _blocks(
-    node: Node, twins: Counter[tuple[type, object]], listed: bool = False
-) -> Iterator[Node]:
+def _blocks(node: Node, twins: Twins, parent: Node | None = None) -> Iterator[Node]:
     """The outermost modules that plainly map hidden states to hidden states."""
-    if _is_block(node, twins[type(node.module), node.shapes] > 1, listed):
+    listed = parent is not None and parent.is_list
+    has_twin = twins[type(node.module), node.shapes] > 1
+    if parent is not None and listed and not node.is_list:
+        # A hybrid model's blocks have one class, but not the same layers.
+        has_twin |= sum(type(each.module) is type(node.module) for each in parent.children) > 1
+    if _is_block(node, has_twin, listed):
         yield node
     else:
         for child in node.children:
-            yield from _blocks(child, twins, node.is_list)
+            yield from _blocks(child, twins, node)
 
 
 def _is_block(node: Node, has_twin: bool, listed: bool) -> bool:
@@ -131,7 +150,8 @@ def _is_block(node: Node, has_twin: bool, listed: bool) -> bool:
         return False
     ends = layers[-1:] if isinstance(node.module, nn.Sequential) else layers[1:]
     returns = any(layer.outputs == layers[0].inputs for layer in ends)
-    if node.is_attention and len(layers[0].path) > 1 or (returns and has_twin):
+    # A whole model may keep its number of heads too, and its own layers have paths of one name.
+    if (node.is_attention and min(len(x.path) for x in layers) > 1) or (returns and has_twin):
         return True
     has_attention = any(each.is_attention for each in node.walk())
     return listed and (has_attention or (returns and len(layers) >= _WHOLE_BLOCK))

@@ -1,5 +1,7 @@
 """Finding the layers that compute several projections at once, from the layers beside them."""
 
+import re
+
 from gradweld.transforms.presets.structure import Node, Layer, number
 
 Rows = int | tuple[int, ...]
@@ -7,14 +9,18 @@ Rows = int | tuple[int, ...]
 # Shapes cannot show the order of the rows. Under Megatron's names, which GPT-NeoX, BLOOM and Falcon
 # took over, the queries, key and value of each group of heads lie together.
 _INTERLEAVED = ("query_key_value", "linear_qkv")
+# These names say that a layer is one projection, whatever its size: to_q, o_proj, q_b_proj.
+_SINGLE = re.compile(r"(to_|w_?)?(q|k|v|o|query|key|value)(_proj)?|.+_b_proj")
 
 
 def rows(layer: Layer, node: Node) -> Rows:
     """The layer's blocks of outputs, as `gw.view` takes them. 1 if it is one matrix."""
     others = [other for other in node.layers if other is not layer and not other.convolution]
     said_qkv = "qkv" in layer.name.lower()
+    if layer.experts > 1 or layer.convolution or _SINGLE.fullmatch(layer.name):
+        return layer.experts
     # Outputs that another layer reads as they are have not been split.
-    if layer.convolution or (not said_qkv and any(o.inputs == layer.outputs for o in others)):
+    if not said_qkv and any(other.inputs == layer.outputs for other in others):
         return 1
     # What the layers read that lead back to this one's inputs.
     inner = [other.inputs for other in others if other.outputs == layer.inputs]
@@ -24,7 +30,7 @@ def rows(layer: Layer, node: Node) -> Rows:
         # A block may hold its attention and its gated MLP side by side.
         if said_qkv or not halved or layer.outputs == 2 * queries:
             return _attention_rows(layer, node, others, queries)
-    if halved:
+    if halved and not said_qkv:
         return (1, 1) if getattr(node.module, "is_concatenated", True) is False else 2
     return 3 if layer.outputs == 3 * layer.inputs and layer.inputs in inner else 1
 
@@ -45,6 +51,8 @@ def _attention_rows(layer: Layer, node: Node, others: list[Layer], queries: int)
     # One layer between the width and the queries is the output. A second makes the queries, so
     # this one has at most the keys and values.
     if sum({o.inputs, o.outputs} == {layer.inputs, queries} for o in others) > 1:
+        return 2 if layer.outputs == 2 * queries else 1
+    if "kv" in layer.name.lower().replace("qkv", ""):
         return 2 if layer.outputs == 2 * queries else 1
     keys, odd = divmod(layer.outputs - queries, 2)
     if odd or keys <= 0 or queries % keys:

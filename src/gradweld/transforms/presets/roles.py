@@ -1,4 +1,4 @@
-"""Sorting a model's parameters by what they do. A layer is hidden unless something speaks against."""
+"""Sorting a model's parameters by what they do. A layer is hidden unless there is a reason."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from gradweld.recipe.selectors import ByName, Selector
 from gradweld.transforms.presets import ends, fused
 from gradweld.transforms.presets.structure import Layer, Node, commonest, read
 
-# A very thin matrix has at most this many rows or columns, and this many times more of the other.
-_THIN = 32
+# A very thin layer has at most so many inputs or outputs, and that many times more of the other.
+_THIN, _RATIO = 16, 32
 
 
 class Role(Enum):
@@ -63,8 +63,8 @@ def sort(model: nn.Module, parameters: list[Parameter], hidden: Selector | None)
     factors = {layer for node in root.walk() for layer in _loose_factors(node)}
     outer, heads = ends.find(root)
     if hidden is None:
-        outer |= {layer for node in root.walk() for layer in _routers(node)}
-        chosen = {x for x in root.all_layers if not (x in outer or _is_thin(x))} | factors
+        outer |= {layer for node in root.walk() for layer in (*_routers(node), *_thin(node))}
+        chosen = set(root.all_layers) - outer | factors
     else:
         chosen = _selected(list(owners), hidden, by_id)
 
@@ -112,10 +112,14 @@ def _selected(layers: list[Layer], hidden: Selector, by_id: dict[int, Parameter]
     return found
 
 
-def _is_thin(layer: Layer) -> bool:
-    inputs = layer.weight.shape[1:].numel() if layer.convolution else layer.inputs
-    short, long = sorted((inputs, layer.outputs))
-    return layer.is_depthwise or short == 1 or (short <= _THIN and long >= _THIN * short)
+def _thin(node: Node) -> Iterator[Layer]:
+    """Depthwise kernels, and layers such as gates that are far narrower than their module."""
+    width = commonest(node.shapes)
+    for layer in node.layers:
+        short, long = sorted((layer.inputs, layer.outputs))
+        is_narrow = short <= _THIN and short < width and long >= _RATIO * short
+        if layer.is_depthwise or short == 1 or is_narrow:
+            yield layer
 
 
 def _routers(node: Node) -> Iterator[Layer]:

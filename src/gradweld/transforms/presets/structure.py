@@ -39,6 +39,8 @@ class Layer:
     # A plain parameter that has the shape of a weight, but may be something else.
     is_guess: bool = False
     convolution: bool = False
+    # The number of experts whose rows it holds one after another.
+    experts: int = 1
 
     @property
     def name(self) -> str:
@@ -127,11 +129,11 @@ def is_embedding(module: nn.Module) -> bool:
 
 
 def is_norm(module: nn.Module) -> bool:
+    name = type(module).__name__.lower()
+    if "norm" not in name or isinstance(module, nn.Linear) or is_convolution(type(module)):
+        return False
     # A wrapper such as PreNorm has children with matrices, and a norm layer has none.
-    named = "norm" in type(module).__name__.lower() and not is_convolution(type(module))
-    return (
-        named and not isinstance(module, nn.Linear) and not any(map(_matrices, module.children()))
-    )
+    return not (is_embedding(module) or any(map(_matrices, module.children())))
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
@@ -223,7 +225,14 @@ def _read_own(node: Node, path: tuple[str, ...], width: int) -> None:
     stacks = {n: t for n, t in wide.items() if t.ndim == 3 and "bias" not in n}
     counts = [len(tensor) for tensor in stacks.values()]
     is_torch_attention = isinstance(module, nn.MultiheadAttention)
-    known = wide if is_torch_attention else stacks if _are_weights(node, counts) else {}
+    known = stacks if _are_weights(module, [*stacks.values()]) else {}
+    known = wide if is_torch_attention else known
+    # DBRX joins its experts into one matrix.
+    if (experts := number(module, "moe_num_experts")) and "Expert" in type(module).__name__:
+        joined = {n: t for n, t in wide.items() if t.ndim == 2 and len(t) % experts == 0}
+        for name, tensor in joined.items():
+            sizes = own.pop(name).shape[1], len(tensor) // experts
+            node.layers.append(Layer((*path, name), tensor, *sizes, experts=experts))
     found = {}
     for name, tensor in own.items():
         if tensor.ndim == 2 and len(tensor) in counts and "bias" in name:
@@ -238,17 +247,20 @@ def _read_own(node: Node, path: tuple[str, ...], width: int) -> None:
         transposed = not is_torch_attention and _inputs_come_first(module, [*group.values()], width)
         for name, tensor in group.items():
             outputs, inputs = tensor.shape[-2:][::-1] if transposed else tensor.shape[-2:]
-            sizes = inputs, outputs, transposed
-            node.layers.append(Layer((*path, name), tensor, *sizes, is_guess=name not in known))
+            layer = Layer((*path, name), tensor, inputs, outputs, transposed)
+            layer.is_guess = name not in known
+            node.layers.append(layer)
     node.all_layers += [layer for layer in node.layers if not layer.is_guess]
 
 
-def _are_weights(node: Node, counts: list[int]) -> bool:
-    """Whether its plain parameters of three dimensions, with these lengths, are experts."""
-    if re.search("expert|moe|linear", type(node.module).__name__, re.IGNORECASE):
+def _are_weights(module: nn.Module, stacks: list[torch.Tensor]) -> bool:
+    """Whether a module's plain parameters of three dimensions are stacks, as of experts."""
+    if re.search("expert|moe|linear", type(module).__name__, re.IGNORECASE):
         return True
-    # Attention may store one matrix as (width, heads, size of a head).
-    return len(counts) > 1 and len(set(counts)) == 1 and not node.is_attention
+    # This is likelier one matrix of (width, heads, size of a head) than so many small ones.
+    if _is_attention(module) and any(len(t) > max(t.shape[1:]) for t in stacks):
+        return False
+    return len(stacks) > 1 and len(set(map(len, stacks))) == 1
 
 
 def _inputs_come_first(module: nn.Module, weights: list[torch.Tensor], width: int) -> bool:

@@ -17,6 +17,7 @@ from torch import nn
 
 from gradweld.errors import RecipeError
 from gradweld.interop.tensors import dtensor
+from gradweld.interop.tensors.checks import is_freed
 from gradweld.recipe.parameters import Parameter
 from gradweld.recipe.transform import Precondition
 from gradweld.transforms.presets.structure import Layer, is_norm
@@ -82,7 +83,7 @@ def refuse_trained(
     corners = {name: _corner(tensors[name]) for name in _spread(moving)}
     large = {name: corner for name, corner in corners.items() if min(corner.shape) >= _FEWEST}
     learnt = [name for name, corner in large.items() if _has_correlated_rows(corner)]
-    if len(learnt) > max((_SOME if uneven else _MOST) * len(large), len(large) > 1):
+    if len(learnt) > max((_SOME if uneven else _MOST) * len(large), 1):
         evidence = (
             f"{len(learnt)} of {len(large)} sampled matrices, such as {learnt[0]}, have rows that "
             "are more alike than random ones"
@@ -103,7 +104,7 @@ def _corner(tensor: torch.Tensor) -> torch.Tensor:
     """Of this rank's part, as a matrix on the host. It is empty if the values cannot be read."""
     part = dtensor.local(tensor).detach()
     is_plain = type(part) is torch.Tensor and part.layout is torch.strided and not part.is_meta
-    if not (is_plain and part.is_floating_point() and part.numel()):
+    if not (is_plain and part.is_floating_point() and part.numel()) or is_freed(part):
         return torch.empty(0, 0)
     if part.ndim < 2:
         return part.reshape(1, -1).cpu().double()
