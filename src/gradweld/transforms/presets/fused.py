@@ -2,7 +2,7 @@
 
 import re
 
-from gradweld.transforms.presets.structure import Node, Layer, number
+from gradweld.transforms.presets.structure import Layer, Node, number
 
 Rows = int | tuple[int, ...]
 

@@ -119,14 +119,16 @@ def _has_correlated_rows(matrix: torch.Tensor) -> bool:
 
     The baseline keeps each element's size, so it holds for any scale, sparsity or distribution.
     """
+    # Training makes no exact copies. Initialisers for upsampling do.
+    matrix = torch.unique(torch.unique(matrix, dim=0), dim=1)
+    if min(matrix.shape) < _FEWEST:
+        return False
     rows = matrix if len(matrix) <= matrix.shape[1] else matrix.T
     rows = nn.functional.normalize(rows - rows.mean(1, keepdim=True), dim=1)
     squares, length = (rows @ rows.T).square(), rows.shape[1]
     # Centring has taken one degree of freedom.
     expected = rows.square() @ rows.square().T * length / (length - 1)
-    # Training does not make exact copies of a row. Initialisers for upsampling do.
-    pairs = (squares < 0.999).triu(1)
-    squares, expected = squares[pairs], expected[pairs]
+    squares, expected = squares.triu(1), expected.triu(1)
     excess, deviation = (squares - expected).sum(), math.sqrt(2) * expected.norm()
     return bool(excess > max(_SIGMAS * deviation, 0.1 * expected.sum()))
 
