@@ -34,7 +34,7 @@ _SETTINGS = {
     "DetrForObjectDetection": _RESNET,
     "Dots1ForCausalLM": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "DreamLiteTransformer2DModel": {"in_channels": 320},
-    "EasyAnimateTransformer3DModel": {**_LATENT, "out_channels": 4},
+    "EasyAnimateTransformer3DModel": {"in_channels": 4, "out_channels": 4, "patch_size": 2},
     "EsmForMaskedLM": {"vocab_size": 33},
     "HiDreamImageTransformer2DModel": {"patch_size": 2, "caption_channels": [4096, 4096]},
     "HunYuanDenseV1ForCausalLM": _HEAD,

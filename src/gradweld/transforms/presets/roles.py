@@ -127,7 +127,8 @@ def _routers(node: Node) -> Iterator[Layer]:
     counts = {count for each in (node, *node.children) for count in _numbers_of_experts(each)}
     alone = [child.all_layers[0] for child in node.children if len(child.all_layers) == 1]
     for layer in node.layers + alone:
-        chooses = layer.outputs in counts and layer.outputs != layer.inputs
+        # Shared experts may have outputs too.
+        chooses = layer.outputs in (*counts, sum(counts)) and layer.outputs != layer.inputs
         is_named = any("router" in part for part in layer.path[-2:])
         if (chooses or is_named) and not (layer.is_stack or layer.convolution):
             yield layer

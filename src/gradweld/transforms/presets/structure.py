@@ -222,7 +222,9 @@ def _read_own(node: Node, path: tuple[str, ...], width: int) -> None:
     own = {n: t for n, t in module.named_parameters(recurse=False) if t.ndim > 1 and n != "A_log"}
     # A leading axis of 1 is there to broadcast over the batch.
     wide = {n: t for n, t in own.items() if len(t) > 1 and t.numel() > max(t.shape)}
-    stacks = {n: t for n, t in wide.items() if t.ndim == 3 and "bias" not in n}
+    stacks = {
+        n: t for n, t in own.items() if t.ndim == 3 and min(t.shape[1:]) > 1 and "bias" not in n
+    }
     counts = [len(tensor) for tensor in stacks.values()]
     is_torch_attention = isinstance(module, nn.MultiheadAttention)
     known = stacks if _are_weights(module, [*stacks.values()]) else {}
@@ -260,7 +262,7 @@ def _are_weights(module: nn.Module, stacks: list[torch.Tensor]) -> bool:
     # This is likelier one matrix of (width, heads, size of a head) than so many small ones.
     if _is_attention(module) and any(len(t) > max(t.shape[1:]) for t in stacks):
         return False
-    return len(stacks) > 1 and len(set(map(len, stacks))) == 1
+    return len(stacks) > 1 and len(set(map(len, stacks))) == 1 and len(stacks[0]) > 1
 
 
 def _inputs_come_first(module: nn.Module, weights: list[torch.Tensor], width: int) -> bool:
