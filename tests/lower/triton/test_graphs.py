@@ -260,6 +260,16 @@ def test_what_cannot_be_captured_is_refused_by_name(device, message):
         capture(opt.step, device)
 
 
+def test_a_first_update_that_is_captured_refuses_trained_weights(device):
+    model = torch.nn.Sequential(torch.nn.LayerNorm(32), torch.nn.LayerNorm(32)).to(device)
+    for mean, layer in enumerate(model):
+        torch.nn.init.normal_(layer.weight, mean, 0.01)
+    opt = gw.Optimizer(model, gw.presets.pretrain(model, steps=5), backend="triton")
+
+    with pytest.raises(gw.RecipeError, match="trained already"):
+        capture(opt.step, device)
+
+
 def test_a_scheduler_that_sets_a_python_number_is_refused(device):
     _, opt = build(device, [gw.adamw()])
     torch.optim.lr_scheduler.ExponentialLR(opt, 0.5)
