@@ -71,8 +71,8 @@ def test_no_other_module_uses_a_private_name_of_torch():
 
     found = suspects({name: path.read_text() for name, path in paths.items() if name not in EXEMPT})
 
-    # These are of Python, IPython and OpenMP, and two strings of our own.
-    others = {"_signal", "_repr_png_", "__kmpc_", "_product", "_first_groups"}
+    # These are of Python, IPython and OpenMP, and three strings of our own.
+    others = {"_has_begun", "_signal", "_repr_png_", "__kmpc_", "_product", "_first_groups"}
     assert {each for each in found if each.split()[1] not in others} == set()
 
 

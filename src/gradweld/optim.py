@@ -285,7 +285,7 @@ class SparseAdam(DropIn):
         maximize: bool = False,
         **options: Any,
     ) -> None:
-        if not callable(lr) and lr == 0:
+        if isinstance(lr, int | float) and lr == 0:
             raise RecipeError("SparseAdam: lr must be above 0")
         self._start(locals())
 

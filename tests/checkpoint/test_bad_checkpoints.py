@@ -168,11 +168,15 @@ EDITS = {
         {"ema", "ema_step", "ema_mass"},
         {"ema", "ema_step"},
     ),
-    # Its exp_avg is also a running mean of the gradient.
-    "a rule that shares a moment": (
+    "a rule that shares only the name of a moment": (
         lambda: [smooth(), gw.lion(lr=0.1), gw.ema(0.9)],
+        {"exp_avg", "step"},
+        {"exp_avg", "exp_avg_sq", "step"},
+    ),
+    "a rule with the same moments": (
+        lambda: [smooth(), gw.ademamix(), gw.ema(0.9)],
+        {"exp_avg_slow"},
         set(),
-        {"exp_avg_sq"},
     ),
 }
 

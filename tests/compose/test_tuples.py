@@ -131,3 +131,28 @@ def test_factors_in_the_wrong_order_are_refused_before_a_write():
     set_gradients(weights, 0)
     with unchanged(weights, opt), pytest.raises(gw.RecipeError, match=r"\(rank, inputs\)"):
         opt.step()
+
+
+def test_a_fast_weight_decays_by_a_slow_one_that_has_no_decay(backend):
+    weights = {name: nn.Parameter(torch.ones(2, dtype=torch.float64)) for name in ("fast", "slow")}
+    rule = gw.fast_weights(lr=0.5, pairs={"fast": "slow"}, weight_decay=1.0, decay=1.0)
+    opt = gw.Optimizer(weights, [rule, gw.override(weight_decay=0, on="slow")], backend=backend)
+    for p in weights.values():
+        p.grad = torch.ones_like(p)
+    opt.step()
+    assert flat(weights).tolist() == [0.25, 0.25, 0.5, 0.5]
+
+
+def test_a_call_that_no_member_reads_is_not_made():
+    rule = gw.fast_weights(lr=0.5, pairs={"fast": "slow"})
+    opt = gw.Optimizer({name: nn.Parameter(torch.ones(2)) for name in ("fast", "slow")}, [rule])
+    assert "Call" not in opt.explain(program=True)
+
+
+def test_members_that_make_different_calls_are_refused():
+    @gw.rule(tuples=lambda: [("*lora_A*", "*lora_B*")])
+    def one_sided(g, p, s):
+        return gw.ops.together(lambda gradients: gradients, g) if gw.ops.role() else g
+
+    with pytest.raises(gw.RecipeError, match="does not make the same calls"):
+        gw.Optimizer(adapters([(8, 6)]), [one_sided(lr=1.0)])

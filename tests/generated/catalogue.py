@@ -66,6 +66,9 @@ CONSTRAINTS = {
         "every": st.integers(1, 2),
     },
 }
+# tests/compose has their formulas, and test_resumes.py draws those with state.
+COMPOSING = {"cautious", "hyperball", "lookahead", "relative", "skip_spikes", "clip_history"}
+COMPOSING |= {"graft", "dion2", "polora"}
 _EMA = {
     "decay": one_of([0.9, falling]),
     "start": one_of(["weights", "zero", None]),

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import gradweld as gw
-from tests.generated import formulas, scenarios
+from tests.generated import catalogue, formulas, scenarios
 from tests.generated.budget import examples
 from tests.generated.evaluator import Batch, Entry, Evaluator
 from tests.generated.scenarios import Among, Scenario
@@ -209,6 +209,7 @@ def test_every_transform_is_evaluated_and_drawn():
     built_in -= {"lazy", "rowwise_adagrad"}
     # These have references of their own in tests/transforms, and recorded runs.
     built_in -= {"soap", "shampoo", "galore", "view", "prodigy", "gradient_ema", "power_ema"}
+    built_in -= catalogue.COMPOSING
     special = {"clip_norm", "accumulate", "sparse", "ema"}
     drawn = {entry.name for seed in range(200) for entry in scenarios.scenario("", seed).recipe}
 

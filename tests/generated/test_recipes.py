@@ -205,4 +205,4 @@ def test_every_transform_can_be_drawn():
     decomposing = {"soap", "shampoo", "galore", "view"}
     # The evaluator has dense gradients and a constant decay. These have references of their own.
     apart = {"lazy", "rowwise_adagrad", "power_ema"}
-    assert built_in - decomposing - apart == drawn
+    assert built_in - decomposing - apart - catalogue.COMPOSING == drawn

@@ -250,5 +250,5 @@ def test_into_another_layout(number, worlds, tmp_path):
 def test_every_rule_is_drawn():
     rules = {n for n in gw.__all__ if getattr(getattr(gw, n), "stage", None) == gw.adamw.stage}
 
-    # These two need sparse gradients and pairs of parameters.
-    assert rules - RULES.keys() == {"sparse_adam", "fast_weights"}
+    # These need sparse gradients and pairs of parameters.
+    assert rules - RULES.keys() == {"sparse_adam", "fast_weights", "polora"}

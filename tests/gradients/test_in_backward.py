@@ -38,6 +38,8 @@ NEED_ALL_GRADIENTS = {
     "soap_and_galore",
     "prodigy_and_ademamix",
     "torch_optimizer",
+    "skip_and_graft",
+    "polora_and_kl_soap",
 }
 FIT = {name: recipe for name, recipe in RECIPES.items() if name not in NEED_ALL_GRADIENTS} | {
     "per_tensor": lambda: [
@@ -202,9 +204,9 @@ def test_a_recipe_that_needs_all_gradients_is_refused_with_the_reason(recipe):
 
 
 def test_pairs_and_a_dynamic_scale_are_refused_with_the_reason():
-    paired = gw.fast_weights(lr=0.1, pairs={"hidden.bias": "norm.bias"}, on="*")
+    paired = gw.fast_weights(lr=0.1, pairs={"hidden.bias": "norm.bias"}, weight_decay=0.1, on="*")
 
-    with pytest.raises(gw.RecipeError, match=r"hidden\.bias only after norm\.bias"):
+    with pytest.raises(gw.RecipeError, match=r"fast_weights takes \w+\.bias together with"):
         gw.Optimizer(make_net(), [paired], update_in_backward=True)
     with pytest.raises(gw.RecipeError, match="dynamic loss scale must skip the whole step"):
         gw.Optimizer(make_net(), [gw.sgd(lr=0.1)], update_in_backward=True, loss_scale="dynamic")

@@ -147,7 +147,12 @@ def test_a_lora_with_one_frozen_factor_trains_the_other():
 
 def test_layer_decay_lowers_the_rate_block_by_block():
     opt = optimizer(encoder(), layer_decay=0.5)
-    names = "word_embeddings.weight", "0.output.dense.bias", "2.output.dense.bias", "classifier.bias"
+    names = (
+        "word_embeddings.weight",
+        "0.output.dense.bias",
+        "2.output.dense.bias",
+        "classifier.bias",
+    )
     assert [group_of(opt, name)["lr_scale"] for name in names] == [0.125, 0.25, 1, 1]
 
 

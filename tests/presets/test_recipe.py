@@ -252,3 +252,13 @@ def test_it_imports_no_model_library():
         "assert not sys.modules.keys() & {'transformers', 'peft'}"
     )
     subprocess.run([sys.executable, "-c", code], check=True, timeout=60)
+
+
+@pytest.mark.parametrize("preset", [gw.presets.pretrain, gw.presets.finetune])
+def test_the_keywords_shape_every_schedule_and_set_the_decay(preset):
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(4)))
+    recipe = preset(model, steps=200, warmup=0.25, cooldown=20, weight_decay=0.37)
+    schedules = [entry.arguments["lr"] for entry in recipe if "lr=" in repr(entry)]
+    assert schedules
+    assert all(rate(49) < rate(50) == rate(180) > rate(181) for rate in schedules)
+    assert 0.37 in {group["weight_decay"] for group in gw.Optimizer(model, recipe).param_groups}

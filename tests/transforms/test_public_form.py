@@ -16,17 +16,18 @@ RULES = {
     name: each
     for module in (gw, gw.compat)
     for name, each in vars(module).items()
-    if getattr(each, "stage", None) is Stage.RULE
-}
+    if getattr(each, "stage", None) in (Stage.RULE, Stage.UPDATE)
+} | {"skip_spikes": gw.skip_spikes, "clip_history": gw.clip_history}
 INTERNAL = {
-    # It reads a second parameter, after that one's update.
-    "fast_weights": {"current"},
-    # It reads a sparse gradient's indices, also from what `accumulate` holds.
-    "sparse_adam": {"current", "LISTED", "Value"},
     # One weight is rounded earlier than `ops.lerp` would, to have torch's last bit.
     "muon": {"ir", "real", "Value"},
 }
-FORMULAS = ("gradweld.transforms.", "gradweld.compat", "gradweld.compiler.products")
+FORMULAS = (
+    "gradweld.transforms.",
+    "gradweld.compat",
+    "gradweld.linalg",
+    "gradweld.compiler.products",
+)
 PUBLIC = [getattr(gw, name) for name in gw.__all__ if name != "Value"]
 
 

@@ -66,15 +66,19 @@ def _check_rules_of_tuples(
     traces: Traces, groups: Sequence[Group], signatures: Sequence[Signature]
 ) -> None:
     rules = {param.source: group for group in groups for param in group.params}
-    calling = {each for each in set(signatures) if traces.programs_of(each)[0].together}
-    params = (param for group in groups for param in group.params)
-    for param in (p for p, each in zip(params, signatures, strict=True) if each in calling):
+    counts = {each: len(traces.programs_of(each)[0].together) for each in set(signatures)}
+    params = [param for group in groups for param in group.params]
+    calls = {param.source: counts[each] for param, each in zip(params, signatures, strict=True)}
+    for param in (param for param in params if calls[param.source]):
         own = rules[param.source]
-        for member in (m for m in param.members if rules.get(m, own).position != own.position):
-            raise RecipeError(
-                f"{own.definition.__name__} updates {param.name} together with {member.name}, "
-                "which has another rule"
-            )
+        for member in (member for member in param.members if member in rules):
+            has_same_rule = rules[member].position == own.position
+            why = "does not make the same calls" if has_same_rule else "has another rule"
+            if not has_same_rule or calls[member] != calls[param.source]:
+                raise RecipeError(
+                    f"{own.definition.__name__} updates {param.name} together with {member.name}, "
+                    f"which {why}"
+                )
 
 
 def _check_shared_arguments(recipe: Recipe, traces: Traces, groups: Sequence[Group]) -> None:

@@ -19,6 +19,9 @@ from gradweld.recipe import chain
 from gradweld.recipe.chain import Signature
 from gradweld.recipe.resolve import Recipe
 
+# A signature, whether a gradient has arrived, and the number of a branch.
+Key = tuple[Signature, bool, int]
+
 
 class Traced(NamedTuple):
     """The programs of one kind of call."""
@@ -120,13 +123,14 @@ class Traces:
         return [] if idle is None else [idle]
 
     def _trace(self, variant: Variant, guards_each: bool) -> Traced:
-        traced: dict[tuple[Signature, bool, int], Program] = {}
+        traced: dict[Key, Program] = {}
         for signature, name in self._signatures.items():
             accumulates = self._accumulates(signature)
             for fresh in [True] * variant.fresh + [False] * (accumulates and not variant.hold):
                 own = variant._replace(fresh=fresh)
                 for branch, program in enumerate(chain.trace(self._recipe, signature, own, name)):
                     traced[signature, fresh, branch] = program
+        traced = _without_unused_calls(traced)
         self._check_totals(traced.values())
         guarded = self._settings.guarded
         if variant.fresh and (
@@ -146,3 +150,16 @@ class Traces:
         everyone = [program for each in programs.values() for program in each]
         timeline = Timeline(everyone, late_scale=not self._alone)
         return Traced(programs, Planner(timeline, self._settings.rounding == "stochastic"))
+
+
+def _without_unused_calls(traced: dict[Key, Program]) -> dict[Key, Program]:
+    """A member of a tuple takes part in a call only if some member reads its result."""
+    calling = {key: program for key, program in traced.items() if program.together}
+    roots = [node for program in calling.values() for node in replace(program, together=()).roots]
+    used = {node.attr.together for node in ir.walk(roots) if node.op == "call"}
+    return traced | {
+        key: replace(
+            program, together=tuple(n for n in program.together if n.attr.together in used)
+        )
+        for key, program in calling.items()
+    }

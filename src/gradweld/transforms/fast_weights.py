@@ -43,8 +43,9 @@ def fast_weights(
     Keeps `velocity`. `on=` adds parameters that have no fast companion.
     """
     is_fast = bool(ops.role())
+    # Also without a decay, since another member may have one.
+    slow = p if ops.role() is None else ops.new_weight(0)
     if weight_decay is not None:
-        slow = p if ops.role() is None else ops.new_weight(0)
         g = g + weight_decay * (slow if is_fast else p)
     s.velocity = momentum * s.velocity - lr * g
     return (1 - decay) * p - s.velocity if is_fast else -s.velocity
