@@ -25,7 +25,7 @@ Update = Callable[[], None]
 
 
 def one_line(model: ByteModel, steps: int) -> Update:
-    opt = gw.Optimizer(model, gw.presets.transformer(model, steps=steps))
+    opt = gw.Optimizer(model, gw.presets.pretrain(model, steps=steps))
 
     def update() -> None:
         opt.step()

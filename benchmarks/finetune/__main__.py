@@ -4,6 +4,7 @@ Runs that are in the folder already are not made again.
 """
 
 import argparse
+import math
 from pathlib import Path
 
 import transformers
@@ -18,8 +19,7 @@ _RATES = [float(f"{m}e{e}") for e in range(-6, 0) for m in (1, 2.2, 4.7)]
 
 def tuned(task: Task, rival: str, folder: Path) -> Run:
     """The run whose rate does better than both its neighbours."""
-    first = 4.7e-4 if rival == "lora+" else 2.2e-3 if task.rank else 2.2e-4
-    at = _RATES.index(first)
+    at = _RATES.index(task.first_rate) - 2 * (rival == "lora+")
     while True:
         runs = {i: Run(rival, _RATES[i], task.steps) for i in (at, at - 1, at + 1)}
         best = min(runs, key=lambda i: training.result(task, runs[i], folder).loss)
@@ -41,10 +41,11 @@ def race(task: Task, rival: Run, folder: Path) -> str:
         line += f" and {ours.earlier_loss:.3f}"
     if not task.rank:
         return line
-    finishes = [Finish(task.steps, ours.seconds, ours.loss)]
+    # These runs are not timed.
+    finishes = [Finish(task.steps, math.nan, ours.loss)]
     while steps := next_length(finishes, theirs.loss, 2 * task.steps):
         found = training.result(task, Run("preset", 1.0, steps), folder)
-        finishes.append(Finish(steps, found.seconds, found.loss))
+        finishes.append(Finish(steps, math.nan, found.loss))
     if (met := crossing(finishes, theirs.loss)) is None:
         return f"{line}; it does not reach that loss in twice the steps"
     return f"{line}; it needs {task.steps / met.steps:.2f}x fewer steps"

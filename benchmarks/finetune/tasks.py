@@ -7,7 +7,7 @@ import functools
 import random
 import sysconfig
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import NamedTuple
@@ -41,6 +41,8 @@ class Task:
     steps: int = 40
     # 0 trains all weights.
     rank: int = 0
+    # Where the search for AdamW's rate starts. Among rates that diverge, it finds a false best.
+    first_rate: float = 2.2e-4
 
     def model(self, seed: int) -> nn.Module:
         torch.manual_seed(seed)
@@ -138,9 +140,15 @@ _IN_FULL = [
     Task("decoder", _loader("CausalLM", _DECODER), _code, batch=4),
     Task("encoder", _loader("SequenceClassification", _ENCODER, num_labels=10), _packages, 16),
     Task("seq2seq", _loader("Seq2SeqLM", _SEQ2SEQ), _names, batch=8),
-    Task("vision", _loader("ImageClassification", _VISION, num_labels=10), _digits, batch=16),
+    Task(
+        "vision",
+        _loader("ImageClassification", _VISION, num_labels=10),
+        _digits,
+        batch=16,
+        first_rate=2.2e-5,
+    ),
 ]
 TASKS = {task.name: task for task in _IN_FULL} | {
-    f"{task.name}-lora": Task(f"{task.name}-lora", task.load, task.data, task.batch, rank=16)
+    f"{task.name}-lora": replace(task, name=f"{task.name}-lora", rank=16, first_rate=2.2e-3)
     for task in _IN_FULL
 }

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -32,7 +31,6 @@ class Run(NamedTuple):
 class Result(NamedTuple):
     loss: float
     earlier_loss: float | None
-    seconds: float
 
 
 def result(task: Task, run: Run, folder: Path = FOLDER) -> Result:
@@ -76,15 +74,13 @@ def _train(task: Task, model: nn.Module, run: Run) -> Result:
     order = torch.randperm(len(data.train["labels"]), generator=generator)
     # Without dropout, which in so few steps only adds noise.
     model.eval()
-    start = time.perf_counter()
     step = _stepper(model, run) if run.steps else None
     for number in range(run.steps):
         rows = order[(number * task.batch + torch.arange(task.batch)) % len(order)]
         model(**{key: value[rows] for key, value in data.train.items()}).loss.backward()
         step()
         model.zero_grad()
-    seconds = round(time.perf_counter() - start, 1)
-    return Result(_loss(model, data.held_out), data.earlier and _loss(model, data.earlier), seconds)
+    return Result(_loss(model, data.held_out), data.earlier and _loss(model, data.earlier))
 
 
 @torch.no_grad()

@@ -15,7 +15,7 @@ Contender = Callable[[nn.Module, int], Update]
 
 
 def preset(model: nn.Module, steps: int) -> Update:
-    opt = gw.Optimizer(model, gw.presets.transformer(model, steps=steps))
+    opt = gw.Optimizer(model, gw.presets.pretrain(model, steps=steps))
 
     def update() -> None:
         opt.step()

@@ -38,7 +38,7 @@ class Trainer(WeightingTrainer):
 
     Args:
         recipe: A recipe, its config form, or a function that makes one from the model and the
-            number of updates, such as `gw.presets.transformer`. The optimizer is built when
+            number of updates, such as `gw.presets.finetune`. The optimizer is built when
             training starts. Trainer's default clip and schedule give way to the recipe's. One
             without a rule joins the optimizer of the arguments.
         optimizer_kwargs: Keywords for the `gw.Optimizer` that Trainer builds.
