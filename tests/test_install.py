@@ -44,6 +44,7 @@ def files(package):
     return {path.relative_to(package) for path in found if path.is_file()}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("requirement", [wheel, git_url])
 @pytest.mark.lengthy
 def test_an_install_runs_the_readmes_first_example(requirement, tmp_path):

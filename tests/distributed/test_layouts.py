@@ -39,6 +39,7 @@ def steps(count, **options):
     return [batch(step, **options) for step in range(count)]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("clip", [True, False], ids=["clipped", "unclipped"])
 @pytest.mark.parametrize("rule", ["sgd", "adamw"])
 @in_layouts(*MAIN)
@@ -53,6 +54,7 @@ def test_so_are_those_of_the_variants(layout, rule, clip):
     check(layout, steps(20), rule, clip)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("rule", ["sgd", slow("adamw")])
 @in_layouts(*MAIN)
 def test_in_fp32(layout, rule):
@@ -64,6 +66,7 @@ def test_a_tied_weight_is_summed_and_counts_once_in_the_norm(layout):
     check(layout, steps(5), tied=True)
 
 
+@pytest.mark.sampled
 @in_layouts(*MAIN, "hsdp", "tensor_parallel", "pipeline_ddp")
 def test_average_false_gives_the_sum(layout):
     check(layout, steps(2), clip=False, average=False)

@@ -122,6 +122,7 @@ def test_more_matrices_take_no_more_collectives(placement):
     assert len(few) == len(many) <= 8
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("placement", ["replicas", "rows", "columns"])
 @on_ranks(4)
@@ -132,6 +133,7 @@ def test_uneven_and_empty_shards_of_fewer_matrices_than_ranks(placement, rule):
     beside_one_process(shapes, [make()], PLACEMENTS[placement], limit, absent)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("shape", "view", "placement", "stays"),
     [

@@ -140,6 +140,7 @@ MATRIX_RULES = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", MATRIX_RULES)
 @in_layouts("ddp", "fsdp", slow("fsdp_tensor_parallel"), slow("1f1b"))
 def test_matrix_rules_at_their_defaults(layout, name):

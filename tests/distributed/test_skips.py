@@ -39,6 +39,7 @@ def spoil(model, name, value):
         gradient.detach().numpy().flat[-1] = value
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("name", "value"), [("first.up.weight", math.inf), ("second.down.weight", math.nan)]
 )

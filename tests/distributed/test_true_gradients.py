@@ -40,6 +40,7 @@ def assert_gradients(model, *batches, loss_scale=1, before=None):
         torch.testing.assert_close(found[name], expected, rtol=1e-10, atol=1e-13, msg=name)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("loss_scale", [1, 8])
 @in_layouts(
     *("ddp", "ddp_both", "fsdp", "fsdp_always_sync", "tensor_parallel", "1f1b", "gpipe_two_calls"),

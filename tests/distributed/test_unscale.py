@@ -53,6 +53,7 @@ def assert_trained(model, tied=False, clip=False):
     assert_same_change(weights(model), reference.state_dict(), make_model(tied=tied).state_dict())
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("tied", [False, True])
 @in_layouts(
     *("ddp", "ddp_bucket_view", "fsdp", "tensor_parallel", "1f1b", "pipeline_fsdp"),
@@ -188,6 +189,7 @@ def two_optimizers(split, second, block="second.", average=True, **keywords):
     return first, torch.optim.SGD([{"params": list(theirs.values())}], **VALUES)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("order", ["first, second", "second, first", "unscale, second, first"])
 @pytest.mark.parametrize("second", ["gradweld", "torch"])
 @in_layouts("ddp", "fsdp", "tensor_parallel", "1f1b", slow("ddp_bucket_view"))

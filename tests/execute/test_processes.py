@@ -16,6 +16,7 @@ from tests.processes import run_script
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("imported", ["before the fork", "after the fork"])
 def test_a_child_steps_though_the_parent_has_used_torchs_threads(imported):
     script = """

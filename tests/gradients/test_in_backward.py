@@ -72,6 +72,7 @@ def train_weighted(model, opt, steps):
         opt.zero_grad()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("recipe", FIT)
 def test_it_is_the_ordinary_step(recipe, backend, device):
     early, ordinary = both(recipe, backend, device)
@@ -193,8 +194,11 @@ def test_a_torch_scheduler_drives_it(backend, device):
 def test_a_recipe_that_needs_all_gradients_is_refused_with_the_reason(recipe):
     model = make_net()
     reason = r'clip_norm.*over all tensors. Give it per="tensor"'
-    if recipe == "prodigy_and_ademamix":
-        reason = "prodigy.*over all tensors$"
+    reason = {
+        "prodigy_and_ademamix": "prodigy.*over all tensors$",
+        "skip_and_graft": "skip_spikes.*decides for the whole step",
+        "polora_and_kl_soap": "polora takes .* together with others",
+    }.get(recipe, reason)
 
     with pytest.raises(gw.RecipeError, match=f"update_in_backward.*{reason}"):
         gw.Optimizer(model, RECIPES[recipe](), update_in_backward=True)

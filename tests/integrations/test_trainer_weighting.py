@@ -129,6 +129,7 @@ def window_for(data):
     return -(-len(data) // (2 * ranks.size()))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("takes_count", [False, True])
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_models_loss_gives_the_big_batch(name, takes_count, tmp_path):
@@ -171,6 +172,7 @@ SHARES = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("in_subclass", [False, True])
 @pytest.mark.parametrize("name", SHARES)
 def test_a_loss_that_is_a_share_of_its_window_stays_one(name, in_subclass, tmp_path):
@@ -282,6 +284,7 @@ class Logging:
         return super().compute_loss(*args, **keywords)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("kind", "mixin", "arguments"),
     [

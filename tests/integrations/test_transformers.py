@@ -350,6 +350,7 @@ def on_each_rank(folder):
     test_without_the_adapter_the_result_is_torchs(folder)
 
 
+@pytest.mark.variant
 @pytest.mark.lengthy
 def test_on_two_processes(tmp_path):
     ranks.launch(__name__, tmp_path)

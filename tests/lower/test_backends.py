@@ -125,6 +125,7 @@ def test_nothing_outside_a_tensor_is_written_or_used(
     assert_same_results(parameters, opt, reference, run(reference, recipe(), "torch"))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("recipe", [full_recipe, unit_recipe])
 @pytest.mark.parametrize("gradient_layout", LAYOUTS)
 @pytest.mark.parametrize("weight_layout", LAYOUTS)

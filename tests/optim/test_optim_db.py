@@ -53,6 +53,7 @@ def test_every_class_but_lbfgs_is_there():
     assert sorted(INFOS) == pairs.NAMES
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("name", "kwargs"), cases(inputs))
 def test_results_state_and_groups(name, kwargs):
     try:
@@ -82,6 +83,7 @@ def test_the_defaults_are_torchs(name, kwargs):
     assert {key: ours.defaults[key] for key in theirs.defaults} == theirs.defaults
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)
 @pytest.mark.parametrize(
     ("name", "kwargs"), cases(lambda info: plain_inputs(info) * info.supports_complex)
@@ -96,6 +98,7 @@ def test_complex_parameters(name, kwargs, dtype):
     both(name, run)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("saved_at", [0, 3])
 @pytest.mark.parametrize("to_ours", [True, False], ids=["from torch", "to torch"])
 @pytest.mark.parametrize(("name", "kwargs"), cases(plain_inputs))
@@ -116,6 +119,7 @@ def test_checkpoints_go_both_ways(name, kwargs, to_ours, saved_at):
     assert_alike(second, unbroken)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "duplicate",
     [copy.deepcopy, lambda opt: pickle.loads(pickle.dumps(opt))],
@@ -136,6 +140,7 @@ def test_a_copy_goes_on_by_itself(name, kwargs, duplicate):
     both(name, run)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("name", "makers"), cases(lambda info: [*info.scheduler_inputs, info.metadata_for_sparse[1]])
 )

@@ -121,6 +121,7 @@ def test_weights_and_state_are_torchs(name, given, backend, dtype):
     assert_same_run(name, run, dtype)
 
 
+@pytest.mark.sampled
 def test_triton_gives_the_same(name):
     pytest.importorskip("triton")
     if not os.environ.get("TRITON_INTERPRET"):
@@ -174,6 +175,7 @@ def test_a_scheduler_acts_from_before_the_first_step(name, cycle):
     assert_same_run(name, run)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("first", [0, 2, 4])
 @pytest.mark.parametrize("starts_in_torch", [False, True])
 def test_a_checkpoint_moves_both_ways(name, first, starts_in_torch):

@@ -248,6 +248,7 @@ def continue_in_a_copy(side):
     side.opt, side.scheduler = duplicate(side.opt), None
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("name", pairs.NAMES)
 def test_the_two_stay_alike(name, seed):

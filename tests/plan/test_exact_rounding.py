@@ -30,6 +30,7 @@ CASES = [(name, torch.bfloat16) for name in RECIPES]
 CASES += [(name, torch.float16) for name in ("clip_adamw_ema", "fast_weights", "rigl")]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("recipe", "narrow"), CASES, ids=str)
 @pytest.mark.slow_in_torch
 def test_it_is_bitwise_the_fp32_run(recipe, narrow, backend, device):

@@ -68,6 +68,7 @@ def test_a_state_dict(name):
     assert_goes_on(name, saved, parameters, opt)
 
 
+@pytest.mark.sampled
 @WAYS
 @pytest.mark.parametrize("name", sorted(stored.WITH_NAMES))
 def test_a_distributed_checkpoint(name, way):

@@ -44,6 +44,7 @@ def test_it_matches_the_torch_back_end_in_fp64(recipe, backend, dtype, device):
     assert_same_change(model, reference, start, TOLERANCE[dtype])
 
 
+@pytest.mark.sampled
 @pytest.mark.slow_in_torch
 def test_a_resumed_run_is_the_unbroken_run(recipe, backend, dtype, device):
     model = make_net(dtype, device)
@@ -62,6 +63,7 @@ def test_a_resumed_run_is_the_unbroken_run(recipe, backend, dtype, device):
     assert_identical(resumed_opt.state_dict(), opt.state_dict())
 
 
+@pytest.mark.sampled
 @pytest.mark.slow_in_torch
 def test_the_update_does_not_depend_on_the_split(recipe, backend, device):
     model, reference = twins(device=device)
@@ -78,6 +80,7 @@ def test_the_update_does_not_depend_on_the_split(recipe, backend, device):
     assert_same_change(model, reference, start)
 
 
+@pytest.mark.sampled
 @pytest.mark.slow_in_torch
 def test_a_skipped_step_leaves_no_trace(recipe, backend, device):
     model, reference = twins(device=device)
@@ -93,6 +96,7 @@ def test_a_skipped_step_leaves_no_trace(recipe, backend, device):
     assert_identical(snapshot(model, opt), snapshot(reference, reference_opt))
 
 
+@pytest.mark.sampled
 def test_step_leaves_the_gradients_and_the_global_generator_alone(recipe, backend, device):
     model = make_net(device=device)
     loss_on(model, batch(0)).backward()
@@ -107,6 +111,7 @@ def test_step_leaves_the_gradients_and_the_global_generator_alone(recipe, backen
     assert_identical((flat_gradient(model), torch.get_rng_state()), before)
 
 
+@pytest.mark.sampled
 @pytest.mark.slow_in_torch
 def test_a_deep_copy_goes_on_alone(recipe, backend, device):
     model = make_net(device=device)

@@ -46,6 +46,7 @@ VIEWS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("view", VIEWS)
 def test_each_matrix_is_treated_alone(view, rule, backend, device):

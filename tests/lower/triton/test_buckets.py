@@ -45,6 +45,7 @@ def test_there_are_as_many_launches_for_a_bucket_as_for_one_tensor(device, monke
     assert all(p.grad is None for p in parameters.values())
 
 
+@pytest.mark.sampled
 @pytest.mark.filterwarnings("ignore:step skipped")
 @pytest.mark.parametrize(
     "recipe",

@@ -75,6 +75,7 @@ def test_replays_follow_torch_through_a_schedule_and_a_skip(device):
     assert opt.param_groups[0]["lr"] == 0.01
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("recipe", "dtype", "options"),
     [

@@ -57,6 +57,7 @@ def test_clip_and_adamw_match_torch_optim_for_every_kind_of_tail(device, dtype):
     assert_same_change(ours, theirs, start)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", FORMULAS)
 def test_every_op(name, device):
     # Multiples of a quarter, so that ties, zeros and whole numbers all occur.
@@ -79,6 +80,7 @@ def test_it_writes_nothing_outside_an_aligned_or_misaligned_tensor(offset, devic
     assert torch.equal(memory.cpu(), expected)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("state_dtype", [None, torch.bfloat16, torch.int8], ids=str)
 @pytest.mark.parametrize("rounding", ["stochastic", "nearest", "exact"])
 @pytest.mark.parametrize("narrow", [torch.bfloat16, torch.float16], ids=str)

@@ -46,6 +46,7 @@ def test_it_has_every_op_of_the_host():
     assert set(driver.OPS) - {"kernel"} <= set(scalars.KINDS)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", scalars.ELEMENTWISE)
 def test_each_elementwise_op_is_numpys(device, name):
     special = [0.0, 1.0, -2.0, 0.999, 3.5, 1e-30, math.inf, math.nan]
