@@ -8,9 +8,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.xdist_group("ahead of time")
-
-pytestmark = pytest.mark.lengthy
+pytestmark = [pytest.mark.xdist_group("ahead of time"), pytest.mark.lengthy]
 
 
 @pytest.fixture(scope="module", params=[80, 90], ids=["sm_80", "sm_90"])
