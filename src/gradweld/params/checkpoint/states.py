@@ -203,8 +203,9 @@ class StatesToLoad:
         format = self._allocator.format_of(param, signature, tuple(idle))
 
         unfit = set() if entry is None else self._under_another_view(param, signature, entry)
-        continued = entry is not None and self._groups.same_rule(values, entry.group)
-        if entry is not None and not continued:
+        is_switch = entry is not None and not self._groups.same_rule(values, entry.group)
+        continued = not is_switch
+        if entry is not None and is_switch:
             alike = values.definition.continues.get(self._groups.saver(values, entry.group), ())
             (link,) = (x for x in self.traces.links(signature) if x.position == values.position)
             unfit |= {state.key for state in link.states.values()} - {*alike}
@@ -223,7 +224,6 @@ class StatesToLoad:
         lacking = needed - found.keys()
         if entry is not None and lacking:
             # State that only shares a name with another rule's was never there to be damaged.
-            is_switch = not self._groups.same_rule(values, entry.group)
             extended = continued and not any(
                 map(sources.get, lacking - unfit if is_switch else lacking)
             )
