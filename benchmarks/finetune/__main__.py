@@ -5,6 +5,8 @@ Runs that are in the folder already are not made again.
 
 import argparse
 import math
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import transformers
@@ -12,7 +14,9 @@ import transformers
 from benchmarks.finetune import training
 from benchmarks.finetune.tasks import TASKS, Task
 from benchmarks.finetune.training import Run
-from benchmarks.race.crossing import Finish, crossing, next_length
+from benchmarks.harness import report
+from benchmarks.race import clock
+from benchmarks.race.crossing import SPACING, median, spread, steps_to
 
 _RATES = [float(f"{m}e{e}") for e in range(-6, 0) for m in (1, 2.2, 4.7)]
 
@@ -28,27 +32,35 @@ def tuned(task: Task, rival: str, folder: Path) -> Run:
         at = best
 
 
-def race(task: Task, rival: Run, folder: Path) -> str:
-    start, theirs, ours = (
-        training.result(task, run, folder)
-        for run in (Run("untrained", 0, 0), rival, Run("preset", 1.0, task.steps))
-    )
-    line = f"{task.name:<14}from {start.loss:.3f}: {rival.contender} at {rival.rate:g} ends at "
-    line += f"{theirs.loss:.3f}, the preset at {ours.loss:.3f}"
-    line += f" ({(start.loss - ours.loss) / (start.loss - theirs.loss):.0%} of the gain)"
-    if start.earlier_loss:
-        line += f"; earlier text from {start.earlier_loss:.3f} to {theirs.earlier_loss:.3f}"
-        line += f" and {ours.earlier_loss:.3f}"
+def race(task: Task, rival: Run, folder: Path, seeds: Sequence[int], is_timed: bool) -> None:
+    def loss(seed: int, steps: int) -> float:
+        return training.result(task, Run("preset", 1.0, steps, seed), folder).loss
+
+    label = f"{task.name}: {{}}, {rival.contender} / gradweld"
+    theirs = [training.result(task, rival._replace(seed=seed), folder) for seed in seeds]
+    print(f"{task.name}: {rival.contender} at {rival.rate:g} ends at {theirs}", flush=True)
     if not task.rank:
-        return line
-    # These runs are not timed.
-    finishes = [Finish(task.steps, math.nan, ours.loss)]
-    while steps := next_length(finishes, theirs.loss, 2 * task.steps):
-        found = training.result(task, Run("preset", 1.0, steps), folder)
-        finishes.append(Finish(steps, math.nan, found.loss))
-    if (met := crossing(finishes, theirs.loss)) is None:
-        return f"{line}; it does not reach that loss in twice the steps"
-    return f"{line}; it needs {task.steps / met.steps:.2f}x fewer steps"
+        starts, ours = (
+            [training.result(task, run._replace(seed=seed), folder) for seed in seeds]
+            for run in (Run("untrained", 0, 0), Run("preset", 1.0, task.steps))
+        )
+        print(f"{task.name}: from {starts}, the preset ends at {ours}")
+        triples = zip(starts, ours, theirs, strict=True)
+        gains = [(a.loss - b.loss) / (a.loss - c.loss) for a, b, c in triples]
+        report(f"{task.name}: share of the gain", median(gains), "", spread(gains), at_least=0.9)
+        return
+    first, limit = math.floor(task.steps / SPACING), 2 * task.steps
+    needed = [
+        steps_to(target.loss, partial(loss, seed), first, limit)
+        for seed, target in zip(seeds, theirs, strict=True)
+    ]
+    ratios = [task.steps / steps for steps in needed]
+    report(label.format("steps"), median(ratios), "x", spread(ratios), at_least=1.25)
+    if is_timed:
+        runs = {"theirs": rival, "ours": Run("preset", 1.0, first)}
+        costs = clock.costs({k: partial(training.start, task, run) for k, run in runs.items()}, 2)
+        ratios = [costs["theirs"].of(task.steps) / costs["ours"].of(steps) for steps in needed]
+        report(label.format("time"), median(ratios), "x", spread(ratios), at_least=1.0)
 
 
 def main() -> None:
@@ -56,13 +68,16 @@ def main() -> None:
     parser.add_argument("tasks", nargs="*", help=f"any of {', '.join(TASKS)}; all by default")
     parser.add_argument("--rival", choices=["adamw", "lora+"], default="adamw")
     parser.add_argument("--tried", type=Path, default=training.FOLDER, metavar="FOLDER")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--untimed", action="store_true", help="only count steps")
     options = parser.parse_args()
     for unknown in set(options.tasks) - set(TASKS):
         parser.error(f"there is no task {unknown!r}")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     for task in (TASKS[name] for name in options.tasks or TASKS):
-        print(race(task, tuned(task, options.rival, options.tried), options.tried), flush=True)
+        rival = tuned(task, options.rival, options.tried)
+        race(task, rival, options.tried, options.seeds, not options.untimed)
 
 
 if __name__ == "__main__":

@@ -152,3 +152,7 @@ TASKS = {task.name: task for task in _IN_FULL} | {
     f"{task.name}-lora": replace(task, name=f"{task.name}-lora", rank=16, first_rate=2.2e-3)
     for task in _IN_FULL
 }
+TASKS |= {
+    name: replace(TASKS["decoder-lora"], name=name, first_rate=4.7e-3, **other)
+    for name, other in (("decoder-lora-rank-4", {"rank": 4}), ("decoder-lora-short", {"steps": 20}))
+}

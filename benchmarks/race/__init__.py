@@ -1,7 +1,7 @@
 """The race to a held-out loss, as a suite of `make bench`. docs/race.md gives the method."""
 
-from benchmarks.race import records, tasks, timed
+from benchmarks.race import records, results, tasks
 
 
 def run(device: str) -> None:
-    timed.race([tasks.TASKS[name] for name in tasks.usual(device)], device, records.FOLDER)
+    results.race([tasks.TASKS[name] for name in tasks.usual(device)], device, records.FOLDER)

@@ -3,13 +3,12 @@
 import argparse
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
 
-from benchmarks.race import records, timed, tuning
+from benchmarks.race import records, results, tuning
 from benchmarks.race.contenders import RIVALS
 from benchmarks.race.tasks import SIZES, TASKS, usual
 
@@ -32,17 +31,18 @@ def main() -> None:
     add("--rival", choices=list(RIVALS), help="tune: only this one")
     add("--trials", type=count, default=30, help="tune: the most settings for each rival")
     add("--jobs", type=count, default=1, help="tune: processes, each of which takes whole tasks")
-    add("--json", type=Path, metavar="FILE", help="run: also write the results here")
+    add("--seeds", type=int, nargs="+", default=results.SEEDS, help="run: in place of 1 2 3")
+    add("--untimed", action="store_true", help="run: only count steps, which bears other load")
     options = parser.parse_intermixed_args()
     for unknown in set(options.tasks) - set(TASKS):
         parser.error(f"there is no task {unknown!r}")
     sizes = {size: value for size in SIZES if (value := getattr(options, size))}
     if sizes.get("width", 0) % 64 or sizes.get("steps", 4) < 4:
         parser.error("--width must be a multiple of 64, and --steps at least 4")
-    tasks = [replace(TASKS[name], **sizes) for name in options.tasks or usual(options.device)]
+    tasks = [TASKS[name].resized(**sizes) for name in options.tasks or usual(options.device)]
 
     if options.command == "run":
-        timed.race(tasks, options.device, options.tuned, options.json)
+        results.race(tasks, options.device, options.tuned, options.seeds, not options.untimed)
         return
     tune = partial(
         tuning.tune,

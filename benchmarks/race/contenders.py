@@ -34,11 +34,23 @@ def adamw(setting: Setting, model: nn.Module, steps: int) -> Update:
 def muon(setting: Setting, model: nn.Module, steps: int) -> Update:
     hidden, others = groups(setting, model)
     betas = setting["beta1"], setting["beta2"]
+    # torch's Muon takes only matrices, so it gets flat views of the convolutions' weights.
+    flat = {p: p.detach().flatten(1) for p in hidden["params"] if p.ndim > 2}
+    hidden["params"] = [flat.get(p, p) for p in hidden["params"]]
     optimizers = [
         fastest_muon(hidden["params"][0].device.type)([hidden], momentum=setting["momentum"]),
         torch.optim.AdamW(others, betas=betas, weight_decay=0.0, fused=True),
     ]
-    return _clipped_and_scheduled(optimizers, setting, model, steps)
+    step = _clipped_and_scheduled(optimizers, setting, model, steps)
+
+    def update() -> None:
+        for weight, view in flat.items():
+            view.grad = weight.grad.view_as(view)
+        step()
+        for weight in flat:
+            weight.grad = None
+
+    return update
 
 
 RIVALS = {"adamw": adamw, "muon": muon}
@@ -53,7 +65,7 @@ def rate_factor(step: int, steps: int, warmup: float, cooldown: float) -> float:
 
 def groups(setting: Setting, model: nn.Module) -> tuple[dict, list[dict]]:
     """The preset's groups, so that the rivals too have a rate for each."""
-    hidden = [p for p in model.blocks.parameters() if p.ndim == 2]
+    hidden = [p for p in model.blocks.parameters() if p.ndim >= 2]
     layers = (m for m in model.modules() if isinstance(m, nn.Linear | nn.Conv2d))
     taken = set(hidden)
     outer = [layer.weight for layer in layers if layer.weight not in taken]

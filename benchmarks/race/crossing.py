@@ -1,45 +1,48 @@
-"""What it takes to reach a loss, found from complete runs that end on either side of it."""
+"""The steps that it takes to reach a loss, from complete runs that end on either side of it."""
 
 import math
-from collections.abc import Sequence
+import statistics
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
-from typing import NamedTuple
 
 # Between the lengths of neighbouring runs.
 SPACING = 1.3
 
-
-class Finish(NamedTuple):
-    """The end of a run whose schedule was made for its length."""
-
-    steps: int
-    seconds: float
-    loss: float
+# The final loss by the length of the run, each with a schedule that was made for it.
+Losses = Mapping[int, float]
 
 
-def crossing(finishes: Sequence[Finish], target: float) -> Finish | None:
-    """Interpolates the loss against the logarithms of steps and time, and never extrapolates.
+def steps_to(target: float, loss_after: Callable[[int], float], first: int, limit: int) -> float:
+    """Makes runs until two enclose the target. NaN if that needs more than `limit` steps."""
+    losses = {first: loss_after(first)}
+    while (met := crossing(losses, target)) is None:
+        longest, shortest = max(losses), min(losses)
+        is_short = losses[longest] > target
+        steps = math.ceil(longest * SPACING) if is_short else math.floor(shortest / SPACING)
+        if not 1 <= steps <= limit:
+            return math.nan
+        losses[steps] = loss_after(steps)
+    return met
+
+
+def crossing(losses: Losses, target: float) -> float | None:
+    """Interpolates the loss against the logarithm of the steps, and never extrapolates.
 
     If noise makes the loss cross the target twice, the later crossing counts.
     """
-    for short, long in reversed(list(pairwise(sorted(finishes)))):
-        if long.loss > target:
+    for short, long in reversed(list(pairwise(sorted(losses)))):
+        if losses[long] > target:
             break
-        if short.loss > target:
-            share = (target - long.loss) / (short.loss - long.loss)
-            steps = long.steps * (short.steps / long.steps) ** share
-            seconds = long.seconds * (short.seconds / long.seconds) ** share
-            return Finish(round(steps), seconds, target)
+        if losses[short] > target:
+            share = (target - losses[long]) / (losses[short] - losses[long])
+            return float(long * (short / long) ** share)
     return None
 
 
-def next_length(finishes: Sequence[Finish], target: float, limit: int) -> int | None:
-    """The run to make next, or None if the target is crossed or needs more than `limit` steps."""
-    if crossing(finishes, target):
-        return None
-    longest, shortest = max(finishes), min(finishes)
-    if longest.loss > target:
-        steps = math.ceil(longest.steps * SPACING)
-    else:
-        steps = math.floor(shortest.steps / SPACING)
-    return steps if 1 <= steps <= limit else None
+def median(ratios: Sequence[float]) -> float:
+    """Of speed-ups. A run that never arrived counts as the slowest."""
+    return statistics.median(0 if math.isnan(ratio) else ratio for ratio in ratios)
+
+
+def spread(ratios: Sequence[float]) -> str:
+    return "seeds: " + ", ".join(f"{ratio:.2f}" for ratio in ratios)

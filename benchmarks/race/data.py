@@ -91,6 +91,19 @@ def digits(side: int) -> Data:
     return Data(distorted(~is_held_out, 8), distorted(is_held_out, 4))
 
 
+def noisy_digits(side: int) -> Data:
+    """Those digits at random points of a cosine schedule of noise. The target is the noise."""
+    generator = torch.Generator().manual_seed(0)
+
+    def noised(images: torch.Tensor) -> Rows:
+        noise = torch.randn(images.shape, generator=generator)
+        angle = torch.rand(len(images), 1, 1, 1, generator=generator) * torch.pi / 2
+        noisy = angle.cos() * images + angle.sin() * noise
+        return Rows(torch.cat([noisy, angle.expand_as(noisy)], 1), noise)
+
+    return Data(*(noised(rows.inputs) for rows in digits(side)))
+
+
 def _files(root: Path, pattern: str = "*.py") -> list[bytes]:
     paths = sorted(root.rglob(pattern))
     return [p.read_bytes() for p in paths if not _LEFT_OUT & set(p.relative_to(root).parts)]

@@ -1,4 +1,6 @@
-"""Small transformers in plain torch. Each has `embed`, `blocks`, `norm` and `head`."""
+"""Small models in plain torch. Each keeps its hidden layers in `blocks`."""
+
+from itertools import pairwise
 
 import torch
 from torch import nn
@@ -108,6 +110,88 @@ class Block(nn.Module):
         q, k, v = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1)).unbind(2)
         x = x + self.out(_attend(q, k, v, self.causal))
         return x + self.down(F.gelu(self.up(self.mlp_norm(x))))
+
+
+class MLP(nn.Module):
+    """Plain layers with ReLU, as torch initialises them."""
+
+    def __init__(self, width: int, depth: int, classes: int, inputs: int) -> None:
+        super().__init__()
+        self.first = nn.Linear(inputs, width)
+        self.blocks = nn.ModuleList(nn.Linear(width, width) for _ in range(depth))
+        self.head = nn.Linear(width, classes)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        x = self.first(images.flatten(1)).relu()
+        for layer in self.blocks:
+            x = layer(x).relu()
+        return self.head(x)
+
+
+class ResNet(nn.Module):
+    """Basic blocks with batch norm. Each halves the image and doubles the channels."""
+
+    def __init__(self, width: int, depth: int, classes: int) -> None:
+        super().__init__()
+        widths = [width >> i for i in range(depth, -1, -1)]
+        self.stem = nn.Sequential(*_normed(1, widths[0], 3, stride=2), nn.ReLU())
+        self.blocks = nn.Sequential(*(Downwards(*pair) for pair in pairwise(widths)))
+        self.head = nn.Linear(width, classes)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return self.head(self.blocks(self.stem(images)).mean((2, 3)))
+
+
+class Downwards(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        first, second = _normed(inputs, outputs, 3, stride=2), _normed(outputs, outputs, 3)
+        self.branch = nn.Sequential(*first, nn.ReLU(), *second)
+        self.shortcut = nn.Sequential(*_normed(inputs, outputs, 1, stride=2))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return (self.branch(x) + self.shortcut(x)).relu()
+
+
+class UNet(nn.Module):
+    """Predicts the noise in an image, whose second channel holds the level of that noise."""
+
+    def __init__(self, width: int, depth: int) -> None:
+        super().__init__()
+        self.conv_in = nn.Conv2d(1, width, 4, stride=2, padding=1)
+        self.time_embed = nn.Linear(16, width)
+        self.blocks = nn.ModuleList(Denoising(width) for _ in range(2 * depth - 1))
+        self.norm = nn.GroupNorm(8, width)
+        self.conv_out = nn.Conv2d(width, 4, 3, padding=1)
+
+    def forward(self, noisy: torch.Tensor) -> torch.Tensor:
+        angles = noisy[:, 1, 0, :1] * 2 ** torch.arange(0, 4, 0.5, device=noisy.device)
+        time = F.silu(self.time_embed(torch.cat([angles.sin(), angles.cos()], 1)))
+        x, skips, middle = self.conv_in(noisy[:, :1]), [], len(self.blocks) // 2
+        for block in self.blocks[:middle]:
+            skips.append(block(x, time))
+            x = F.avg_pool2d(skips[-1], 2)
+        x = self.blocks[middle](x, time)
+        for block in self.blocks[middle + 1 :]:
+            x = block(F.interpolate(x, scale_factor=2) + skips.pop(), time)
+        return F.pixel_shuffle(self.conv_out(F.silu(self.norm(x))), 2)
+
+
+class Denoising(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm1, self.norm2 = nn.GroupNorm(8, width), nn.GroupNorm(8, width)
+        self.conv1, self.conv2 = (nn.Conv2d(width, width, 3, padding=1) for _ in range(2))
+        self.shift = nn.Linear(width, width)
+
+    def forward(self, x: torch.Tensor, time: torch.Tensor) -> torch.Tensor:
+        h = self.conv1(F.silu(self.norm1(x))) + self.shift(time)[..., None, None]
+        return x + self.conv2(F.silu(self.norm2(h)))
+
+
+def _normed(inputs: int, outputs: int, size: int, stride: int = 1) -> list[nn.Module]:
+    convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
+    return [convolution, nn.BatchNorm2d(outputs)]
 
 
 def _attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> torch.Tensor:

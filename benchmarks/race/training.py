@@ -21,7 +21,7 @@ class Run:
 
     def __init__(self, task: Task, data: Data, contender: Contender, steps: int, seed: int) -> None:
         self.data, self.steps, self.device = data, steps, data.train.inputs.device
-        self.done, self.seconds = 0, 0.0
+        self.rows, self.done, self.seconds = task.batch, 0, 0.0
         torch.manual_seed(seed)
         with self.device:
             self.model = task.model(task.width, task.depth)
@@ -31,31 +31,40 @@ class Run:
         with self._timed():
             self.update = contender(self.model, steps)
 
-    def advance(self, share: float = 1.0) -> "Run":
-        """Trains until that share of the steps is done."""
-        (inputs, targets), stop = self.data.train, round(share * self.steps)
+    def advance(self, steps: int | None = None) -> "Run":
+        """Trains for so many steps, or to the end."""
+        (inputs, targets), batches = self.data.train, self.batches[self.done :][:steps]
         with self._timed():
-            for rows in self.batches[self.done : stop]:
+            for rows in batches:
                 self._loss(inputs[rows], targets[rows], "mean").backward()
                 self.update()
-        self.done = stop
+        self.done += len(batches)
         return self
+
+    def seconds_of(self, steps: int) -> float:
+        before = self.seconds
+        return self.advance(steps).seconds - before
 
     @torch.no_grad()
     def final_loss(self) -> float:
-        """The held-out loss in nats, or infinity if the run diverged."""
+        """The held-out loss, or infinity if the run diverged."""
         assert self.done == self.steps, "a loss in mid-schedule says little about the final one"
         inputs, targets = self.data.held_out
-        size = self.batches.shape[1]
-        pairs = zip(inputs.split(size), targets.split(size), strict=True)
+        self.model.eval()
+        pairs = zip(inputs.split(self.rows), targets.split(self.rows), strict=True)
         # Padding and unmasked words have a negative target.
-        loss = float(sum(self._loss(*pair, "sum") for pair in pairs) / (targets >= 0).sum())
+        count = targets.numel() if targets.is_floating_point() else (targets >= 0).sum()
+        loss = float(sum(self._loss(*pair, "sum") for pair in pairs) / count)
         return loss if math.isfinite(loss) else math.inf
 
     def _loss(self, inputs: torch.Tensor, targets: torch.Tensor, reduction: str) -> torch.Tensor:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.device.type != "cpu"):
-            logits = self.model(inputs).flatten(0, -2)
-        return F.cross_entropy(logits.float(), targets.flatten().long(), reduction=reduction)
+            outputs = self.model(inputs).float()
+        if targets.is_floating_point():
+            return F.mse_loss(outputs, targets, reduction=reduction)
+        return F.cross_entropy(
+            outputs.flatten(0, -2), targets.flatten().long(), reduction=reduction
+        )
 
     @contextmanager
     def _timed(self) -> Iterator[None]:

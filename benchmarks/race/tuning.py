@@ -1,4 +1,4 @@
-"""Tunes AdamW at the task's length, and Muon at the length at which it ends level with AdamW."""
+"""Tunes each rival on a task, at the length of its own run."""
 
 import math
 from collections.abc import Sequence
@@ -7,15 +7,12 @@ from pathlib import Path
 
 from benchmarks.race import records
 from benchmarks.race.contenders import RIVALS, Setting
-from benchmarks.race.crossing import Finish, crossing, next_length
 from benchmarks.race.search import GRID, descend, edges, nearest
-from benchmarks.race.tasks import Task
+from benchmarks.race.tasks import TASKS, Task
 from benchmarks.race.training import Run
 
 # The race has other seeds, so that no setting is chosen for its luck there.
 SEED = 0
-# Tuning makes Muon reach the loss in about this share of the steps that it needed before.
-_GAIN = 0.9
 
 
 def tune(task: Task, device: str, folder: Path, rivals: Sequence[str], trials: int) -> None:
@@ -32,17 +29,8 @@ class Tuner:
         self.data = task.data().to(device)
 
     def tune(self, rival: str) -> None:
-        record, start = self.record, _start(rival, self.task.width)
-        if rival == "adamw":
-            record.lengths[rival] = self.task.steps
-        else:
-            if not record.tried("adamw"):
-                raise SystemExit(f"{self.task.name}: tune adamw first; its loss is the target")
-            found = record.best("adamw").setting
-            start = {**start, **{axis: found[axis] for axis in ("embedding_lr", "head_lr")}}
-            start = descend(partial(self.loss, rival, self.task.steps // 2), start, ["lr"])
-            if rival not in record.lengths:
-                record.lengths[rival] = round(_GAIN * self.level_length(rival, start))
+        record, start = self.record, _start(rival, self.task)
+        record.lengths[rival] = self.task.length(rival)
 
         def loss(setting: Setting) -> float:
             tried = [trial.setting for trial in record.tried(rival)]
@@ -54,14 +42,6 @@ class Tuner:
         while (best := descend(loss, start, list(start))) != start:
             start = best
         print(summary(self.task, record, rival), flush=True)
-
-    def level_length(self, rival: str, setting: Setting) -> int:
-        target, finishes = self.record.best("adamw").loss, []
-        steps: int | None = self.task.steps // 2
-        while steps:
-            finishes.append(Finish(steps, 1.0, self.loss(rival, steps, setting)))
-            steps = next_length(finishes, target, self.task.steps)
-        return (crossing(finishes, target) or finishes[-1]).steps
 
     def loss(self, rival: str, steps: int, setting: Setting) -> float:
         for trial in self.record.trials:
@@ -85,15 +65,32 @@ def summary(task: Task, record: records.Record, rival: str) -> str:
     return f"{text}; NOT TRIED ON BOTH SIDES: {', '.join(open_axes)}" if open_axes else text
 
 
-def _start(rival: str, width: int) -> Setting:
-    # Adam's best rate for a matrix falls as it gets wider, and Muon's does not.
-    rate = 0.5 / width
-    own = {"lr": rate, "warmup": 0.2}
-    if rival == "muon":
-        own = {"lr": 0.033, "momentum": 0.8, "warmup": 0.03}
-    common = {"beta1": 0.8, "decay": 0.1, "embedding_lr": 0.047, "head_lr": rate / 2}
-    setting = {**own, **common, "beta2": 0.95, "cooldown": 0.75}
+def _start(rival: str, task: Task) -> Setting:
+    if task.like:
+        setting = _moved(rival, TASKS[task.like], task)
+    else:
+        own = {"lr": 0.5 / task.width, "warmup": 0.2}
+        if rival == "muon":
+            own = {"lr": 0.033, "momentum": 0.8, "warmup": 0.03}
+        common = {"beta1": 0.8, "decay": 0.1, "embedding_lr": 0.047, "head_lr": 0.25 / task.width}
+        setting = {**own, **common, "beta2": 0.95, "cooldown": 0.75}
     return {axis: nearest(axis, setting[axis]) for axis in GRID if axis in setting}
+
+
+def _moved(rival: str, tuned: Task, task: Task) -> Setting:
+    """Another task's best setting, with the changes that an expert would make before any trial."""
+    best = records.load(tuned).best(rival)
+    setting, narrower = dict(best.setting), tuned.width / task.width
+    shorter = min(best.steps / task.length(rival), 1)
+    # Adam's best rate for a matrix falls as it gets wider, and Muon's does not.
+    setting["lr"] *= shorter**0.3 * (narrower if rival == "adamw" else 1)
+    setting["head_lr"] *= shorter**0.3 * narrower
+    setting["embedding_lr"] *= shorter**0.3
+    for axis in "decay", "warmup":
+        setting[axis] *= shorter**0.5
+    for axis in {"momentum", "beta1", "beta2"} & set(setting):
+        setting[axis] = 1 - (1 - setting[axis]) * shorter**0.5
+    return setting
 
 
 def _shown(setting: Setting) -> str:

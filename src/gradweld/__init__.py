@@ -36,6 +36,7 @@ from gradweld.transforms.matrix.muon import muon
 from gradweld.transforms.matrix.polora import polora
 from gradweld.transforms.matrix.shampoo import shampoo
 from gradweld.transforms.matrix.soap import soap
+from gradweld.transforms.matrix.whitening import whitened
 from gradweld.transforms.modern import ademamix, lamb, lars, lion, schedule_free_adamw
 from gradweld.transforms.monitor import monitor
 from gradweld.transforms.prodigy import prodigy
@@ -149,4 +150,5 @@ __all__ = [
     "vectors",
     "verify",
     "view",
+    "whitened",
 ]

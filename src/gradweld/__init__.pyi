@@ -114,6 +114,7 @@ __all__ = [
     "vectors",
     "verify",
     "view",
+    "whitened",
 ]
 
 def accumulate(
@@ -719,14 +720,17 @@ def radam(
 
 def relative(
     floor: NumberOrSchedule = 0.01,
+    ceiling: NumberOrSchedule = ...,
     *,
+    unit: NumberOrSchedule = 1.0,
     like: Mapping[str, Module] | None = None,
     on: On | None = None,
 ) -> Transform:
-    """Multiplies the step by the root mean square of the first weights, or by `floor` if larger.
+    """Multiplies the step by the root mean square of the first weights, within floor and ceiling.
 
     Under Adam, the rate is then the share by which a step changes a weight. `like` maps names of
     parameters to layers whose weight gives the size instead, as a LoRA's base layer does.
+    The size is counted in multiples of `unit`.
     """
 
 def rmsprop(
@@ -961,4 +965,16 @@ def view(
 
     It may stand anywhere in the recipe, and a later view replaces an earlier one. Vectors and
     elementwise rules ignore it.
+    """
+
+def whitened(
+    inner: Transform,
+    *,
+    on: On | None = None,
+    **arguments: Any,
+) -> Transform:
+    """Runs a rule on whitened inputs: with D its direction for GP, steps along DP at D's norm.
+
+    Write `gw.whitened(gw.adamw(lr=1e-2))`. It suits an output layer, whose inputs are far from
+    white. The arguments are those of `gw.muon`, and the inner rule's keep their names.
     """

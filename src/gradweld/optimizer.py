@@ -65,6 +65,7 @@ class Optimizer(torch.optim.Optimizer):
         state_dtype: The type of the rules' moments: fp32 (None), torch.bfloat16 or torch.int8.
             "match" gives bf16 to 16-bit weights, and fp32 to the others.
         update_in_backward: Update each parameter as soon as its gradient is there, and free it.
+            "auto" does so only where it can, and where `total=` shows a window of one pass.
         seed: Seeds all noise. By default it follows from the weights at the first step, or from a
             loaded checkpoint. torch's global generator is never used.
         group: The ranks that share this model's data or shards, as a process group or a device
@@ -90,7 +91,7 @@ class Optimizer(torch.optim.Optimizer):
         max_skips: int = 100,
         rounding: Literal["stochastic", "nearest", "exact"] = "stochastic",
         state_dtype: torch.dtype | str | None = None,
-        update_in_backward: bool = False,
+        update_in_backward: bool | Literal["auto"] | None = None,
         seed: int | None = None,
         group: Any = None,
         stages: Any = None,
@@ -102,13 +103,17 @@ class Optimizer(torch.optim.Optimizer):
         with collector.paused():
             sources, topology = construction.begin(model, group, stages)
         with topology.all_or_none(), collector.paused():
+            checked = Recipe(recipe)
+            asked = {k: v for each in checked.presets.values() for k, v in each.options.items()}
+            if update_in_backward is None:
+                update_in_backward = asked.get("update_in_backward", False)
             settings = Settings(
                 average,
                 loss_scale,
                 nonfinite,
                 max_skips,
                 rounding,
-                state_dtype,  # type: ignore[arg-type]
+                asked.get("state_dtype") if state_dtype is None else state_dtype,  # type: ignore[arg-type]
                 update_in_backward,
                 seed,
                 backend,
@@ -116,7 +121,7 @@ class Optimizer(torch.optim.Optimizer):
             )
             if not average:
                 topology.check_replicas()
-            table = ParamTable(Recipe(recipe), settings, module)
+            table = ParamTable(checked, settings, module)
             ties = checked_ties(tied, topology)
             self._engine = engine = Engine(table, topology, like_torch=self._rule is not None)
             add_observers(engine)
@@ -323,6 +328,15 @@ class Optimizer(torch.optim.Optimizer):
         """
         with changes.adding(self._engine, "unfreeze()") as roster:
             roster.unfreeze(select(on), values)
+
+    def cool_down(self, steps: int) -> None:
+        """Lets all rates fall in a line to 0 over the next `steps` updates.
+
+        Every rank must call it. It ends a preset's run of `steps=None`, or any run whose rates
+        are schedules in the recipe. A checkpoint remembers the call, unless it is loaded with
+        `hyperparameters=False`.
+        """
+        changes.cool_down(self._engine, steps)
 
     def explain(self, *, program: bool = False, ranks: int | None = None) -> str:
         """Which parameters get which transforms, and what a step costs in passes and bytes.

@@ -196,6 +196,11 @@ def total_of(schedule: Schedule) -> int | None:
     return last_change(schedule) if "total" in schedule._arguments else None
 
 
+def warmup_of(schedule: Schedule) -> int:
+    """The updates in its warm-up, if it has one."""
+    return math.ceil(float(schedule._arguments.get("warmup", 0))) * (schedule._per_epoch or 1)
+
+
 def _warmup(
     name: str,
     formula: Callable[..., float],

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import gradweld as gw
-from tests.compose.plain import check, polar
+from tests.compose.plain import adam, check, polar
 from tests.models import assert_same_change, flat, make_parameters, randn, set_gradients
 
 LR = 0.05
@@ -45,6 +45,20 @@ def test_muon_with_whitening_and_two_momenta(blocks, max_dim, backend):
 
     options = {"whiten": 0.25, "whiten_max_dim": max_dim, "slow_momentum": 0.98, **EXACT}
     check([gw.muon(LR, momentum=0.85, weight_decay=0, **options)], formula, backend, blocks=blocks)
+
+
+@pytest.mark.parametrize("max_dim", [4096, 4])
+def test_whitened(max_dim, backend):
+    def formula(w, g, s, t):
+        n = w.shape[1]
+        s["r"] = 0.9 * s.get("r", 0) + 0.1 * g.T @ g / g.square().sum()
+        if t % 5 == 1:
+            values, vectors = torch.linalg.eigh(s["r"] * n / s["r"].trace())
+            s["p"] = vectors * (values + 0.03) ** (-0.25 * (n <= max_dim)) @ vectors.T
+        d = adam(g @ s["p"], s, t)
+        return (1 - LR * 0.3) * w - LR * d @ s["p"] * d.norm() / (d @ s["p"]).norm()
+
+    check([gw.whitened(gw.adamw(LR, weight_decay=0.3), whiten_max_dim=max_dim)], formula, backend)
 
 
 def kl_terms(g, inverses):

@@ -68,7 +68,7 @@ CONSTRAINTS = {
 }
 # tests/compose has their formulas, and test_resumes.py draws those with state.
 COMPOSING = {"cautious", "hyperball", "lookahead", "relative", "skip_spikes", "clip_history"}
-COMPOSING |= {"graft", "dion2", "polora"}
+COMPOSING |= {"graft", "dion2", "polora", "whitened"}
 _EMA = {
     "decay": one_of([0.9, falling]),
     "start": one_of(["weights", "zero", None]),

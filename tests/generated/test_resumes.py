@@ -41,8 +41,9 @@ RULES = {
     "torch_optimizer": {"optimizer": torch.optim.Adamax, "eps": 1e-3, "gather": True},
     "dion2": {"lr": 0.02, "precision": "float64", "eps": 0.1},
     "graft": {"direction": gw.sgd(momentum=0.5), "size": gw.adamw(eps=1e-3)},
+    "whitened": {"inner": gw.adamw(eps=1e-3), "whiten_every": 2},
 }
-ON_MATRICES = "muon", "soap", "shampoo", "galore", "dion2"
+ON_MATRICES = "muon", "soap", "shampoo", "galore", "dion2", "whitened"
 
 
 @dataclass(frozen=True)

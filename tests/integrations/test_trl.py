@@ -96,7 +96,7 @@ def test_a_recipe_trains_the_adapters_that_trl_adds(kind, tmp_path):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_preset_learns_with_lora(kind, tmp_path):
-    given = {"recipe": gw.presets.transformer}
+    given = {"recipe": "finetune"}
     trainer = build(tmp_path, kind, ours=True, lora=True, given=given, num_train_epochs=4)
     trainer.train()
     losses = logged(trainer, "loss")

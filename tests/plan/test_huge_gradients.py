@@ -54,7 +54,7 @@ def test_they_are_clipped_and_neither_zeroed_nor_skipped(clip, kind, size, loss_
 
 # Their step is proportional to the gradient, or they need more than a dense matrix.
 APART = {"sgd", "asgd", "lars", "graphcore_sgd", "neon_sgd", "fast_weights", "sparse_adam"}
-APART |= {"graft", "polora"}
+APART |= {"graft", "polora", "whitened"}
 RULES = {
     name: [each(lr=1e-2, **dict.fromkeys({"epoch"} & each.arguments.keys(), 0))]
     for module in (gw, gw.compat)
@@ -64,6 +64,7 @@ RULES = {
     "prodigy": [gw.prodigy(d0=1e-2)],
     "normuon": [gw.muon(summed=True, normuon=0.9)],
     "whitened": [gw.muon(whiten=0.25, slow_momentum=0.98)],
+    "whitened adamw": [gw.whitened(gw.adamw())],
     "graft": [gw.graft(gw.muon(), gw.adamw())],
     "hyperball": [gw.adamw(), gw.cautious(), gw.hyperball()],
     "centered": [gw.rmsprop(centered=True, momentum=0.9)],

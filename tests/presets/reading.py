@@ -2,11 +2,10 @@
 
 from fnmatch import fnmatchcase
 
-from torch import nn
-
 import gradweld as gw
 from gradweld.recipe.parameters import collect
 from gradweld.recipe.resolve import Recipe
+from gradweld.recipe.selectors import everything
 
 
 def found_roles(model, recipe):
@@ -20,9 +19,10 @@ def found_roles(model, recipe):
         for member in group.members:
             views = [recipe[i].arguments for i in member.chain if recipe[i].definition is gw.view]
             layout = (views[-1]["rows"], views[-1]["transposed"]) if views else (1, False)
-            if rule.definition is gw.adamw:
-                is_tied = {nn.Embedding, nn.Linear} <= set(member.parameter.owners)
-                role = "outer" if is_tied or rule.arguments["lr"](25) <= 0.003 else "rest"
+            if rule.definition is not gw.muon:
+                # Vectors are left to the last rule, and embeddings go by their size.
+                is_table = any(recipe[i].definition is gw.relative for i in member.chain)
+                role = "rest" if is_table or rule.on == everything else "outer"
             else:
                 role = (
                     "adapter" if group.values["adjust_lr_fn"] == "unscaled" else ("hidden", *layout)

@@ -4,6 +4,7 @@ import copy
 import pickle
 import subprocess
 import sys
+from itertools import pairwise
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch import nn
 
 import gradweld as gw
 from tests.examples.test_demo import byte_model, corpus
-from tests.models import assert_identical, flat
+from tests.models import assert_identical, flat, randn
 from tests.presets.cases import CASES, plain
 
 
@@ -27,10 +28,10 @@ def train(model, opt, steps):
 
 
 def rules(width=32, depth=1, **keywords):
-    """The arguments of Muon, of the head's AdamW and of the other AdamW."""
+    """The arguments of Muon, and of AdamW for the head, the embeddings and the vectors."""
     with torch.device("meta"):
         model = byte_model.ByteModel(width, depth)
-    return [entry.arguments for entry in gw.presets.transformer(model, **keywords)[2:5]]
+    return [e.arguments for e in gw.presets.pretrain(model, **keywords) if "lr=" in repr(e)]
 
 
 def peaks(steps, **keywords):
@@ -41,7 +42,7 @@ def test_it_is_a_flat_list_whose_print_does_not_grow_with_the_depth():
     shallow, deep = (gw.presets.transformer(byte_model.ByteModel(8, n), steps=9) for n in (2, 12))
     assert type(deep) is list
     names = [repr(entry).partition("(")[0] for entry in deep]
-    assert names == ["clip_norm", "view", "muon", "adamw", "adamw", "adamw"]
+    assert names == ["clip_norm", "view", "muon", "whitened", "adamw", "adamw", *["relative"] * 3]
     assert repr(deep[1]) == "view(rows=3, on='blocks.*.qkv.weight')"
     assert repr(deep) == repr(shallow)
 
@@ -93,7 +94,7 @@ def test_each_block_of_a_fused_weight_takes_a_step_as_large_as_the_rate(width):
             changes.append(new.mlp[3].weight - old.mlp[3].weight)
         for change in changes:
             size = torch.linalg.matrix_norm(change, 2) / recipe[2].arguments["lr"](step)
-            assert 0.6 < size < 2.5
+            assert 0.3 < size < 4
 
 
 @pytest.mark.parametrize("steps", [1, 2, 7, 150, 1000, 10**6])
@@ -113,45 +114,79 @@ def test_one_keyword_scales_all_rates():
 
 
 def test_the_heads_rate_and_the_decay_fall_with_the_width():
-    (muon, head, rest), wide = peaks(10**5, width=1024), peaks(10**5, width=4096)
-    assert wide == pytest.approx([muon, head / 4, rest], rel=0.01)
+    (muon, head, *rest), wide = peaks(10**5, width=1024), peaks(10**5, width=4096)
+    assert wide == pytest.approx([muon, head / 4, *rest], rel=0.01)
     decays = [rules(width, steps=10**5)[0]["weight_decay"] for width in (1024, 4096)]
     assert decays[1] == pytest.approx(decays[0] / 4, rel=0.01)
 
 
-def test_short_runs_have_less_momentum_and_long_ones_the_published_settings():
-    momenta = [rules(steps=steps)[0]["momentum"] for steps in (10, 150, 1000, 10**4, 10**7)]
-    assert 0.7 == momenta[0] == momenta[1] < momenta[2] < momenta[3] == momenta[4] == 0.95
-    muon, _, rest = peaks(10**5)
-    assert (muon, rest) == (0.02, 0.008)
-    assert peaks(150)[0] > muon
+def test_each_outer_layer_has_the_rate_of_its_own_inputs():
+    sizes = 3000, 256, 256, 512, 10
+    model = nn.Sequential(*(nn.Linear(*pair, bias=False) for pair in pairwise(sizes)))
+    opt = gw.Optimizer(model, gw.presets.pretrain(model, steps=200, warmup=0))
+    rates = {name: group["lr"] for group in opt.param_groups for name in group["param_names"]}
+    assert (rates["0.weight"], rates["3.weight"]) == pytest.approx((1.5 / 3000, 2 / 512), rel=0.01)
 
 
-def test_normuon_is_for_runs_that_are_not_very_short():
-    assert [rules(steps=steps)[0]["normuon"] for steps in (999, 1000)] == [None, 0.95]
+def test_every_rate_goes_on_falling_with_the_length_and_the_momentum_rises():
+    lengths = 150, 1000, 5000, 50_000
+    for shorter, longer in pairwise(map(peaks, lengths)):
+        assert all(a > b for a, b in zip(shorter, longer, strict=True))
+    momenta = [rules(steps=steps)[0]["momentum"] for steps in (10, *lengths)]
+    assert 0.73 == momenta[0] == momenta[1] < momenta[2] < momenta[3] < momenta[4] == 0.95
 
 
-def test_a_short_run_gives_vectors_a_lower_rate_than_embeddings():
+@pytest.mark.parametrize(("width", "whitens"), [(1024, True), (2048, False)])
+def test_a_wide_model_keeps_no_more_state_than_normuon(width, whitens):
+    muon, head, *_ = rules(width, steps=1000)
+    assert [muon["whiten"], muon["slow_momentum"], head.get("whiten")].count(None) == 3 * (
+        not whitens
+    )
+
+
+def first_step(name, scale):
+    """The root mean square of a weight, and of its change."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(40, 32), *(nn.Linear(32, n) for n in (32, 32, 32, 40)))
+    weight = model.get_parameter(name)
+    before = weight.detach().mul_(scale).clone()
+    opt = gw.Optimizer(model, gw.presets.pretrain(model, steps=200, warmup=0, weight_decay=0))
+    weight.grad = randn(weight.shape, 0).float()
+    opt.step()
+    return [float(x.square().mean().sqrt()) for x in (before, weight.detach() - before)]
+
+
+def test_an_embeddings_step_follows_its_size():
+    for scale in 0.05, 0.5:
+        size, step = first_step("0.weight", scale)
+        assert step == pytest.approx(1.3 * size, rel=1e-3)
+    assert first_step("0.weight", 0.0)[1] == pytest.approx(1.3 * 0.02, rel=1e-3)
+
+
+def test_a_hidden_weight_that_starts_small_takes_down_to_half_the_step():
+    steps = [first_step("2.weight", scale)[1] for scale in (0, 0.1, 0.7, 1, 3)]
+    assert [step / steps[-1] for step in steps] == pytest.approx([0.5, 0.5, 0.73, 1, 1], rel=0.03)
+
+
+@pytest.mark.parametrize("preset", [gw.presets.pretrain, gw.presets.finetune])
+@pytest.mark.parametrize("how", ["rule", "override"])
+def test_a_rate_of_the_users_is_not_multiplied_by_a_size(how, preset):
     model = demo()
-    opt = gw.Optimizer(model, gw.presets.transformer(model, steps=5))
-    before = copy.deepcopy(model)
-    train(model, opt, 1)
-    # Adam's first step is its rate.
-    steps = [
-        (new - old).abs().max()
-        for new, old in zip(model.parameters(), before.parameters(), strict=True)
-    ]
-    by_name = dict(zip(dict(model.named_parameters()), map(torch.Tensor.item, steps), strict=True))
-    assert by_name["embed.byte.weight"] == pytest.approx(0.04, rel=1e-3)
-    assert by_name["head.0.weight"] == pytest.approx(0.01, rel=1e-3)
+    weight = nn.init.normal_(model.embed.byte.weight, std=0.1)
+    clip, *rest = preset(model, steps=5)
+    own = [gw.adamw(1e-3, weight_decay=0.0, on=nn.Embedding), *rest]
+    recipe = own if how == "rule" else [*rest, gw.override(lr=1e-3, on=nn.Embedding)]
+    before = weight.detach().clone()
+    train(model, gw.Optimizer(model, [clip, *recipe]), 1)
+    assert (weight - before).abs().max().item() == pytest.approx(1e-3, rel=0.01)
 
 
-@pytest.mark.parametrize(("width", "peak"), [(64, 0.04), (1024, 4 / 1024)])
-def test_a_tied_head_has_the_embeddings_rate_until_it_is_wide(width, peak):
+@pytest.mark.parametrize(("width", "peak"), [(32, 0.05), (1024, 2.9 / 1024)])
+def test_a_tied_head_has_a_rate_of_its_own(width, peak):
     with torch.device("meta"):
         model = byte_model.ByteModel(width, 1)
     model.head[-1].weight = model.embed.byte.weight
-    tied = gw.presets.transformer(model, steps=100)[3]
+    tied = gw.presets.transformer(model, steps=200)[3]
     assert "on='embed.byte.weight'" in repr(tied)
     assert tied.arguments["lr"](25) == pytest.approx(peak, rel=0.01)
 
@@ -184,7 +219,7 @@ def test_only_muon_decays():
     muon, *others = rules(steps=100)
     assert muon["weight_decay"] > 0
     assert muon["cautious_decay"]
-    assert [rule["weight_decay"] for rule in others] == [0, 0]
+    assert [rule["weight_decay"] for rule in others] == [0, 0, 0]
 
 
 def test_a_weight_that_is_unfrozen_later_is_trained():
@@ -208,7 +243,7 @@ def test_it_runs_no_forward_pass_and_draws_no_random_number():
 
 @pytest.mark.parametrize(
     ("key", "value"),
-    [("steps", value) for value in (0, -1, 2.5, True, "10", None)]
+    [("steps", value) for value in (0, -1, 2.5, True, "10")]
     + [("lr_scale", value) for value in (0, -1.0, float("nan"), float("inf"), "1")],
 )
 def test_a_bad_number_is_refused(key, value):

@@ -135,7 +135,7 @@ def test_the_view_isolates_the_rows_that_the_model_uses_as_values(make, place):
     name, weight = next((n, p) for n, p in model.named_parameters() if any(m in n for m in marks))
     _, rows, transposed = roles_of(model)[name]
 
-    stacks = views.split(View(rows=rows, transposed=transposed), weight.grad)
+    stacks = views.split(View(rows=rows, transposed=transposed), weight.grad[None])
     live = [matrix.abs().amax(1) > 1e-4 * weight.grad.abs().max() for s in stacks for matrix in s]
     assert [each.float().mean().round().item() for each in live] == [i == place for i in range(3)]
     assert sum(each.any() for each in live) == 1

@@ -1,6 +1,5 @@
 """The logic of benchmarks/race, and the settings that it stores."""
 
-import json
 import math
 from dataclasses import replace
 from functools import partial
@@ -9,8 +8,8 @@ import pytest
 import torch
 
 import gradweld as gw
-from benchmarks.race import contenders, data, models, records, search, timed, tuning
-from benchmarks.race.crossing import Finish, crossing, next_length
+from benchmarks.race import contenders, data, models, records, results, search, tuning
+from benchmarks.race.crossing import crossing, median, steps_to
 from benchmarks.race.tasks import TASKS, Task, usual
 from benchmarks.race.training import Run
 from gradweld.recipe.parameters import collect
@@ -25,38 +24,34 @@ def counting():
     return data.Data(*[data.Rows(rows[:, :-1], rows[:, 1:])] * 2)
 
 
-TINY = Task("tiny", partial(models.GPT2, vocabulary=16, context=8), counting, 16, 1, 16, 10)
+TINY = Task("tiny", partial(models.GPT2, vocabulary=16, context=8), counting, 16, 1, 16, 10, 7)
 
 
-def finishes(**losses):
-    return [Finish(int(key[1:]), int(key[1:]) / 10, loss) for key, loss in losses.items()]
+@pytest.mark.parametrize(("steps", "lengths"), [(150, [100, 130, 169]), (70, [100, 76, 58])])
+def test_runs_are_made_until_two_enclose_the_loss(steps, lengths):
+    made = []
 
+    def loss(length):
+        made.append(length)
+        return 9 - math.log(length)
 
-def test_a_crossing_is_exact_where_the_loss_falls_with_the_logarithm_of_time():
-    runs = [Finish(steps, steps / 10, 9 - math.log(steps)) for steps in (400, 100, 200)]
-    assert crossing(runs, 9 - math.log(300))[:2] == (300, pytest.approx(30))
-
-
-@pytest.mark.parametrize(("target", "length"), [(1.0, 260), (4.0, 76), (2.5, None)])
-def test_a_loss_outside_the_runs_takes_another_run_and_no_extrapolation(target, length):
-    runs = finishes(n100=3.0, n200=2.0)
-    assert (crossing(runs, target) is None) == (length is not None)
-    assert next_length(runs, target, limit=1000) == length
+    assert steps_to(9 - math.log(steps), loss, 100, limit=1000) == pytest.approx(steps)
+    assert made == lengths
 
 
 def test_a_lucky_short_run_does_not_count():
-    assert crossing(finishes(n50=3.0, n100=1.9, n200=2.1), 2.0) is None
-    assert crossing(finishes(n50=3.0, n100=1.9, n200=2.1, n400=1.9), 2.0).steps == 283
+    assert crossing({50: 3.0, 100: 1.9, 200: 2.1}, 2.0) is None
+    assert round(crossing({50: 3.0, 100: 1.9, 200: 2.1, 400: 1.9}, 2.0)) == 283
 
 
-def test_a_diverged_short_run_gives_the_time_of_the_long_one():
-    assert crossing(finishes(n100=math.inf, n200=1.0), 2.0).steps == 200
+def test_a_diverged_short_run_gives_the_length_of_the_long_one():
+    assert crossing({100: math.inf, 200: 1.0}, 2.0) == 200
 
 
-def test_a_contender_that_never_arrives_has_no_speed_up():
-    heat = {"adamw": finishes(n100=2.0), "gradweld": finishes(n100=3.0, n200=2.5)}
-    assert next_length(heat["gradweld"], 2.0, limit=200) is None
-    assert math.isnan(*timed.speedups([heat], "adamw"))
+def test_a_contender_that_never_arrives_counts_as_the_slowest():
+    never = steps_to(2.0, lambda _: 3.0, 100, limit=200)
+    assert math.isnan(never)
+    assert median([2.0, never, 1.5]) == 1.5
 
 
 @pytest.mark.parametrize("start", [1e-4, 0.0047, 1.0])
@@ -81,11 +76,25 @@ def test_a_best_value_at_an_edge_is_named_unless_nothing_lies_beyond_it():
 
 
 @pytest.mark.parametrize(("task", "rival"), STORED)
-def test_each_stored_rival_is_the_best_of_ten_or_more_and_at_no_edge(task, rival):
+def test_each_stored_rival_is_the_best_of_eight_or_more_and_its_rate_is_at_no_edge(task, rival):
     record = records.load(TASKS[task])
     tried = [trial.setting for trial in record.tried(rival)]
-    assert len({tuple(setting.items()) for setting in tried}) >= 10
-    assert search.edges(record.best(rival).setting, tried) == []
+    assert record.lengths[rival] == TASKS[task].length(rival)
+    assert len({tuple(setting.items()) for setting in tried}) >= 8
+    edges = search.edges(record.best(rival).setting, tried)
+    # A search that starts from another task's result does not reach the later axes.
+    assert "lr" not in edges if TASKS[task].like else edges == []
+
+
+def test_muon_steps_a_convolution_as_the_matrix_of_its_filters():
+    setting = dict.fromkeys(search.GRID, 0.5) | {"decay": 0.0, "warmup": 0.0}
+    model = models.ResNet(8, 1, classes=3)
+    weight = model.blocks[0].branch[0].weight
+    update, before = contenders.muon(setting, model, 10), weight.detach().clone()
+    model(torch.randn(16, 1, 8, 8)).square().mean().backward()
+    update()
+    assert weight.grad is None
+    assert 0.3 < torch.linalg.matrix_norm((weight - before).flatten(1), 2) < 0.65
 
 
 @pytest.mark.parametrize("name", TASKS)
@@ -116,24 +125,27 @@ def test_taking_turns_does_not_change_a_run():
     with torch.random.fork_rng():
         whole, paused = (Run(TINY, counting(), contenders.preset, 6, seed=1) for _ in range(2))
     with pytest.raises(AssertionError, match="mid-schedule"):
-        paused.advance(0.5).final_loss()
+        paused.advance(3).final_loss()
     assert paused.advance().final_loss() == whole.advance().final_loss() < math.log(16)
 
 
-def test_a_tiny_task_is_tuned_once_and_raced(tmp_path, capsys):
+def test_a_tiny_task_is_tuned_once_and_raced_once(tmp_path, capsys):
     with pytest.raises(SystemExit, match="no tuned rivals"):
-        timed.race([TINY], "cpu", tmp_path)
+        results.race([TINY], "cpu", tmp_path)
     with torch.random.fork_rng():
         tuning.tune(TINY, "cpu", tmp_path, ["adamw", "muon"], trials=3)
         record = records.load(TINY, tmp_path)
         tuning.tune(TINY, "cpu", tmp_path, ["adamw", "muon"], trials=3)
-        timed.race([TINY], "cpu", tmp_path, tmp_path / "results.json")
+        untimed = results.race([TINY], "cpu", tmp_path, is_timed=False)
+        lines = (tmp_path / "tiny.jsonl").read_text()
+        timed = results.race([TINY], "cpu", tmp_path)
     assert records.load(TINY, tmp_path) == record
     assert len(record.tried("adamw")) == 3
     assert "NOT TRIED ON BOTH SIDES" in capsys.readouterr().out
 
-    results = json.loads((tmp_path / "results.json").read_text())["tiny"]
-    assert len({seed["adamw"][0]["loss"] for seed in results["seeds"]}) == 3
-    assert all(len(seed["muon"]) > 1 < len(seed["gradweld"]) for seed in results["seeds"])
+    assert (tmp_path / "tiny.jsonl").read_text() == lines
+    assert lines.count('"adamw"') == lines.count('"muon"') == 3
+    assert untimed.items() < timed.items()
+    assert timed["tiny", "adamw", "time"] > 0
     with pytest.raises(SystemExit, match="another --tuned folder"):
         records.load(replace(TINY, steps=11), tmp_path)

@@ -186,6 +186,9 @@ RUNS_2 = {
     "whitened_muon": Run(
         [gw.muon(lr=0.1, whiten=0.25, slow_momentum=0.98), gw.sgd(lr=0.01)], torch.float64
     ),
+    "whitened": Run(
+        [gw.whitened(gw.adamw(lr=0.05), whiten_every=2), gw.sgd(lr=0.01)], torch.float64
+    ),
     "kl_soap": Run([gw.soap(lr=0.05, start=3, every=2, kl=True, on="*")], torch.float64),
     "polora": OnFactors([gw.polora(lr=0.1)], torch.float64),
 }

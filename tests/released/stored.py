@@ -22,6 +22,8 @@ FOLDER = Path(__file__).parent / "9957231"
 STORED = {**PICKLED, **{f"net.{name}": run for name, run in ON_MODELS.items()}}
 # Their optimizers were built on a mapping, so a distributed checkpoint can find their names.
 WITH_NAMES = {*RUNS.keys() - {"unnamed"}, *(f"net.{name}" for name in ON_MODELS)}
+# A new optimizer of these has other numbers than the saved one had. See test_preset.py.
+RETUNED = "net.preset", "net.long_preset"
 
 
 def path_of(name):

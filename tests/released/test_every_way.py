@@ -58,7 +58,7 @@ def test_a_pickle(name):
     assert_goes_on(name, saved, parameters, opt)
 
 
-@pytest.mark.parametrize("name", sorted(stored.WITH_NAMES))
+@pytest.mark.parametrize("name", sorted(stored.WITH_NAMES.difference(stored.RETUNED)))
 def test_a_state_dict(name):
     saved = stored.read(name)
     _, parameters, opt = rebuilt(name, saved)
@@ -70,7 +70,7 @@ def test_a_state_dict(name):
 
 @pytest.mark.sampled
 @WAYS
-@pytest.mark.parametrize("name", sorted(stored.WITH_NAMES))
+@pytest.mark.parametrize("name", sorted(stored.WITH_NAMES.difference(stored.RETUNED)))
 def test_a_distributed_checkpoint(name, way):
     saved = stored.read(name)
     model, parameters, opt = rebuilt(name, saved)

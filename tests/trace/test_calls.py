@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 import gradweld as gw
-from gradweld.runtime.execute import calls
 from tests.models import (
     assert_identical,
     assert_same_change,
@@ -83,7 +82,7 @@ def test_matrices_of_one_shape_are_one_call_of_bounded_size(batched, monkeypatch
     rule = gw.rule(lambda g, p, s: ops.call(double, g, batched=batched))(lr=1.0)
     shapes = [(4, 3), (2, 2), (4, 3), (4, 3), (5, 2, 3)]
     expected = change(gw.sgd(lr=2.0), shapes)
-    monkeypatch.setattr(calls, "_ON_CPU", 24)
+    monkeypatch.setattr("gradweld.runtime.execute.stacks._ON_CPU", 24)
 
     torch.testing.assert_close(change(rule, shapes), expected)
 

@@ -22,7 +22,8 @@ def fastest_type(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     if dtype is torch.float64:
         return dtype
     if device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8,) else torch.float16
+        has_bf16 = torch.version.hip or torch.cuda.get_device_capability(device) >= (8,)
+        return torch.bfloat16 if has_bf16 else torch.float16
     return torch.float32 if device.type == "cpu" and not has_native_bf16() else torch.bfloat16
 
 

@@ -59,20 +59,18 @@ def within(view: View, shape: Shape, region: tuple[slice, ...]) -> View | None:
     return view
 
 
-def split(view: View, tensor: torch.Tensor) -> list[torch.Tensor]:
-    """Each piece as one stack."""
-    found = pieces(view, tuple(tensor.shape))
-    if not view.cuts:
-        return [tensor.reshape(found[0].matrices, *found[0].shape)]
+def split(view: View, tensors: torch.Tensor) -> list[torch.Tensor]:
+    """Each piece as one stack, from a stack of tensors."""
+    found = pieces(view, tuple(tensors.shape[1:]))
     return [
-        part.reshape(piece.matrices, *piece.shape)
-        for part, piece in zip(_parts(view, tensor), found, strict=True)
+        part.reshape(len(tensors) * piece.matrices, *piece.shape)
+        for part, piece in zip(_parts(view, tensors), found, strict=True)
     ]
 
 
 def join(view: View, stacks: Sequence[torch.Tensor], out: torch.Tensor) -> torch.Tensor:
     """The inverse of `split`, into a contiguous tensor. A stack may be one that broadcasts."""
-    found = pieces(view, tuple(out.shape))
+    found = pieces(view, tuple(out.shape[1:]))
     for part, piece, stack in zip(_parts(view, out), found, stacks, strict=True):
         lacking = (1,) * (len(piece.shape) + 1 - stack.ndim)
         full = stack.reshape(len(stack), *lacking, *stack.shape[1:]).expand(-1, *piece.shape)
@@ -110,17 +108,16 @@ def stored_shape(shaped: Shaped, shape: Shape) -> Shape:
     return (sum(p.matrices * math.prod(s) for p in found for s in _listed(shaped, p)),)
 
 
-def unpack(shaped: Shaped, shape: Shape, state: torch.Tensor) -> list[Stacks]:
-    """Views of the state of a parameter of this shape, for each piece."""
-    if (stack := _one_stack(shaped, shape)) is not None:
-        return [state.view(stack)]
+def unpack(shaped: Shaped, shape: Shape, states: torch.Tensor) -> list[Stacks]:
+    """For each piece, its part of a stack of states. Those of a single state are views."""
     result: list[Stacks] = []
-    flat, start = state.view(-1), 0
+    count = len(states)
+    flat, start = states.view(count, states.numel() // count), 0
     for piece in pieces(shaped.view, shape):
         stacks = []
         for each in _listed(shaped, piece):
             size = piece.matrices * math.prod(each)
-            stacks.append(flat[start : start + size].view(piece.matrices, *each))
+            stacks.append(flat[:, start : start + size].reshape(count * piece.matrices, *each))
             start += size
         result.append(stacks if isinstance(state_shapes(shaped, piece.shape), list) else stacks[0])
     return result
@@ -129,19 +126,11 @@ def unpack(shaped: Shaped, shape: Shape, state: torch.Tensor) -> list[Stacks]:
 def filled(shaped: Shaped, shape: Shape, start: Any) -> torch.Tensor:
     """State in which each matrix's tensors are `start(*their shape)`."""
     state = torch.empty(stored_shape(shaped, shape), dtype=torch.float64, device="cpu")
-    for stacks in unpack(shaped, shape, state):
+    for stacks in unpack(shaped, shape, state[None]):
         for stack in stacks if isinstance(stacks, list) else [stacks]:
             for each in stack:
                 each.copy_(start(*each.shape))
     return state
-
-
-@functools.lru_cache(maxsize=4096)
-def _one_stack(shaped: Shaped, shape: Shape) -> Shape | None:
-    """The shape of the state as a stack, if it is a single one."""
-    first, *others = pieces(shaped.view, shape)
-    each = state_shapes(shaped, first.shape)
-    return None if others or isinstance(each, list) else (first.matrices, *each)
 
 
 def _listed(shaped: Shaped, piece: Piece) -> list[Shape]:
@@ -183,12 +172,13 @@ def _stack_of(view: View, shape: Shape) -> tuple[int, Shape]:
     return count, each[::-1] if view.transposed else each
 
 
-def _parts(view: View, tensor: torch.Tensor) -> list[torch.Tensor]:
-    """Each piece's elements in order. They are views, if the tensor is contiguous."""
-    count, each = _stack_of(view, tuple(tensor.shape))
-    if not _cuts(view, tuple(tensor.shape)):
-        return [tensor]
-    x = tensor.reshape(count, *each[::-1]).mT if view.transposed else tensor.reshape(count, *each)
+def _parts(view: View, tensors: torch.Tensor) -> list[torch.Tensor]:
+    """Each piece's elements in order. They are views, if the stack is contiguous."""
+    if not _cuts(view, shape := tuple(tensors.shape[1:])):
+        return [tensors]
+    count, each = _stack_of(view, shape)
+    count *= len(tensors)
+    x = tensors.reshape(count, *each[::-1]).mT if view.transposed else tensors.reshape(count, *each)
     rows, columns = _blocks(view.rows, each[0], "rows"), _blocks(view.columns, each[1], "columns")
     x = torch.unflatten(x, 2, (*columns[:2], sum(columns.sizes)))
     x = torch.unflatten(x, 1, (*rows[:2], sum(rows.sizes))).permute(0, 1, 4, 2, 3, 5, 6)

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 import gradweld
-from gradweld import compat
+from gradweld import compat, presets
 from gradweld.config.limits import plain
+from gradweld.config.presets import Bound
 from gradweld.config.values import SCHEDULES, SELECTOR_KEYS, selector, value
 from gradweld.config.words import find, keyed, pick, rejoined, scalar, text
 from gradweld.errors import RecipeError
@@ -22,13 +23,18 @@ from gradweld.transforms.torch_optimizer import torch_optimizer
 
 
 def from_config(
-    config: Any, *, transforms: Mapping[str, Callable[..., Any]] | None = None
+    config: Any,
+    *,
+    transforms: Mapping[str, Callable[..., Any]] | None = None,
+    model: torch.nn.Module | None = None,
+    steps: int | None = None,
 ) -> list[Entry]:
     """Builds a recipe from what a YAML, JSON or TOML loader returns, or from OmegaConf's nodes.
 
         from_config([{"clip_norm": 1.0}, {"adamw": {"lr": "3e-4", "betas": [0.9, 0.95]}}])
 
-    `transforms` adds your own by name. docs/config.md has the forms of schedules and selectors.
+    `transforms` adds your own by name. A preset, such as `{"finetune": {"layer_decay": 0.9}}`,
+    needs `model`, and takes `steps` unless it has its own. docs/config.md has all the forms.
     """
     known: dict[str, Any] = {
         name: found
@@ -36,6 +42,7 @@ def from_config(
         for name in module.__all__
         if isinstance(found := getattr(module, name), Definition)
     }
+    known |= {name: Bound(name, model, steps) for name in presets.__all__}
     for name, own in (transforms or {}).items():
         if not (isinstance(own, Definition) or _is_class(own)):
             raise RecipeError(
@@ -47,14 +54,14 @@ def from_config(
     return list(_entries(plain(config), known, "config"))
 
 
-def _entries(data: Any, known: Mapping[str, Definition], where: str) -> Iterator[Entry]:
+def _entries(data: Any, known: Mapping[str, Any], where: str) -> Iterator[Entry]:
     if isinstance(data, list):
         for index, item in enumerate(data):
             yield from _entries(item, known, f"{where}[{index}]")
     elif isinstance(data, str):
         yield from _entries({data: None}, known, where)
     elif isinstance(data, dict):
-        own = [name for name, each in known.items() if isinstance(each, Definition)]
+        own = [name for name, each in known.items() if isinstance(each, Definition | Bound)]
         names, previous = [*own, "freeze", "override", "torch_optimizer"], None
         for key, given in rejoined(data, where).items():
             if previous and not find(key, names) and find(key, _arguments(previous, known)):
@@ -64,7 +71,9 @@ def _entries(data: Any, known: Mapping[str, Definition], where: str) -> Iterator
                 )
             previous = name = pick(key, names, "transform", where)
             # A mapping cannot repeat a key, so TOML's [[override]] lists the repeats under one.
-            if isinstance(given, list) and given and all(isinstance(g, dict) for g in given):
+            if isinstance(preset := known.get(name), Bound):
+                yield from preset.entries(given, f"{where}.{name}")
+            elif isinstance(given, list) and given and all(isinstance(g, dict) for g in given):
                 for index, each in enumerate(given):
                     yield _entry(name, each, known, f"{where}.{name}[{index}]")
             else:
@@ -78,8 +87,10 @@ def _entries(data: Any, known: Mapping[str, Definition], where: str) -> Iterator
         )
 
 
-def _arguments(name: str, known: Mapping[str, Definition]) -> dict[str, Argument]:
+def _arguments(name: str, known: Mapping[str, Any]) -> dict[str, Argument]:
     on = {"on": Argument("on")}
+    if isinstance(preset := known.get(name), Bound):
+        return preset.arguments
     if name == "freeze":
         return on | {"stop_gradient": Argument("stop_gradient", False)}
     if name == "torch_optimizer":
@@ -87,7 +98,7 @@ def _arguments(name: str, known: Mapping[str, Definition]) -> dict[str, Argument
     if name == "override":
         rules = (each for each in known.values() if getattr(each, "stage", None) is Stage.RULE)
         return on | {key: spec for rule in rules for key, spec in rule.arguments.items()}
-    return known[name].arguments | on
+    return dict(known[name].arguments) | on
 
 
 def _entry(name: str, given: Any, known: Mapping[str, Definition], where: str) -> Entry:

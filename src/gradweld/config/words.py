@@ -13,7 +13,7 @@ from gradweld.config.limits import plain
 from gradweld.errors import RecipeError
 from gradweld.recipe.arguments import brief, nearest
 
-PREFIX = re.compile(r"^((gw|gradweld|compat|schedules)\.)+")
+PREFIX = re.compile(r"^((gw|gradweld|compat|presets|schedules)\.)+")
 _WORDS: dict[str, bool | None] = {
     **dict.fromkeys(["true", "yes", "on"], True),
     **dict.fromkeys(["false", "no", "off"], False),

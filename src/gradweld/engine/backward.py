@@ -42,6 +42,7 @@ def run(
     is_last: bool = True,
     adds_weight: bool = True,
     plan: tuple[Any, int] | None = None,
+    is_only: bool = False,
     **options: Any,
 ) -> None:
     """One weighted backward pass. `options` are those of `Tensor.backward`.
@@ -49,6 +50,7 @@ def run(
     `is_last=False` says that another pass is sure to follow. `adds_weight=False` is for a further
     loss of the items that the last pass has counted. `plan` is the total weight and the number of
     passes that a trainer expects. Unlike a wrong `total`, a plan that fails only costs a sweep.
+    `is_only` promises that the window has no other pass, and that nobody reads its gradients.
     """
     window, peers, topology = engine.window, engine.peers, engine.peers.require("a weight")
     is_wrapped = peers.is_wrapped
@@ -59,13 +61,20 @@ def run(
         weight, inputs = checked_weight(weight), _listed(options)
         _check_loss(loss)
         if engine.begun is not None:
+            if isinstance(weight, float) and weight == 0:
+                return
             raise RecipeError(SECOND_PASS)
         if topology.stages.size > 1:
             raise RecipeError("in a pipeline, opt.run_schedule runs the backward passes")
+        is_first = not window.is_open
         sums = passes.admit(engine, BACKWARD)
         adds_weight = adds_weight or window.weight is None
         so_far = plus(window.weight, weight) if adds_weight else window.weight
         total = _checked_total(engine, total, so_far)
+        # Comparing tensors would wait for their device.
+        is_only = is_only or (
+            isinstance(total, float) and isinstance(so_far, float) and total == so_far
+        )
     except BaseException as error:
         if reduces and not is_late and window.total is None:
             peers.withdraw(error)
@@ -100,10 +109,13 @@ def run(
             sums.follow(loss, None if inputs is None else inputs.__contains__)
             if topology.wrappers.exist and inputs is None:
                 sums.follow_wrappers(topology.wrappers)
+            engine.is_in_only_pass = is_only and is_first and topology.alone and not is_wrapped
             (loss if is_plain else scaled(loss, seed)).backward(**options)  # type: ignore[no-untyped-call]
         except BaseException:
             passes.fail(engine, before)
             raise
+        finally:
+            engine.is_in_only_pass = False
         passes.end(engine, is_wrapped and not reduces)
     if is_late and completes and engine.table.settings.average:
         sums.divide_by(nonzero(peers.mean(b"so far", so_far)))
@@ -286,7 +298,7 @@ def _checked_total(engine: Engine, total: Any, so_far: Number) -> Number:
         raise RecipeError(
             f"total= must be the same in each call of a window; got {total} after {earlier}"
         )
-    if engine.table.settings.update_in_backward and isinstance(total, float) and total != so_far:
+    if engine.table.settings.always_in_backward and isinstance(total, float) and total != so_far:
         raise RecipeError(
             "with update_in_backward=True a window is one backward pass, so total= must be its "
             "weight. gw.accumulate(k) can sum several"
@@ -319,7 +331,7 @@ def _listed(options: dict[str, Any]) -> set[Tensor] | None:
 
 
 def _refuse_late_weight(engine: Engine) -> None:
-    if engine.table.settings.update_in_backward:
+    if engine.table.settings.always_in_backward:
         raise RecipeError(
             "update_in_backward=True needs the weight and the loss scale before the backward "
             "pass. Write opt.backward(loss, weight) in place of scale() and add_weight()"

@@ -1,7 +1,8 @@
-"""Changing an optimizer between steps: more parameters, a checkpoint, or other ranks."""
+"""Changing an optimizer between steps: more parameters, a checkpoint, an end, or other ranks."""
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -15,6 +16,7 @@ from gradweld.params import seeds
 from gradweld.params.checkpoint.findings import Loaded
 from gradweld.params.checkpoint.format import Saved
 from gradweld.params.checkpoint.load import load
+from gradweld.params.ramps import Ramp
 from gradweld.params.roster import Roster
 
 
@@ -45,6 +47,22 @@ def load_checkpoint(
         engine.restart()
     engine.outcomes.tell_graphs()
     return loaded
+
+
+def cool_down(engine: Engine, steps: int) -> None:
+    if isinstance(steps, bool) or not isinstance(steps, numbers.Integral) or steps < 1:
+        raise RecipeError(f"cool_down takes a whole number of updates above 0; got {steps!r}")
+    engine.refresh(advance=False)
+    groups, start = engine.table.groups, engine.progress.updates + (engine.begun is not None)
+    for group in (group for group in groups if "lr" not in group.scheduled):
+        raise RecipeError(
+            f"cool_down ends the recipe's schedules, but the lr of {group.definition.__name__} "
+            "has none. Give it one of gw.schedules, or use a torch scheduler"
+        )
+    for group in groups:
+        group.follow(Ramp(group.at(start)["lr"], start, int(steps), cools=True))
+    engine.waste.restart()
+    engine.outcomes.tell_graphs()
 
 
 def join(engine: Engine, wrapped: torch.nn.Module) -> None:

@@ -62,7 +62,7 @@ def capture(engine: Engine) -> None:
 def _refuse_unfit(engine: Engine) -> None:
     """Refuses whatever needs Python in each step."""
     table, recipe = engine.table, engine.table.recipe
-    if table.settings.update_in_backward:
+    if table.settings.always_in_backward:
         raise refusal("update_in_backward=True", "Turn that off")
     if not engine.team.topology.alone or table.sharded:
         raise refusal("a step on several ranks, which agree on it through the host")

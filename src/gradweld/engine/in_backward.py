@@ -29,8 +29,8 @@ from gradweld.runtime.execute.captured import refusal
 from gradweld.runtime.execute.executor import Executor
 
 
-def _refuse_unfit(engine: Engine) -> None:
-    """Refuses whatever needs all the gradients before the first update."""
+def obstacle(engine: Engine) -> str | None:
+    """What needs all the gradients before the first update, if anything does."""
     reason, table, topology = None, engine.table, engine.team.topology
     if not topology.alone or topology.wrappers.replicas is not None or not topology.known:
         reason = (
@@ -53,10 +53,7 @@ def _refuse_unfit(engine: Engine) -> None:
                     reason += '. Give it per="tensor"'
     for skip in table.recipe.skips.values():
         reason = f"{skip!r} decides for the whole step"
-    if reason:
-        raise RecipeError(
-            f"update_in_backward=True cannot wait for all the gradients, but {reason}"
-        )
+    return reason
 
 
 class _Waiting(NamedTuple):
@@ -73,6 +70,7 @@ class InBackward(Observer):
         self._engine: Engine = weakref.proxy(engine)
         self._table = engine.table
         self._handles: dict[torch.Tensor, Any] = {}
+        self._is_always = engine.table.settings.always_in_backward
         self._is_paused = False
         self._waiting: _Waiting | None = None
         # Each parameter's bucket, and the table's version when they were found.
@@ -87,9 +85,12 @@ class InBackward(Observer):
 
     def relisted(self) -> None:
         """Hooks the parameters anew. `step()` updates any that are missed."""
-        _refuse_unfit(self._engine)
+        if (reason := obstacle(self._engine)) and self._is_always:
+            raise RecipeError(
+                f"update_in_backward=True cannot wait for all the gradients, but {reason}"
+            )
         _remove(self._handles)
-        if self._is_paused:
+        if self._is_paused or reason:
             return
         tensors: list[Any] = self._table.tensors
         take_over(tensors)
@@ -114,6 +115,8 @@ class InBackward(Observer):
             self.relisted()
 
     def update(self, number: int) -> None:
+        if not (self._is_always or (self._engine.is_in_only_pass and not cuda.is_capturing())):
+            return
         with self._lock:
             param, waiting = self._table.params[number], self._waiting
             if self._repeats.must_wait(param.tensor):

@@ -127,8 +127,9 @@ class Outcomes:
             self._retired.append(self.replays)
             self.replays = None
             warnings.warn(
-                "the weights, the state or the groups were replaced after a CUDA graph captured "
-                "the step, so its replays change nothing from now on. Capture the step again",
+                "the weights, the state, the groups or their schedules were replaced after a CUDA "
+                "graph captured the step, so its replays change nothing from now on. Capture the "
+                "step again",
                 RuntimeWarning,
                 stacklevel=2,
             )

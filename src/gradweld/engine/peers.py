@@ -64,7 +64,7 @@ class Peers:
         if not topology.may_lack_ddp() or table.sharded:
             return
         if (found := topology.with_ddp_around(table.tensors)) is not None:
-            if table.settings.update_in_backward:
+            if table.settings.always_in_backward:
                 raise RecipeError(
                     "update_in_backward=True cannot wait for all the gradients, but DDP has "
                     "wrapped the model, and finishes a gradient only later. Turn it off"

@@ -12,16 +12,16 @@ from gradweld.recipe.transform import Precondition
 
 def check(table: ParamTable) -> None:
     """It sends nothing. Each rank judges what it holds, and a refusal ends the step on all."""
+    required = {i: p.precondition for i, p in table.recipe.presets.items() if p.precondition}
     wanted: list[Precondition] = []
-    for rule in table.recipe.rules.values():
-        if rule.precondition is not None and rule.precondition not in wanted:
-            wanted.append(rule.precondition)
+    for each in required.values():
+        wanted += [each] * (each not in wanted)
     for precondition in wanted:
-        tensors = {name: each.tensor for each in table.parameters for name in each.all_names}
+        tensors = {name: p.tensor for p in table.parameters for name in p.all_names}
         updated = {
             name
             for group, values in zip(table.groups, table.param_groups, strict=True)
-            if table.recipe.rules[group.position].precondition == precondition
+            if required.get(group.position) == precondition
             # Whoever scales a group's rate has made their own choice for it.
             if values.get("lr_scale", 1) == 1
             for param in group.params

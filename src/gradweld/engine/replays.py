@@ -135,5 +135,5 @@ class Replays:
         table.read_groups(self._progress.updates, advance=False)
         store.refresh()
         store.check_tensors(0, len(table.params))
-        forms = [(group.form, group.places) for group in table.groups]
+        forms = [(group.form, group.places, group.ramp) for group in table.groups]
         return store.tensors.pointers.tobytes(), store.allocator.rows, forms

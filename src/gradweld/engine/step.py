@@ -56,6 +56,8 @@ class Engine:
         self.observers: list[Observer] = []
         self.outcomes = Outcomes(store, progress, self.observers)
         self.begun: BegunStep | None = None
+        # The backward pass that is running is known to be its window's only one.
+        self.is_in_only_pass = False
         self._has_checked_start = False
         # Inside `averaged()`, and the name of the average that the model then holds.
         self.swapped = False
@@ -323,4 +325,4 @@ def release(call: StepCall | None) -> None:
     if call is not None:
         call.gradients = []
         for executor in call.executors:
-            executor.buffers.tensors = []
+            executor.buffers.release()

@@ -13,7 +13,7 @@ from gradweld.errors import RecipeError
 
 def unscale(engine: Engine) -> None:
     table, window, peers = engine.table, engine.window, engine.peers
-    if table.settings.update_in_backward:
+    if table.settings.always_in_backward or engine.begun is not None:
         raise RecipeError(
             "update_in_backward=True leaves no gradient for unscale(). Turn that off, or put the "
             "edit in the recipe as a gradient transform"

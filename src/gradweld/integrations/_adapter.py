@@ -264,7 +264,8 @@ class Adapter:
 
     @property
     def _needs_unscale(self) -> bool:
-        return self.scales_loss and not self._table.settings.update_in_backward
+        is_freed = self._table.settings.always_in_backward or self.engine.begun is not None
+        return self.scales_loss and not is_freed
 
     @contextmanager
     def stepping(self, read_before: bool, read_after: bool) -> Iterator[Callable[[], None]]:
@@ -314,6 +315,8 @@ class Adapter:
         """Starts the recipe's schedules anew. Each parameter keeps its state and its own count."""
         self.engine.refresh(advance=False)
         self.engine.progress.take({"updates": self.first_update or 0})
+        for group in self._table.groups:
+            group.follow(None)
         seeds.renew(self.engine.store)
         self.engine.restart()
         self.engine.outcomes.tell_graphs()

@@ -15,6 +15,7 @@ from torch import nn
 from gradweld import optim
 from gradweld.compiler.plan import codecs
 from gradweld.config import from_config
+from gradweld.config.presets import NeedsModel
 from gradweld.errors import RecipeError
 from gradweld.optimizer import Optimizer
 from gradweld.recipe.parameters import ModelGroups
@@ -31,11 +32,19 @@ def is_function(source: RecipeSource) -> bool:
     return callable(source) and not isinstance(source, Entry | Definition)
 
 
-def entries(source: Any) -> list[Entry]:
+def checked(source: RecipeSource) -> Any:
+    """A list of entries, or a function that gives one once the model and the length are known."""
+    try:
+        return source if is_function(source) else entries(source)
+    except NeedsModel:
+        return lambda model, steps: source
+
+
+def entries(source: Any, **known: Any) -> list[Entry]:
     """A recipe or its config form, checked as far as it can be without the model."""
     if isinstance(source, torch.optim.Optimizer):
         raise RecipeError("recipe= takes a recipe. Pass an optimizer as optimizers=(opt, None)")
-    listed = list(_flat(source if _has_entries(source) else from_config(source)))
+    listed = list(_flat(source if _has_entries(source) else from_config(source, **known)))
     Recipe(listed if has_rule(listed) else _around(listed, [adamw()]))
     return listed
 
@@ -70,7 +79,8 @@ def call(function: Any, model: nn.Module, steps: int) -> list[Entry]:
     """The presets take `steps` as a keyword, and other functions may give it any name."""
     parameter = inspect.signature(function).parameters.get("steps")
     by_name = parameter is not None and parameter.kind is not parameter.POSITIONAL_ONLY
-    return entries(function(model, steps=steps) if by_name else function(model, steps))
+    source = function(model, steps=steps) if by_name else function(model, steps)
+    return entries(source, model=model, steps=steps)
 
 
 class ClipLimit:

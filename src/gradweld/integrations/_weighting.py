@@ -191,6 +191,10 @@ class WeightingTrainer(transformers.Trainer):
 
         return _Pass(batch, total, total, weigh)
 
+    def _reads_gradients(self) -> bool:
+        """Whether anything but the optimizer looks at `.grad` after the window."""
+        raise NotImplementedError
+
     def _backward(self, loss: Tensor, **options: Any) -> None:
         """Takes the place of `accelerator.backward`, so that a subclass's calls arrive here too."""
         adapter, window, running = self._adapter, self._window, self._pass
@@ -211,6 +215,7 @@ class WeightingTrainer(transformers.Trainer):
         adds_weight, window.declared = window.declared is not running.batch, running.batch
         plan = None if window.coming is None else (running.planned, window.size)
         known = {"plan": plan, "is_last": self.accelerator.sync_gradients}
+        known["is_only"] = window.size == 1 and not self._reads_gradients()
         if isinstance(factor, Tensor) or factor != 1:
             loss = scaled_loss(loss, factor)
         adapter.backward(loss, weight, adds_weight=adds_weight, **known, **options)

@@ -38,9 +38,9 @@ class Trainer(WeightingTrainer):
 
     Args:
         recipe: A recipe, its config form, or a function that makes one from the model and the
-            number of updates, such as `gw.presets.finetune`. The optimizer is built when
-            training starts. Trainer's default clip and schedule give way to the recipe's. One
-            without a rule joins the optimizer of the arguments.
+            number of updates, such as `gw.presets.finetune` or its name. The optimizer is built
+            when training starts. Trainer's default clip and schedule give way to the recipe's.
+            One without a rule joins the optimizer of the arguments.
         optimizer_kwargs: Keywords for the `gw.Optimizer` that Trainer builds.
         weight: Gives the number of items that a batch's loss is the mean over, where the loss's
             graph does not show it.
@@ -58,8 +58,7 @@ class Trainer(WeightingTrainer):
         use_averaged: bool = True,
         **kwargs: Any,
     ) -> None:
-        is_fixed = recipe is not None and not _building.is_function(recipe)
-        self._recipe: Any = _building.entries(recipe) if is_fixed else recipe
+        self._recipe: Any = None if recipe is None else _building.checked(recipe)
         self._optimizer_kwargs = dict(optimizer_kwargs or {})
         self.use_averaged = use_averaged
         self._steps: int | None = None
@@ -290,14 +289,17 @@ class Trainer(WeightingTrainer):
         callbacks = self.callback_handler.callbacks
         return any(has_own_hook(callback, events, "transformers") for callback in callbacks)
 
+    def _reads_gradients(self) -> bool:
+        adapter = self._adapter
+        has_hooks = adapter is not None and torch_private.hooks(adapter.optimizer, "step_pre")
+        return bool(has_hooks) or self._has_callback("on_pre_optimizer_step", "on_optimizer_step")
+
     def _clip_grad_norm(self, model: nn.Module) -> Any:
         if (adapter := self._adapter) is None:
             return super()._clip_grad_norm(model)  # type: ignore[no-untyped-call]
         adapter.engine.complete_window()
         # Callbacks come after Trainer's clip, so for them it cannot be fused into the step.
-        has_hooks = torch_private.hooks(adapter.optimizer, "step_pre")
-        is_read = has_hooks or self._has_callback("on_pre_optimizer_step", "on_optimizer_step")
-        if self._host_clips or (self._clip_limit and is_read):
+        if self._host_clips or (self._clip_limit and self._reads_gradients()):
             return Optimizers([adapter]).clip_norm(model.parameters(), self.args.max_grad_norm)
         return None
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import ctypes
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy as np
@@ -72,15 +72,26 @@ def outside_capture() -> Iterator[None]:
         yield
         return
     # torch offers no way to lift a capture's ban on waiting, so ask the driver.
-    driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    exchange = _capture_mode_exchange()
     mode, stream = ctypes.c_int(_RELAXED), torch.cuda.default_stream()
-    driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+    exchange(ctypes.byref(mode))
     try:
         with _on_wait("default"), torch.cuda.stream(stream):
             yield
             stream.synchronize()
     finally:
-        driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+        exchange(ctypes.byref(mode))
+
+
+def _capture_mode_exchange() -> Callable[..., int]:
+    is_windows = sys.platform == "win32"
+    if not torch.version.hip:
+        driver = ctypes.CDLL("nvcuda.dll" if is_windows else "libcuda.so.1")
+        return driver.cuThreadExchangeStreamCaptureMode
+    # By the name with its version, which finds the copy that torch has loaded.
+    major = torch.version.hip.partition(".")[0]
+    runtime = ctypes.CDLL(f"amdhip64_{major}.dll" if is_windows else f"libamdhip64.so.{major}")
+    return runtime.hipThreadExchangeStreamCaptureMode
 
 
 def waiting_raises() -> AbstractContextManager[None]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from gradweld.compiler import products
-from gradweld.linalg import iteration
+from gradweld.linalg import decompositions, iteration
 
 __all__ = ["eigh", "polar", "power"]
 
@@ -37,13 +37,11 @@ def eigh(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     says what to keep if that fails too.
     """
     try:
-        values, vectors = torch.linalg.eigh(x)
-    except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
-        if x.dtype is torch.float64:
+        values, vectors = decompositions.decomposed(torch.linalg.eigh, x)
+    except RuntimeError as error:
+        if x.dtype is torch.float64 or not decompositions.has_failed(error):
             raise
-        values, vectors = (
-            each.to(x.dtype).to(x.device) for each in torch.linalg.eigh(x.cpu().double())
-        )
+        values, vectors = (decompositions.like(y, x) for y in torch.linalg.eigh(x.cpu().double()))
     return values.flip(-1), vectors.flip(-1)
 
 

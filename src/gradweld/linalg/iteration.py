@@ -118,8 +118,10 @@ def _plan(
     dtype = products.fastest_type(x.dtype, x.device) if auto else getattr(torch, precision)
     is_long = x.shape[-1] > 1.5 * x.shape[-2] and x.shape[-2] >= _SMALLEST_GRAM
     wants_gram = is_long if gram is None else gram
-    if wants_gram and auto and dtype is torch.bfloat16 and (gram or not x.is_cpu):
-        dtype = torch.float32 if x.is_cpu else torch.float16
+    # AMD's MI200 flushes subnormal fp16 inputs to 0, and most of a Gram matrix is that small.
+    has_fp16 = not (x.is_cpu or torch.version.hip)
+    if wants_gram and auto and dtype is torch.bfloat16 and (gram or has_fp16):
+        dtype = torch.float16 if has_fp16 else torch.float32
     starts: Sequence[int]
     if not wants_gram or (dtype is torch.bfloat16 and not auto):
         starts = range(count)

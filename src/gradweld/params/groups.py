@@ -13,6 +13,7 @@ import torch
 
 from gradweld.errors import RecipeError
 from gradweld.params.param import TrainedParam
+from gradweld.params.ramps import Ramp
 from gradweld.recipe.arguments import Argument, Mark, is_sequence
 from gradweld.recipe.chain import Form, form_of
 from gradweld.recipe.transform import Arguments, Definition, show
@@ -112,6 +113,14 @@ class Group(TransformValues):
         self._read: list[Any] = []
         # See `borrow_betas`.
         self.borrowed: Any = None
+        # The recipe's `lr`. While there is a ramp, `declared` has that in its place.
+        self.own_rate: Any = declared.get("lr")
+        self.ramp: Ramp | None = None
+
+    def follow(self, ramp: Ramp | None) -> None:
+        if ramp != self.ramp:
+            rate = self.own_rate if ramp is None else ramp.around(self.own_rate)
+            self.ramp, self.declared = ramp, {**self.declared, "lr": rate}
 
     def has_its_tensors(self, group: Mapping[str, Any]) -> bool:
         tensors = group["params"]

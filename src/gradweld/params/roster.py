@@ -167,7 +167,11 @@ class Roster:
         self._team.find_anew(self._table.model, self._table.tensors)
 
     def new_group(self, rule: int, declared: Arguments) -> Group:
-        return self.group_type(rule, self._table.recipe.rules[rule].definition, declared)
+        group = self.group_type(rule, self._table.recipe.rules[rule].definition, declared)
+        ramps = (other.ramp for other in self._table.groups if other.ramp and other.ramp.cools)
+        if "lr" in group.scheduled and (ramp := next(ramps, None)):
+            group.follow(ramp._replace(rate=group.at(ramp.start)["lr"]))
+        return group
 
     def _take_groups(self) -> None:
         table = self._table

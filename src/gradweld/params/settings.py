@@ -47,7 +47,7 @@ class Settings:
     max_skips: int
     rounding: Literal["stochastic", "nearest", "exact"]
     state_dtype: torch.dtype | Literal["match"] | None
-    update_in_backward: bool
+    update_in_backward: bool | Literal["auto"]
     seed: int | None
     backend: str
     shard_state: bool = False
@@ -67,7 +67,7 @@ class Settings:
             object.__setattr__(self, "state_dtype", named)
         types = None, torch.float32, torch.bfloat16, torch.int8, "match"
         _choose("state_dtype", self.state_dtype, types)
-        _choose("update_in_backward", self.update_in_backward, (True, False))
+        _choose("update_in_backward", self.update_in_backward, (True, False, "auto"))
         _choose("shard_state", self.shard_state, (True, False))
         _choose("backend", self.backend, BACKENDS)
         if self.dynamic is not None and self.nonfinite != "skip":
@@ -79,6 +79,10 @@ class Settings:
     @property
     def guarded(self) -> bool:
         return self.nonfinite != "ignore"
+
+    @property
+    def always_in_backward(self) -> bool:
+        return self.update_in_backward not in (False, "auto")
 
     @cached_property
     def dynamic(self) -> DynamicScale | None:

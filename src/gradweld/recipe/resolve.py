@@ -100,8 +100,10 @@ class Recipe:
         self.has_opaque_state = any(t.definition.opaque_state for t in self.rules.values())
         self.with_tuples = {i: t for i, t in self.rules.items() if t.definition.tuples}
         self.skips = {i: t for i, t in pairs if t.definition.skips}
+        self.presets = {i: t.preset for i, t in self.rules.items() if t.preset is not None}
         self._choosy = self._overriding("accept")
         self._freezes = {i: e for i, e in enumerate(self.entries) if isinstance(e, Freeze)}
+        self._overrides = {i: e for i, e in enumerate(self.entries) if isinstance(e, Override)}
         self._matcher = Matcher([entry.on for entry in self.entries])
         if len(holders) > 1:
             raise RecipeError("a recipe takes one accumulate. For nested ones, multiply their k")
@@ -217,6 +219,9 @@ class Recipe:
             found.update((position, "has", key) for key in arguments)
             if entry.values.keys() & arguments.keys():
                 overrides.append(position)
+        if rule not in self.presets or any("lr" in self._overrides[i].values for i in overrides):
+            # A preset's updates belong to its own rates, and would falsify a user's.
+            chain = [i for i in chain if i == rule or self.transforms[i].preset is None]
         self._check_chain(parameter, chain)
         return _Place(rule, tuple(overrides), tuple(chain))
 
@@ -320,7 +325,8 @@ def _problem(position: int, entry: Entry, coverage: Coverage) -> str | None:
             return "selecting by class needs the modules. Pass the model itself"
         classes = ", ".join(sorted(coverage.classes))
         return f"{entry.on!r} selects no parameter. The classes that own some are {classes}"
-    if (position, "acts") not in found:
+    # The user has not written a preset's entries, and may well take all the parameters of one.
+    if (position, "acts") not in found and not getattr(entry, "preset", None):
         return (
             "it is left with no parameter: each one that it selects is frozen or has another rule"
         )

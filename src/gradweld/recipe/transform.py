@@ -48,6 +48,15 @@ class Precondition(NamedTuple):
     arguments: Arguments
 
 
+class Preset(NamedTuple):
+    """Marks the rules and updates that a preset has written. It is plain data."""
+
+    name: str
+    # Keywords of the optimizer, which apply unless the user gives others.
+    options: Arguments
+    precondition: Precondition | None = None
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Transform:
     """One entry of a recipe."""
@@ -55,7 +64,7 @@ class Transform:
     definition: Definition
     arguments: Arguments
     on: Selector
-    precondition: Precondition | None = None
+    preset: Preset | None = None
 
     def __repr__(self) -> str:
         public = self.definition.public

@@ -1,5 +1,6 @@
 """Steps in proportion to the size that the weights had when training began."""
 
+import math
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -11,7 +12,7 @@ from gradweld.compiler.trace.frame import StateView
 from gradweld.compiler.trace.value import Value
 from gradweld.errors import RecipeError
 from gradweld.interop.tensors import dtensor
-from gradweld.recipe.arguments import Mark, Positive
+from gradweld.recipe.arguments import Limit, Mark, Positive
 from gradweld.recipe.parameters import Parameter
 from gradweld.recipe.stages import Update, defines
 from gradweld.recipe.state import State
@@ -46,16 +47,19 @@ def relative(
     p: Value,
     s: StateView,
     floor: Positive = 0.01,
+    ceiling: Limit = math.inf,
     *,
+    unit: Positive = 1.0,
     like: Annotated[Mapping[str, nn.Module] | None, Mark.OBJECT] = None,
 ) -> Value:
-    """Multiplies the step by the root mean square of the first weights, or by `floor` if larger.
+    """Multiplies the step by the root mean square of the first weights, within floor and ceiling.
 
     Under Adam, the rate is then the share by which a step changes a weight. `like` maps names of
     parameters to layers whose weight gives the size instead, as a LoRA's base layer does.
+    The size is counted in multiples of `unit`.
     """
     s.size = ops.where(s.size < 0, ops.sqrt(ops.mean(p * p)), s.size)
-    return u * ops.maximum(s.size, floor)
+    return u * ops.clamp(s.size / unit, floor, ceiling)
 
 
 @torch.no_grad()

@@ -14,6 +14,7 @@ from gradweld.compiler.ir import meaning
 from gradweld.compiler.ir import node as ir
 from gradweld.compiler.plan import formats
 from gradweld.compiler.plan.kernel import Instruction, Kernel
+from gradweld.interop import torch_private
 
 # Kernels see 16-bit floats as their bits: the codec that decodes them is part of the program.
 _BITS = {torch.bfloat16: torch.int16, torch.float16: torch.int16}
@@ -189,7 +190,18 @@ def _reduce(
     op: str, x: torch.Tensor, kept: tuple[int, ...], lengths: Sequence[int] = ()
 ) -> torch.Tensor:
     """In fp64. Without kept dimensions, the result has one entry for each joined tensor."""
-    x = (x.cpu() if x.is_mps else x).detach().to(torch.float64)
+    if x.is_mps:
+        parts = torch.split(x, list(lengths)) if len(lengths) > 1 else [x]
+        return _reduce_in_fp32(op, parts, kept)
+    dims = tuple(dim for dim in range(x.ndim) if dim not in kept)
+    if op == "sumsq" and not x.is_cpu and x.ndim:
+        # These read x once, where a conversion and a product would each write it again.
+        if len(lengths) > 1:
+            norms = torch_private.foreach("norm")(torch.split(x, list(lengths)), 2, torch.float64)
+            return torch.stack(norms).square()
+        if dims:
+            return torch.linalg.vector_norm(x, 2, dims, True, dtype=torch.float64).square()  # type: ignore[no-any-return]
+    x = x.detach().to(torch.float64)
     x = x * x if op == "sumsq" else x
     # On the CPU numpy sums, since torch's last bits depend on the number of threads.
     if not kept and x.is_cpu:
@@ -199,9 +211,25 @@ def _reduce(
     if len(lengths) > 1:
         counts = torch.tensor(lengths, device=x.device)
         return torch.segment_reduce(x, "max" if op == "max" else "sum", lengths=counts, unsafe=True)
-    dims = tuple(dim for dim in range(x.ndim) if dim not in kept)
     if op == "max":
         return x.amax(dims, keepdim=True)
     if x.is_cpu:
         return torch.as_tensor(x.numpy().sum(dims, keepdims=True), device="cpu")
     return x.sum(dims, keepdim=True)
+
+
+def _reduce_in_fp32(op: str, parts: Sequence[torch.Tensor], kept: tuple[int, ...]) -> torch.Tensor:
+    """For a device without fp64. A sum is in units of its largest term, so it cannot overflow."""
+    found = []
+    for part in parts:
+        x = part.float()[None]
+        dims = tuple(dim for dim in range(x.ndim) if dim - 1 not in kept)
+        if op == "max":
+            unit = total = x.amax(dims)
+        else:
+            unit = torch.linalg.vector_norm(x, math.inf, dims, True)
+            x = x / (unit := unit.clamp(min=torch.finfo(x.dtype).tiny).nan_to_num(1, 1))
+            total = torch.linalg.vector_norm(x, 2, dims) if op == "sumsq" else x.sum(dims)
+        found.append(torch.stack([unit.flatten(), total.flatten()]))
+    unit, total = torch.cat(found, 1).cpu().double().unbind()
+    return total if op == "max" else (unit * total).square() if op == "sumsq" else unit * total

@@ -67,9 +67,8 @@ class Plan:
 
     @cached_property
     def passed_on(self) -> set[Node]:
-        """The results that a later call or a store takes as they are."""
-        arguments = {arg for r in self.rounds for call in r.calls for arg in call.args}
-        return arguments | {node for _, node in self.program.shaped_stores}
+        """The results that a later call takes as they are."""
+        return {arg for r in self.rounds for call in r.calls for arg in call.args}
 
     def counts(self, total: Node) -> Node:
         """Whether a parameter adds its term to this total.

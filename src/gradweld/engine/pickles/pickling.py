@@ -26,6 +26,7 @@ from gradweld.interop.distributed.topology import Topology
 from gradweld.interop.distributed.wrappers import Wrappers
 from gradweld.params.groups import Group
 from gradweld.params.param import TrainedParam
+from gradweld.params.ramps import Ramp
 from gradweld.params.settings import DynamicScale, Settings
 from gradweld.params.signatures import find_tuples
 from gradweld.params.table import PROGRESS, ParamTable
@@ -64,6 +65,7 @@ def describe(engine: Engine) -> dict[str, Any]:
         **plain_parameters(table.parameters, table.frozen, table.idle),
         "groups": [
             plain_group(group, [(p.source, p.chain) for p in group.params], numbers)
+            | _plain_ramp(group)
             for group in table.groups
         ],
         "param_groups": table.param_groups,
@@ -113,6 +115,12 @@ def plain_group(group: Any, members: list[Any], numbers: Mapping[int, int]) -> d
         "borrowed": group.borrowed,
         "params": [(numbers[id(p)], chain) for p, chain in members],
     }
+
+
+def _plain_ramp(group: Group) -> dict[str, Any]:
+    if group.ramp is None:
+        return {}
+    return {"declared": {**group.declared, "lr": group.own_rate}, "ramp": tuple(group.ramp)}
 
 
 def plain_monitor(
@@ -193,6 +201,7 @@ def _engine(saved: Mapping[str, Any], rule: Definition | None) -> Engine:
         declared = {**recipe.rules[plain["rule"]].arguments, **plain["declared"]}
         made = engine.roster.new_group(plain["rule"], declared)
         made.written, made.borrowed = plain["written"], plain["borrowed"]
+        made.follow(Ramp(*plain["ramp"]) if "ramp" in plain else None)
         # Earlier pickles have a third item, which follows from the recipe.
         made.params += [TrainedParam(0, given[i], chain, 0) for i, chain, *_ in plain["params"]]
         groups.append(made)

@@ -11,7 +11,7 @@ from gradweld.recipe import selectors
 from gradweld.recipe.directives import Freeze, Override
 from gradweld.recipe.resolve import Entry
 from gradweld.recipe.selectors import Selector
-from gradweld.recipe.transform import Definition, Precondition, Transform
+from gradweld.recipe.transform import Definition, Precondition, Preset, Transform
 
 # These tags, and the order of each class's fields, are part of the format.
 _CLASSES: dict[str, Any] = {
@@ -63,8 +63,9 @@ def _plain(thing: Any) -> Any:
         arguments = definition.as_given(thing.arguments)  # type: ignore[union-attr]
         arguments = {k: _plain(v) if isinstance(v, Transform) else v for k, v in arguments.items()}
         plain = ["transform", _public_name(definition.public), arguments, _plain(thing.on)]
-        precondition = thing.precondition  # type: ignore[union-attr]
-        return plain if precondition is None else [*plain, *precondition]
+        if (preset := thing.preset) is None:  # type: ignore[union-attr]
+            return plain
+        return [*plain, preset.name, preset.options, *(preset.precondition or ())]
     return tuple(map(_plain, thing)) if isinstance(thing, tuple) else thing
 
 
@@ -76,7 +77,7 @@ def _rebuilt(saved: Any) -> Any:
     tag, *fields = saved
     if tag != "transform":
         return _interned(_CLASSES[tag](*map(_rebuilt, fields)))
-    definition, arguments, on, *required = fields
+    definition, arguments, on, *marks = fields
     if isinstance(definition, str):
         arguments = _AS_RELEASED.get(definition, {}) | arguments
         definition = pkgutil.resolve_name(definition)
@@ -85,8 +86,12 @@ def _rebuilt(saved: Any) -> Any:
         k: _rebuilt(v) if isinstance(v, list) and v[:1] == ["transform"] else v
         for k, v in arguments.items()
     }
-    precondition = Precondition(*required) if required else None
-    return dataclasses.replace(definition(**arguments), on=_rebuilt(on), precondition=precondition)
+    preset = (
+        Preset(marks[0], marks[1], Precondition(*marks[2:]) if marks[2:] else None)
+        if marks
+        else None
+    )
+    return dataclasses.replace(definition(**arguments), on=_rebuilt(on), preset=preset)
 
 
 def _public_name(definition: Definition) -> str | Definition:

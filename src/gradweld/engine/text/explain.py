@@ -132,7 +132,7 @@ def _summary(store: StateStore, routes: Mapping[TrainedParam, Route]) -> Iterato
     if settings.shard_state:
         options["shard_state"] = True
     if settings.update_in_backward:
-        options["update_in_backward"] = True
+        options["update_in_backward"] = settings.update_in_backward
     yield from _field("options", ", ".join(f"{k}={show(v)}" for k, v in options.items()))
 
 

@@ -41,8 +41,10 @@ def _describe(command: Command) -> str:
         case Call(call, members, has_owners):
             owners = f", shared by {_count(len({m.owner for m in members}), 'rank')}" * has_owners
             return f"{call.name} on {_count(len(members), 'tensor')}{owners}"
-        case Export(members=members) | Store(members=members) | ShareWeights(numbers=members):
+        case Export(members=members) | ShareWeights(numbers=members):
             return _count(len(members), "tensor")
+        case Store(gates):
+            return _count(len(gates), "tensor")
         case Collective(ranks, op, message):
             return f"{op} of {_count(message.size, 'number')} over the {ranks}"
         case Rows(places=pairs, writes_back=writes_back):

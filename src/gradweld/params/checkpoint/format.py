@@ -44,6 +44,8 @@ class Entry(NamedTuple):
     # `group` is not the one that it was saved in. A flattened checkpoint gives each of the new
     # optimizer's groups the values of its first parameter.
     is_misplaced: bool = False
+    # It is of an earlier version of the recipe's preset, which kept less state.
+    is_retuned: bool = False
 
 
 class Saved:
@@ -114,8 +116,12 @@ class Saved:
         matched, left = self._match(table, strict)
         return {param: self._with_kind(table, param, e) for param, e in matched.items()}, left
 
-    def added_values(self, group: Mapping[str, Any]) -> Mapping[str, Any]:
-        return self._origins[id(group)].values
+    def origin_of(self, group: Mapping[str, Any]) -> origin.GroupOrigin:
+        return self._origins[id(group)]
+
+    def add_origin(self, group: Mapping[str, Any], known: origin.GroupOrigin) -> None:
+        """For a group that a migration has made in place of a saved one."""
+        self._origins[id(group)] = known
 
     def _with_kind(self, table: ParamTable, param: TrainedParam, entry: Entry) -> Entry:
         kinds, run = self._origins[id(entry.group)].kinds, self.run

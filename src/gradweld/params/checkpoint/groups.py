@@ -12,6 +12,7 @@ from gradweld.params.checkpoint.save import plain
 from gradweld.params.groups import SCHEDULER_TRACES, Group, added_arguments, plainly
 from gradweld.params.like_torch.groups import FLAGS
 from gradweld.params.param import TrainedParam
+from gradweld.params.ramps import Ramp
 from gradweld.params.table import PROGRESS, RULE, SKIPS, ParamTable
 from gradweld.recipe.arguments import is_sequence
 from gradweld.recipe.chain import Form
@@ -42,6 +43,7 @@ class GroupsToLoad:
         self.names: list[list[str] | None] = []
         # What tracing will know of each group's values.
         self.forms: list[Form] = []
+        self._ramps: list[Ramp | None] = []
         for values, group in zip(table.groups, table.param_groups, strict=True):
             sources = {
                 id(matched[p].group): matched[p].group for p in values.params if p in matched
@@ -49,6 +51,7 @@ class GroupsToLoad:
             if not values.params and len(saved.groups) == len(table.groups):
                 sources = {0: saved.groups[len(self.forms)]}
             usable = [source for source in sources.values() if self.same_rule(values, source)]
+            self._ramps.append(self._ramp(values, usable, hyperparameters))
             usable = [self._completed(values, source) for source in usable]
             self.updates.append(self._values(values, usable) if hyperparameters and usable else {})
             self.names.append(_saved_names(values, group, matched) if takes_names else None)
@@ -58,6 +61,8 @@ class GroupsToLoad:
 
     def commit(self) -> None:
         table = self.table
+        for values, ramp in zip(table.groups, self._ramps, strict=True):
+            values.follow(ramp)
         for values, group, update, names in zip(
             table.groups, table.param_groups, self.updates, self.names, strict=True
         ):
@@ -112,14 +117,43 @@ class GroupsToLoad:
         result.dropped.extend(saved)
         return {label: value for (at, label), value in found.items() if at not in broken}
 
+    def _is_same_preset(self, values: Group, source: Mapping[str, Any]) -> bool:
+        preset = self.table.recipe.presets.get(values.position)
+        return preset is not None and preset.name == self._saved.origin_of(source).preset
+
+    def _ramp(
+        self, values: Group, sources: list[Mapping[str, Any]], hyperparameters: bool
+    ) -> Ramp | None:
+        """The saved run's, or one from its rate if the preset now has another schedule."""
+        source = next((source for source in sources if "lr" in source), None)
+        if source is None or "lr" not in values.scheduled or self._saved.progress is None:
+            return None
+        saved, updates = self._saved.origin_of(source), self._saved.progress.updates
+        if not self._is_same_preset(values, source):
+            return saved.ramp if hyperparameters and saved.ramp and saved.ramp.cools else None
+        if saved.schedule == show(values.own_rate) and (hyperparameters or saved.ramp is None):
+            return saved.ramp
+        rate = values.argument("lr").checked(plainly(source["lr"]), values.definition.__name__)
+        return Ramp.onto(values.own_rate, rate, updates) if updates else None
+
     def _completed(self, values: Group, source: Mapping[str, Any]) -> Mapping[str, Any]:
         """The saved group, as this optimizer must read it to make the same update."""
         if RULE not in source:
             return source
+        if self._is_same_preset(values, source):
+            # A preset's numbers follow the run's length. Only what was edited in the run goes on.
+            unedited = (
+                key for key in values.declared if not (key in source and _was_driven(source, key))
+            )
+            kept = values.initial() | values.record()["declared"]
+            own = {
+                key: kept[key] for key in unedited if key in kept and key not in values.scheduled
+            }
+            return {k: v for k, v in source.items() if k in kept or k not in values.declared} | own
         if self._like_torch:
             return self._without_lr_scale(source)
         # These are left out at their default, and a distributed checkpoint drops them unasked.
-        known, saved = values.definition.arguments, self._saved.added_values(source)
+        known, saved = values.definition.arguments, self._saved.origin_of(source).values
         added = {k: saved.get(k, known[k].default) for k in added_arguments(values.definition)}
         live = self.table.param_groups[len(self.forms)]
         wanted = (key for key in added if key in saved or key in live)

@@ -11,7 +11,7 @@ import torch
 
 from gradweld.errors import CheckpointError, RecipeError
 from gradweld.interop.distributed import checkpoints
-from gradweld.params.checkpoint import changes
+from gradweld.params.checkpoint import changes, first_preset
 from gradweld.params.checkpoint.findings import Findings, Loaded, labels
 from gradweld.params.checkpoint.format import Saved
 from gradweld.params.checkpoint.groups import GroupsToLoad
@@ -30,6 +30,7 @@ def load(
         # torch does not pass its own `strict` on.
         strict = strict and request.strict
     findings, (matched, left) = Findings(), saved.match(table, strict)
+    matched = first_preset.migrated(table, saved, matched)
     frozen = {name for parameter in table.frozen for name in parameter.names}
     for entry in left:
         hint = " (it is frozen; see opt.unfreeze)" * (entry.name in frozen)

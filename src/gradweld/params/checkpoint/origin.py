@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import json
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from gradweld.compiler.ir import node as ir
 from gradweld.compiler.ir.call import View
 from gradweld.errors import CheckpointError
 from gradweld.params.checkpoint import names
+from gradweld.params.ramps import Ramp
 from gradweld.params.table import RULE
 from gradweld.params.traces import Traces
 from gradweld.recipe.chain import Signature
@@ -27,6 +29,7 @@ from gradweld.recipe.transform import Stage, Transform, show, show_call
 KEY = "int8"
 # In format 1, that list had the names with int8 state, and notes that began so.
 _VIEW_NOTE = "the matrices of "
+_RARE = "preset", "schedule", "ramp"
 
 
 class Kind(NamedTuple):
@@ -46,6 +49,10 @@ class GroupOrigin(NamedTuple):
     kinds: Mapping[str, Kind]
     # The rule's values that a group holds only if they are not the default.
     values: Mapping[str, Any]
+    # The preset that wrote the rule, and the text of its schedule.
+    preset: str | None = None
+    schedule: str | None = None
+    ramp: Ramp | None = None
 
 
 class RunOrigin(NamedTuple):
@@ -63,7 +70,8 @@ def group_text(origin: GroupOrigin) -> str:
     numbers = {kind: number for number, kind in enumerate(dict.fromkeys(origin.kinds.values()))}
     members = names.folded({name: numbers[kind] for name, kind in origin.kinds.items()})
     kinds = [kind._asdict() for kind in numbers]
-    return json.dumps({"kinds": kinds, "names": members, "values": origin.values})
+    rare = {key: value for key in _RARE if (value := getattr(origin, key))}
+    return json.dumps({"kinds": kinds, "names": members, "values": origin.values, **rare})
 
 
 def run_text(origin: RunOrigin) -> str:
@@ -80,7 +88,7 @@ def read(groups: Sequence[Mapping[str, Any]], format: int) -> tuple[list[GroupOr
     try:
         origins = [_group(each[0]) if each else GroupOrigin({}, {}) for each in texts]
         return origins, _run(known[0][1]) if known else None
-    except (ValueError, TypeError, LookupError, RecursionError) as error:
+    except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
         raise CheckpointError(f"the checkpoint is damaged: its {RULE} is unreadable") from error
 
 
@@ -90,7 +98,13 @@ def _group(text: str) -> GroupOrigin:
     if not all(isinstance(each, str) for k in kinds for each in (*k.state, *k.transforms)):  # type: ignore[misc]
         raise TypeError
     members = names.unfolded(found["names"])
-    return GroupOrigin({name: kinds[n] for name, n in members.items()}, dict(found["values"]))
+    preset, schedule, ramp = map(found.get, _RARE)
+    if ramp is not None:
+        ramp = Ramp(float(ramp[0]), int(ramp[1]), int(ramp[2]), bool(ramp[3]))
+        if not (0 <= ramp.rate < math.inf and ramp.start >= 0 and ramp.length > 0):
+            raise ValueError
+    by_name = {name: kinds[n] for name, n in members.items()}
+    return GroupOrigin(by_name, dict(found["values"]), preset, schedule, ramp)
 
 
 def _run(text: str) -> RunOrigin:

@@ -24,6 +24,7 @@ from gradweld.params.state import StateStore
 from gradweld.params.table import PROGRESS, RULE
 from gradweld.recipe.arguments import is_sequence
 from gradweld.recipe.stages import Average
+from gradweld.recipe.transform import show
 
 
 def save(store: StateStore, progress: Progress) -> dict[str, Any]:
@@ -58,7 +59,10 @@ def save(store: StateStore, progress: Progress) -> dict[str, Any]:
         saved["params"] = [number_of[tensor] for tensor in live["params"]]
         kinds = {names[p]: _kind(store, describer, p, states.get(p, {})) for p in group.params}
         values = {k: plainly(live[k]) for k in added_arguments(group.definition) if k in live}
-        own = origin.group_text(origin.GroupOrigin(kinds, values))
+        made = origin.GroupOrigin(kinds, values, ramp=group.ramp)
+        if preset := table.recipe.presets.get(group.position):
+            made = made._replace(preset=preset.name, schedule=show(group.own_rate))
+        own = origin.group_text(made)
         record = group.record() | {origin.KEY: [own, run]} | _rare(store, group, others, is_by_name)
         if is_by_name and "param_names" in saved:
             # torch puts the names in `params`, and would copy this list for each of them.

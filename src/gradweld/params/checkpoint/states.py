@@ -218,7 +218,7 @@ class StatesToLoad:
                 continue
             if key in sources[key] and (fitted := self._saved(param, format, key, sources[key])):
                 found[key] = fitted
-            elif entry is not None and key not in sources[key] and key in needed:
+            elif entry and not entry.is_retuned and key not in sources[key] and key in needed:
                 self._findings.problems.append(f"{key} of {param.name} is missing")
         # A weight that was never rounded exactly has no rest, which is a rest of zero.
         lacking = needed - found.keys()

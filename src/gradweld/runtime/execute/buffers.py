@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from gradweld.interop import cuda
-from gradweld.runtime.program.commands import StepProgram
+from gradweld.runtime.program.commands import Index, StepProgram
 
 
 class DevicePointers:
@@ -28,6 +28,15 @@ class DevicePointers:
             self.held = wanted
 
 
+class NewState(NamedTuple):
+    """State with a shape of its own, which a call has computed and `Store` is to write."""
+
+    # For each parameter: the place of its state, and that of its call.
+    targets: list[int]
+    calls: list[int]
+    values: torch.Tensor
+
+
 class Buffers:
     """Commands hold this, and not their executor, so that no cycle keeps the state alive."""
 
@@ -44,6 +53,7 @@ class Buffers:
         self.device_pointers: dict[torch.device, DevicePointers] = {}
         # Filled only during a run, and only if a command runs in torch.
         self.tensors: list[Any] = []
+        self.new_states: list[NewState] = []
         # What `Export` commands gave: (the parameter's place, the output's name, this rank's part).
         self.exports: list[tuple[int, Any, torch.Tensor]] = []
 
@@ -65,6 +75,26 @@ class Buffers:
         self.tensors[place] = tensor
         self.pointers[place] = tensor.data_ptr()
 
+    def put_all(self, places: list[int], stack: torch.Tensor) -> None:
+        """One entry of the stack at each place."""
+        for place, tensor in zip(places, stack.unbind(), strict=True):
+            self.tensors[place] = tensor
+        self.point(places, stack)
+
+    def point(self, places: list[int], stack: torch.Tensor) -> None:
+        """For compiled kernels alone. The caller keeps the stack alive."""
+        step = stack.stride(0) * stack.element_size()
+        self.pointers[places] = stack.data_ptr() + step * np.arange(len(places))
+
+    def release(self) -> None:
+        """Lets go of the gradients and the temporaries."""
+        self.tensors, self.new_states = [], []
+
+    def read_all(self, positions: Index) -> np.ndarray:
+        if self.on_host[positions].all():
+            return self.host[positions]
+        return np.array([self.read(int(each)) for each in positions.flat]).reshape(positions.shape)
+
     def read(self, position: int) -> float:
         """One value. Waits for the device if the host does not have the value."""
         return float((self.host if self.on_host[position] else self.values)[position])
@@ -72,3 +102,6 @@ class Buffers:
     def may_hold(self, position: int) -> bool:
         """A condition, without waiting: one that only the device knows counts as true."""
         return not self.on_host[position] or bool(self.host[position])
+
+    def may_all_hold(self, positions: Index) -> np.ndarray:
+        return np.asarray(~self.on_host[positions] | (self.host[positions] != 0))

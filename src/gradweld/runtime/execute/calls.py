@@ -1,231 +1,186 @@
-"""Running a `Call`: gathering its arguments, batching equal matrices, and keeping its results."""
+"""Running a `Call`, a stack at a time: gathering its arguments, and keeping its results."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from gradweld.compiler import views
-from gradweld.compiler.ir.call import Task, View
-from gradweld.compiler.plan.formats import floor_of
+from gradweld.compiler.ir.call import Task
 from gradweld.compiler.plan.passes import real_type
 from gradweld.errors import RecipeError
 from gradweld.interop.tensors import dtensor, layout
 from gradweld.params.param import ParamFormat, TrainedParam
-from gradweld.runtime.execute import stacked
-from gradweld.runtime.execute.arguments import Arguments
-from gradweld.runtime.execute.buffers import Buffers
-from gradweld.runtime.program.commands import Call, CallMember, ShapedStore, Store
+from gradweld.runtime.execute import arguments, stacked
+from gradweld.runtime.execute.buffers import Buffers, NewState
+from gradweld.runtime.execute.stacks import Matrices, Planner, Stack, size_limit
+from gradweld.runtime.program.commands import Call, CallMember
 
-# The most elements in one argument of a batch, unless a single matrix has more. This bounds a
-# call's scratch memory. A CPU is faster with a batch that stays in its cache.
-_ON_CPU, _ON_DEVICE = 2**18, 2**26
+# For each piece of the view, the function's arguments or results for all of a stack's matrices.
+ByPiece = list[list[Any]]
 
 
-class _Job(NamedTuple):
-    """One piece of one parameter."""
+class _Kept(NamedTuple):
+    """The results that later calls take. It stands at the place of each member."""
 
-    name: str
-    piece: views.Piece
-    arguments: list[Any]
-    # For each argument, whether nothing else holds it, so that the function may change it.
-    owned: list[bool]
+    places: list[int]
+    by_piece: list[dict[int, Any]]
 
 
 class Calls:
-    # Whether new state goes to other ranks, even if it is not sharded.
-    _sends_state = False
-
     def __init__(self, command: Call, buffers: Buffers, params: Sequence[TrainedParam]) -> None:
         self._call, self._members, _ = command
         self._buffers = buffers
         self._params = params
-        self._arguments = Arguments(buffers, len(command.members))
         self._function = stacked.StackedFunction(self._call)
+        self._planner = Planner(self._members, buffers, params)
 
     def __call__(self) -> None:
-        (self._run_jointly if self._call.joint else self._run_all)(self._taking_part())
+        (self._run_jointly if self._call.joint else self._run_all)(self._planner.taking_part())
 
-    def _taking_part(self) -> list[CallMember]:
-        may_hold = self._buffers.may_hold
-        return [m for m in self._members if may_hold(m.operands.active) and may_hold(m.gate)]
-
-    def _matrices(self, member: CallMember) -> tuple[View, tuple[int, ...]]:
-        """The view and the shape of the tensor that the function works on."""
+    def _matrices(self, member: CallMember) -> Matrices:
         return self._call.view, member.operands.format.placement.shape
 
     def _run_all(self, members: Sequence[CallMember]) -> None:
-        alike: dict[Hashable, list[CallMember]] = {}
-        for member in members:
-            format = member.operands.format
-            numbers = [self._buffers.read(s.at) for s in member.sources if s.kind == "number"]
-            key = self._matrices(member), real_type(format.dtype), format.device, *numbers
-            alike.setdefault(key, []).append(member)
-        for each in alike.values():
-            device = each[0].operands.format.device
-            count = max(1, batch_limit(device) // max(self._largest(each[0]), 1))
-            with torch.autocast(device.type, enabled=False):
-                for start in range(0, len(each), count):
-                    self._run(each[start : start + count])
+        for stack in self._planner.stacks(members, self._matrices):
+            if 0 in stack.shape:
+                self._keep_nothing(stack)
+                continue
+            with torch.autocast(stack.format.device.type, enabled=False):
+                given = zip(stack.pieces, self._given(stack), strict=True)
+                self._keep(stack, [self._apply(stack, piece, each) for piece, each in given])
 
-    def _largest(self, member: CallMember) -> int:
-        format = member.operands.format
-        states = (format.specs[s.detail.key].placement for s in member.sources if s.kind == "state")
-        return max(math.prod(each.shape) for each in (format.placement, *states))
-
-    def _run(self, members: Sequence[CallMember]) -> None:
-        """For parameters of one shape, which have the same numbers among their arguments."""
-        if 0 in self._matrices(members[0])[1]:
-            for member in members:
-                self._keep_nothing(member)
-            return
-        jobs = list(map(self._jobs, members, self._tensors(members)))
-        limit = batch_limit(members[0].operands.format.device)
-        types = self._final_types(members[0])
-        by_piece = [self._batch(alike, limit, types) for alike in zip(*jobs, strict=True)]
-        for member, results in zip(members, zip(*by_piece, strict=True), strict=True):
-            self._keep(member, results)
-
-    def _final_types(self, member: CallMember) -> dict[int, torch.dtype]:
-        """For the results that only kernels read, and that need not be joined from pieces."""
-        if self._matrices(member)[0].cuts:
-            return {}
-        real = real_type(member.operands.format.dtype)
-        types = {number: dtype or real for (number, dtype), _ in member.tensors}
-        return {number: dtype for number, dtype in types.items() if number not in member.kept}
-
-    def _jobs(self, member: CallMember, tensors: Sequence[torch.Tensor]) -> list[_Job]:
-        buffers, (view, shape) = self._buffers, self._matrices(member)
-        pieces = views.pieces(view, shape)
+    def _given(self, stack: Stack) -> ByPiece:
+        """Contiguous tensors that nothing else holds, so that the function may change them."""
         columns: list[Sequence[Any]] = []
-        for kind, at, detail in member.sources:
+        tensors, view, shape = self._tensors(stack), stack.view, stack.shape
+        for (kind, at, detail), places in zip(stack.first.sources, stack.sources, strict=True):
             if kind == "number":
-                columns.append([buffers.read(at)] * len(pieces))
+                columns.append([self._buffers.read(at)] * len(stack.pieces))
             elif kind == "tensor":
                 columns.append(views.split(view, tensors[at]))
             elif kind == "state":
-                columns.append(
-                    views.unpack(detail.shaped, shape, self._state(member, detail.key, at))
-                )
+                states = torch.stack(self._states(stack, detail.key, places))
+                columns.append(views.unpack(detail.shaped, shape, states))
             else:
-                columns.append([results[detail] for results in buffers.tensors[at]])
-        name = self._params[member.operands.number].name
-        owned = [s.kind == "tensor" and member.backend != "torch" for s in member.sources]
-        return [_Job(name, p, [c[i] for c in columns], owned) for i, p in enumerate(pieces)]
+                columns.append(self._earlier(stack, places, detail))
+        by_piece = zip(*columns, strict=True) if columns else [()] * len(stack.pieces)
+        return [stacked.contiguous(list(each)) for each in by_piece]
 
-    def _state(self, member: CallMember, key: str, place: int) -> torch.Tensor:
-        """All of a state tensor that has a shape of its own."""
-        if member.operands.format.specs[key].placement.parts == 1:
-            return self._buffers.tensors[place]  # type: ignore[no-any-return]
-        return dtensor.whole(self._params[member.operands.number].state[key])
+    def _tensors(self, stack: Stack) -> list[torch.Tensor]:
+        """The arguments that a kernel computes, gathered from all ranks."""
+        parts = arguments.compute(stack, self._buffers)
+        if not stack.format.is_distributed:
+            return parts
+        weights = [self._params[member.operands.number].distributed for member in stack.members]
 
-    def _tensors(self, members: Sequence[CallMember]) -> list[list[torch.Tensor]]:
-        """For each member, the arguments that a kernel computes, gathered from all ranks."""
+        def whole(weight: torch.Tensor, part: torch.Tensor) -> torch.Tensor:
+            return dtensor.whole(dtensor.like(weight, part.contiguous()))
 
-        def whole(member: CallMember, parts: list[torch.Tensor]) -> list[torch.Tensor]:
-            if not member.operands.format.is_distributed:
-                return parts
-            weight = self._params[member.operands.number].distributed
-            return [dtensor.whole(dtensor.like(weight, part.contiguous())) for part in parts]
+        return [torch.stack(list(map(whole, weights, each))) for each in parts]
 
-        return list(map(whole, members, self._arguments(members)))
+    def _states(self, stack: Stack, key: str, places: Sequence[int]) -> list[torch.Tensor]:
+        """All of each member's state tensor, which has a shape of its own."""
+        if stack.format.specs[key].placement.parts == 1:
+            return [self._buffers.tensors[place] for place in places]
+        return [dtensor.whole(self._params[m.operands.number].state[key]) for m in stack.members]
 
-    def _batch(
-        self, jobs: Sequence[_Job], limit: int, types: Mapping[int, torch.dtype]
-    ) -> list[list[Any]]:
-        """The results for each of these equal pieces."""
-        count, shape = jobs[0].piece
-        size, total = max(1, limit // math.prod(shape)), count * len(jobs)
-        names = [job.name for job in jobs for _ in range(count)]
+    def _earlier(self, stack: Stack, places: list[int], number: int) -> list[Any]:
+        """For each piece, a copy of one result of an earlier call."""
+        kept: list[_Kept] = [self._buffers.tensors[place] for place in places]
+        if kept[0].places == places:
+            return stacked.joined([[each[number] for each in kept[0].by_piece]])
+
+        def of_member(own: _Kept, place: int) -> list[Any]:
+            row, pairs = own.places.index(place), zip(own.by_piece, stack.pieces, strict=True)
+            return [
+                stacked.rows([r[number]], slice(row * n, (row + 1) * n))[0] for r, (n, _) in pairs
+            ]
+
+        return stacked.joined(list(map(of_member, kept, places)))
+
+    def _apply(self, stack: Stack, piece: views.Piece, given: list[Any]) -> list[Any]:
+        size = max(1, size_limit(stack.format.device) // math.prod(piece.shape))
+        names = [name for name in stack.names for _ in range(piece.matrices)]
         parts = []
-        # Only a single stack of many matrices is ever larger than the limit.
-        for start in range(0, total, size):
-            own, given = slice(start, start + size), [job.arguments for job in jobs]
-            if total > size:
-                given = [stacked.rows(each, own) for each in given]
-            arguments = partial(stacked.joined, given)
-            if self._function.runs_once:
-                owned = list(map(all, zip(*(job.owned for job in jobs), strict=True)))
-                arguments = partial(stacked.joined, given, owned)
-            parts.append(self._function(arguments, names[own]))
-        results = parts[0] if len(parts) == 1 else stacked.joined(parts)
-        # One conversion for the batch saves one for each parameter.
-        for number, dtype in types.items():
-            if isinstance(results[number], torch.Tensor):
-                results[number] = results[number].to(dtype, memory_format=torch.contiguous_format)
-        return [stacked.rows(results, slice(i, i + count)) for i in range(0, total, count)]
+        # Only a single parameter of many matrices is ever larger than the limit.
+        for start in range(0, len(names), size):
+            own = slice(start, start + size)
+            part = given if len(names) <= size else stacked.rows(given, own)
+            again = part.copy if self._function.runs_once else partial(stacked.joined, [part])
+            parts.append(self._function(again, names[own]))
+        return parts[0] if len(parts) == 1 else stacked.joined(parts)
 
-    def _keep(self, member: CallMember, by_piece: Sequence[list[Any]]) -> None:
+    def _keep(self, stack: Stack, by_piece: ByPiece) -> None:
         """Checks the results' shapes now, since the write must not fail."""
-        buffers, format = self._buffers, member.operands.format
-        (view, shape), name = self._matrices(member), self._call.name
-        owner = self._params[member.operands.number].name
-        for store in member.stores:
-            assert store.state.shaped is not None
-            spec = format.specs[store.state.key]
-            is_sent = self._sends_state or spec.placement.parts > 1
-            state = buffers.tensors[store.target]
-            state = state.new_empty(spec.placement.shape) if is_sent else state
-            targets = views.unpack(store.state.shaped, shape, state)
-            for target, results in zip(targets, by_piece, strict=True):
-                if _shapes(results[store.result]) != _shapes(target):
-                    raise RecipeError(
-                        f"{store.state.key} of {owner} is {_shapes(target)}, but {name} gives "
-                        f"{_shapes(results[store.result])} for it. Compute it inside a call"
-                    )
-            if is_sent:
-                found = stacked.tensors_in([results[store.result] for results in by_piece])
-                for target, value in zip(stacked.tensors_in(targets), found, strict=True):
-                    target.copy_(value)
-                self._put_state(member, store, state)
-        for (number, dtype), place in member.tensors:
-            stacks = [results[number] for results in by_piece]
-            for stack, piece in zip(stacks, views.pieces(view, shape), strict=True):
-                if not views.broadcasts(stack, piece):
-                    raise RecipeError(
-                        f"a value of shape {_shapes(stack)} from {name} is used elementwise with "
-                        f"{owner}, whose matrices are {piece.shape}. Do that inside a call"
-                    )
-            dtype = dtype or real_type(format.dtype)
-            if not (view.cuts or self._call.joint) and _is_ready(stacks[0], shape, format, dtype):
-                whole = stacks[0].view(shape)
-            else:
-                whole = torch.empty(shape, dtype=dtype, device=format.device)
-                views.join(view, stacks, whole)
-            self._put_whole(member, place, whole)
-        buffers.tensors[member.place] = [
-            {n: results[n] for n in member.kept} for results in by_piece
+        first = stack.first
+        for number, store in enumerate(first.stores):
+            state = self._state_from(stack, store.state, [each[store.result] for each in by_piece])
+            self._put_state(stack, number, state)
+        for ((number, dtype), _), places in zip(first.tensors, stack.results, strict=True):
+            dtype = dtype or real_type(stack.format.dtype)
+            whole = self._tensor_from(stack, dtype, [each[number] for each in by_piece])
+            self._put_whole(stack, places, whole)
+        kept = _Kept(stack.places, [{n: each[n] for n in first.kept} for each in by_piece])
+        for place in stack.places:
+            self._buffers.tensors[place] = kept
+
+    def _state_from(self, stack: Stack, state: Any, found: list[Any]) -> torch.Tensor:
+        for result, piece in zip(found, stack.pieces, strict=True):
+            if _shapes(result) != (wanted := views.state_shapes(state.shaped, piece.shape)):
+                raise RecipeError(
+                    f"{state.key} of {stack.names[0]} is {wanted}, but {self._call.name} gives "
+                    f"{_shapes(result)} for it. Compute it inside a call"
+                )
+        spec, device = stack.format.specs[state.key], stack.format.device
+        parts = [
+            t.reshape(stack.count, t.numel() // stack.count) for t in stacked.tensors_in(found)
         ]
+        if len(parts) != 1:
+            parts = [torch.cat(parts, 1) if parts else torch.empty(stack.count, 0)]
+        return parts[0].to(device, spec.dtype).reshape(stack.count, *spec.placement.shape)
 
-    def _put_state(self, member: CallMember, store: ShapedStore, state: torch.Tensor) -> None:
-        region = member.operands.format.specs[store.state.key].placement.region
-        self._buffers.tensors[store.ready] = state[region].clone()
+    def _tensor_from(self, stack: Stack, dtype: torch.dtype, found: list[Any]) -> torch.Tensor:
+        for result, piece in zip(found, stack.pieces, strict=True):
+            if not views.broadcasts(result, piece):
+                raise RecipeError(
+                    f"a value of shape {_shapes(result)} from {self._call.name} is used "
+                    f"elementwise with {stack.names[0]}, whose matrices are {piece.shape}. Do that "
+                    "inside a call"
+                )
+        shape, is_plain = (stack.count, *stack.shape), not (stack.view.cuts or self._call.joint)
+        if is_plain and _is_ready(found[0], shape, stack.format, dtype):
+            return found[0].view(shape)  # type: ignore[no-any-return]
+        whole = torch.empty(shape, dtype=dtype, device=stack.format.device)
+        return views.join(stack.view, found, whole)
 
-    def _put_whole(self, member: CallMember, place: int, whole: torch.Tensor) -> None:
-        format = member.operands.format
-        if format.placement.parts > 1:
-            # A view would keep the whole result alive.
-            whole = layout.copy_as(whole[format.placement.region], format.strides)
-        self._put_part(member, place, whole)
+    def _put_state(self, stack: Stack, number: int, state: torch.Tensor) -> None:
+        placement = stack.format.specs[stack.first.stores[number].state.key].placement
+        # A view would keep all of it alive.
+        own = state if placement.parts == 1 else state[:, *placement.region].clone()
+        self._buffers.new_states.append(NewState(stack.targets[number], stack.places, own))
 
-    def _put_part(self, member: CallMember, place: int, part: torch.Tensor) -> None:
-        format = member.operands.format
-        part = part.to(format.device)
-        fits = layout.lies_as(part, format.strides)
-        self._buffers.put(place, part if fits else layout.copy_as(part, format.strides))
+    def _put_whole(self, stack: Stack, places: list[int], whole: torch.Tensor) -> None:
+        if (placement := stack.format.placement).parts > 1:
+            whole = whole[:, *placement.region].clone()
+        self._put_parts(stack.format, places, whole)
 
-    def _keep_nothing(self, member: CallMember) -> None:
+    def _put_parts(self, format: ParamFormat, places: list[int], parts: torch.Tensor) -> None:
+        strides = format.numel, *format.strides
+        parts = parts.to(format.device)
+        fits = layout.lies_as(parts, strides)
+        self._buffers.put_all(places, parts if fits else layout.copy_as(parts, strides))
+
+    def _keep_nothing(self, stack: Stack) -> None:
         """An empty parameter has nothing to call the function on, and its state stays as it is."""
-        format = member.operands.format
-        for (_, dtype), place in member.tensors:
-            dtype = dtype or real_type(format.dtype)
-            self._buffers.put(
-                place, torch.empty(format.placement.sizes, dtype=dtype, device=format.device)
-            )
+        format = stack.format
+        for ((_, dtype), _), places in zip(stack.first.tensors, stack.results, strict=True):
+            shape, dtype = (stack.count, *format.placement.sizes), dtype or real_type(format.dtype)
+            self._buffers.put_all(places, torch.empty(shape, dtype=dtype, device=format.device))
 
     def _run_jointly(self, members: Sequence[CallMember]) -> None:
         # The function keeps state of its own, so it must not run in a step that a device skips.
@@ -233,45 +188,20 @@ class Calls:
         active = [m for m in self._members if self._buffers.may_hold(m.operands.active)]
         given = {}
         for member in members:
-            (job,) = self._jobs(member, *self._tensors([member]))
-            values = stacked.rows(job.arguments, 0)
-            given[member.operands.number] = stacked.filled(member.arguments, values)
+            (values,) = self._given(self._alone(member))
+            given[member.operands.number] = stacked.filled(
+                member.arguments, stacked.rows(values, 0)
+            )
         numbers = dict.fromkeys(member.operands.number for member in self._members)
         tasks = [Task(self._params[number], given.get(number)) for number in numbers]
         results = self._call.function(tasks) if given else {}
         for member in active:
             param = self._params[member.operands.number]
             result = results.get(param, param.local.new_zeros(()))
-            self._keep(member, [[result[None]]])
+            self._keep(self._alone(member), [[result[None]]])
 
-
-def store(command: Store, buffers: Buffers) -> None:
-    for (gate, shape, each), active in zip(*command, strict=True):
-        if 0 in shape or not (buffers.may_hold(active) and buffers.may_hold(gate)):
-            continue
-        if (ready := buffers.tensors[each.ready]) is not None:
-            _write(ready, buffers.tensors[each.target])
-            continue
-        assert each.state.shaped is not None
-        targets = views.unpack(each.state.shaped, shape, buffers.tensors[each.target])
-        found = [results[each.result] for results in buffers.tensors[each.source]]
-        for target, value in zip(*map(stacked.tensors_in, (targets, found)), strict=True):
-            if buffers.on_host[gate]:
-                _write(value, target)
-            else:
-                torch.where(buffers.values[gate] != 0, value.to(target.dtype), target, out=target)
-
-
-def _write(value: torch.Tensor, state: torch.Tensor) -> None:
-    """Keeps decaying state off the subnormal numbers, which slow a CPU's products severalfold.
-
-    To add the floor takes fewer passes than to clamp, and changes no number above 2^25 times it.
-    """
-    if state.is_cpu:
-        value = value.to(state)
-        torch.add(value, value.sign(), alpha=floor_of(state.dtype), out=state)
-    else:
-        state.copy_(value)
+    def _alone(self, member: CallMember) -> Stack:
+        return self._planner.exactly([member], self._matrices)
 
 
 def _is_ready(
@@ -285,10 +215,6 @@ def _is_ready(
         and result.is_contiguous()
         and not layout.outruns_storage(result)
     )
-
-
-def batch_limit(device: torch.device) -> int:
-    return _ON_CPU if device.type == "cpu" else _ON_DEVICE
 
 
 def _shapes(stacks: Any) -> Any:

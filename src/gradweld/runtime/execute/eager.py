@@ -55,7 +55,8 @@ def copy(command: Copy, buffers: Buffers) -> None:
     tensors, (sources, targets, active, strides) = buffers.tensors, command
     if isinstance(targets, Slot):
         assert not isinstance(sources, Slot)
-        given = [tensors[place] for place in sources]
+        # A copy from MPS converts on the device, which has no fp64.
+        given = [tensors[at].cpu() if tensors[at].is_mps else tensors[at] for at in sources]
         copy_all(_views(buffers.values[targets.range], given), given)
         return
     if isinstance(sources, Slot):

@@ -30,6 +30,7 @@ from gradweld.runtime.execute.buckets import TorchSweep
 from gradweld.runtime.execute.buffers import Buffers
 from gradweld.runtime.execute.eager import Step
 from gradweld.runtime.execute.owners import OwnedCalls
+from gradweld.runtime.execute.stores import Stores
 from gradweld.runtime.execute.together import CallsTogether
 from gradweld.runtime.program.commands import (
     Call,
@@ -152,6 +153,7 @@ class Executor:
         if self._in_torch:
             temporaries = [None] * self.program.temporaries
             self.buffers.tensors = gradients + self._tensors[self._kept] + temporaries
+            self.buffers.new_states = []
 
     def measure(self, scale: GradientScale, replicas: int, status: RankStatus | None) -> None:
         """Runs the commands before the first write.
@@ -284,7 +286,7 @@ class Executor:
             case Call():
                 step = calls.Calls(command, buffers, self.params)
             case Store():
-                step = partial(calls.store, command, buffers)
+                step = Stores(command, buffers)
             case Export():
                 step = partial(eager.export, command, buffers)
             case Copy():

@@ -20,9 +20,11 @@ from gradweld.interop.distributed.exchange import TensorHeader
 from gradweld.params.blocks import Blocks
 from gradweld.params.param import TrainedParam
 from gradweld.params.placement import Placement
-from gradweld.runtime.execute.buffers import Buffers
+from gradweld.runtime.execute import arguments
+from gradweld.runtime.execute.buffers import Buffers, NewState
 from gradweld.runtime.execute.calls import Calls
-from gradweld.runtime.program.commands import Call, CallMember, ShapedStore
+from gradweld.runtime.execute.stacks import Stack
+from gradweld.runtime.program.commands import Call, CallMember
 
 # However many matrices there are. More rounds overlap better, and take more collectives.
 _ROUNDS = 3
@@ -35,8 +37,6 @@ _Expected = tuple[TensorHeader, _Take]
 
 
 class OwnedCalls(Calls):
-    _sends_state = True
-
     def __init__(
         self, command: Call, buffers: Buffers, params: Sequence[TrainedParam], blocks: Blocks
     ) -> None:
@@ -50,19 +50,19 @@ class OwnedCalls(Calls):
         self._local: dict[int, View] = {}
         # During a run, on the owner: whole arguments, by a member's place and their number or
         # their key in the state, and whole results, by their own place.
-        self._given: dict[tuple[int, int | str], torch.Tensor] = {}
+        self._received: dict[tuple[int, int | str], torch.Tensor] = {}
         self._results: dict[int, torch.Tensor] = {}
 
     def __call__(self) -> None:
         if not self._blocks:
             self._find_blocks()
-        members = self._taking_part()
+        members = self._planner.taking_part()
         if not members:
             return
         try:
             self._run_rounds(members)
         finally:
-            self._given, self._results = {}, {}
+            self._received, self._results = {}, {}
 
     def _find_blocks(self) -> None:
         for member, blocks in zip(self._members, self._ask(), strict=True):
@@ -94,7 +94,7 @@ class OwnedCalls(Calls):
                 receive = self._send_arguments(rounds[number + 1])
             run([member for member in this if member.owner == self._rank])
             arrivals += self._send_results(this, has_failed=error is not None)
-            self._given, self._results = {}, {}
+            self._received, self._results = {}, {}
         state = _DONE if error is None else _REFUSED if isinstance(error, RecipeError) else _FAILED
         message = [torch.tensor(state, device="cpu")]
         incoming = [[TensorHeader((), torch.int64)] for _ in self._ranks]
@@ -134,7 +134,9 @@ class OwnedCalls(Calls):
             ]
             is_needed |= bool(wanted)
             if self._rank in _senders(blocks, member.owner):
-                outgoing[member.owner] += self._arguments([member])[0]
+                outgoing[member.owner] += (
+                    x[0] for x in arguments.compute(self._alone(member), self._buffers)
+                )
             outgoing[member.owner] += [self._buffers.tensors[place] for place in states.values()]
             if member.owner != self._rank:
                 continue
@@ -150,7 +152,7 @@ class OwnedCalls(Calls):
 
         def receive() -> None:
             _hand_out(arrival, expected)
-            self._given = given
+            self._received = given
 
         return receive
 
@@ -191,11 +193,18 @@ class OwnedCalls(Calls):
         """The place, the type and the blocks of each result that leaves the owner."""
         format = member.operands.format
         for (_, dtype), place in member.tensors:
-            take = partial(self._put_part, member, place)
+            take = partial(self._take_part, member, place)
             yield place, dtype or real_type(format.dtype), self._blocks[member.place], take
-        for store in member.stores:
-            key, keep = store.state.key, partial(self._buffers.tensors.__setitem__, store.ready)
-            yield store.ready, format.specs[key].dtype, self._state_blocks(member, key), keep
+        for state, target, _ in member.stores:
+            take = partial(self._take_state, member, target)
+            yield target, format.specs[state.key].dtype, self._state_blocks(member, state.key), take
+
+    def _take_part(self, member: CallMember, place: int, part: torch.Tensor) -> None:
+        self._put_parts(member.operands.format, [place], part[None])
+
+    def _take_state(self, member: CallMember, target: int, part: torch.Tensor) -> None:
+        values = part[None].to(member.operands.format.device)
+        self._buffers.new_states.append(NewState([target], [member.place], values))
 
     def _state_blocks(self, member: CallMember, key: str) -> Sequence[Placement]:
         own = member.operands.format.specs[key].placement
@@ -208,27 +217,25 @@ class OwnedCalls(Calls):
             return self._local[member.place], member.operands.format.placement.sizes
         return super()._matrices(member)
 
-    def _tensors(self, members: Sequence[CallMember]) -> list[list[torch.Tensor]]:
-        here = [m for m in members if m.place in self._local or not _is_sharded(m)]
-        computed = dict(zip((m.place for m in here), self._arguments(here), strict=True))
-        return [
-            computed.get(m.place) or [self._given[m.place, n] for n in range(len(m.argument_types))]
-            for m in members
-        ]
+    def _tensors(self, stack: Stack) -> list[torch.Tensor]:
+        if stack.first.place in self._local or not _is_sharded(stack.first):
+            return arguments.compute(stack, self._buffers)
+        numbers = range(len(stack.first.argument_types))
+        return [torch.stack([self._received[p, n] for p in stack.places]) for n in numbers]
 
-    def _state(self, member: CallMember, key: str, place: int) -> torch.Tensor:
-        if _is_sharded(member):
-            return self._given[member.place, key]
-        return super()._state(member, key, place)
+    def _states(self, stack: Stack, key: str, places: Sequence[int]) -> list[torch.Tensor]:
+        if _is_sharded(stack.first):
+            return [self._received[place, key] for place in stack.places]
+        return super()._states(stack, key, places)
 
-    def _put_state(self, member: CallMember, store: ShapedStore, state: torch.Tensor) -> None:
-        self._results[store.ready] = state
+    def _put_state(self, stack: Stack, number: int, state: torch.Tensor) -> None:
+        self._results.update(zip(stack.targets[number], state, strict=True))
 
-    def _put_whole(self, member: CallMember, place: int, whole: torch.Tensor) -> None:
-        if member.place in self._local:
-            self._put_part(member, place, whole)
+    def _put_whole(self, stack: Stack, places: list[int], whole: torch.Tensor) -> None:
+        if stack.first.place in self._local:
+            self._put_parts(stack.format, places, whole)
         else:
-            self._results[place] = whole
+            self._results.update(zip(places, whole, strict=True))
 
 
 def _is_sharded(member: CallMember) -> bool:

@@ -8,15 +8,13 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import chain, pairwise, repeat
 from typing import Any
 
 import torch
-from torch.linalg import LinAlgError  # type: ignore[attr-defined]
 
 from gradweld.compiler.ir.call import Placeholder, TracedCall
 from gradweld.errors import RecipeError
-from gradweld.interop.tensors import layout
+from gradweld.linalg import decompositions
 
 # Gives new copies each time, so that the function may change them in place and still run again.
 Arguments = Callable[[], list[Any]]
@@ -44,10 +42,10 @@ class StackedFunction:
 
     def _rescued(self, given: list[Any], name: str) -> list[Any]:
         """The results for one matrix of a stack in which some have failed."""
-        dtype = next(tensor.dtype for tensor in tensors_in(given) if tensor.is_floating_point())
-        for wide in dict.fromkeys([dtype, torch.float64]):
-            results = self._attempt(partial(_converted, given, wide), [name], dtype)
-            if results is not None:
+        first = next(tensor for tensor in tensors_in(given) if tensor.is_floating_point())
+        changes: list[Callable[[torch.Tensor], torch.Tensor]] = [torch.clone, _widened]
+        for change in changes[: 1 if first.dtype is torch.float64 else 2]:
+            if (results := self._attempt(partial(_each, given, change), [name], first)) is not None:
                 return results
         warnings.warn(
             f"{self._call.name} failed on {name}, also in fp64. Its last good result is kept",
@@ -57,14 +55,18 @@ class StackedFunction:
         return [given[argument.number] for argument in self._call.otherwise]
 
     def _attempt(
-        self, arguments: Arguments, names: Sequence[str], dtype: torch.dtype | None = None
+        self, arguments: Arguments, names: Sequence[str], like: torch.Tensor | None = None
     ) -> list[Any] | None:
         try:
             results = self._apply(arguments, names)
-        except LinAlgError:
+        except RuntimeError as error:
+            if not decompositions.has_failed(error):
+                raise
             return None
-        results = results if dtype is None else _converted(results, dtype)
-        return results if all(tensor.isfinite().all() for tensor in tensors_in(results)) else None
+        results = results if like is None else _each(results, partial(_narrowed, like))
+        # One wait for a device, however many results there are.
+        finite = [tensor.isfinite().all() for tensor in tensors_in(results)]
+        return results if not finite or torch.stack(finite).all() else None
 
     def _apply(self, arguments: Arguments, names: Sequence[str]) -> list[Any]:
         given = arguments()
@@ -74,9 +76,9 @@ class StackedFunction:
             if len(names) > 1 and self._can_map:
                 try:
                     return self._mapped(given)
-                except LinAlgError:
-                    raise
-                except (RuntimeError, ValueError):
+                except (RuntimeError, ValueError) as error:
+                    if decompositions.has_failed(error):
+                        raise
                     # vmap fails on a branch on a value. The loop below repeats any real error.
                     self._can_map, given = False, arguments()
             return joined([rows(self._plain(*rows(given, i)), None) for i in range(len(names))])
@@ -126,29 +128,19 @@ def rows(values: list[Any], index: int | slice | None) -> list[Any]:
     return _each(values, lambda stack: stack[index])
 
 
-def joined(parts: Sequence[list[Any]], owned: Sequence[bool] = ()) -> list[Any]:
-    """Concatenates the stacks of several argument lists of one form into one list.
-
-    The stacks are new, unless the caller gives the values away, as `owned` says for each.
-    """
-
-    def join(column: Sequence[Any], is_owned: bool) -> Any:
-        first = column[0]
-        if not isinstance(first, torch.Tensor):
-            return joined(column) if isinstance(first, list) else first
-        if is_owned and _are_consecutive(column):
-            shape = sum(map(len, column)), *first.shape[1:]
-            return first.as_strided(shape, layout.contiguous(shape))
-        return torch.cat(list(column))
-
-    return list(map(join, zip(*parts, strict=True), chain(owned, repeat(False))))
+def contiguous(values: list[Any]) -> list[Any]:
+    return _each(values, torch.Tensor.contiguous)
 
 
-def _are_consecutive(stacks: Sequence[torch.Tensor]) -> bool:
-    """Whether the stacks are consecutive parts of one contiguous stack."""
-    ends = (a.data_ptr() + a.nbytes == b.data_ptr() for a, b in pairwise(stacks))
-    first, last = (stacks[i].untyped_storage().data_ptr() for i in (0, -1))
-    return first == last and all(ends) and all(map(torch.Tensor.is_contiguous, stacks))
+def joined(parts: Sequence[list[Any]]) -> list[Any]:
+    """Concatenates the stacks of several argument lists of one form into new ones."""
+
+    def join(column: Sequence[Any]) -> Any:
+        if isinstance(first := column[0], torch.Tensor):
+            return torch.cat(list(column))
+        return joined(column) if isinstance(first, list) else first
+
+    return list(map(join, zip(*parts, strict=True)))
 
 
 def tensors_in(values: Any) -> Iterator[torch.Tensor]:
@@ -166,5 +158,11 @@ def _each(values: list[Any], change: Callable[[torch.Tensor], torch.Tensor]) -> 
     ]
 
 
-def _converted(values: list[Any], dtype: torch.dtype) -> list[Any]:
-    return _each(values, lambda x: x.to(dtype if x.is_floating_point() else x.dtype, copy=True))
+def _widened(x: torch.Tensor) -> torch.Tensor:
+    if x.is_floating_point():
+        return decompositions.in_fp64(x).clone()
+    return x.cpu() if x.is_mps else x.clone()
+
+
+def _narrowed(like: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    return decompositions.like(x, like) if x.is_floating_point() else x.to(like.device)

@@ -13,7 +13,8 @@ from gradweld.errors import RecipeError
 from gradweld.interop.tensors import dtensor
 from gradweld.recipe.parameters import Parameter
 from gradweld.runtime.execute import stacked
-from gradweld.runtime.execute.calls import Calls, batch_limit
+from gradweld.runtime.execute.calls import Calls
+from gradweld.runtime.execute.stacks import Stack, form, size_limit
 from gradweld.runtime.program.commands import CallMember
 
 Members = tuple[Parameter, ...]
@@ -21,7 +22,7 @@ Members = tuple[Parameter, ...]
 
 class CallsTogether(Calls):
     def __call__(self) -> None:
-        active = {self._source(member): member for member in self._taking_part()}
+        active = {self._source(member): member for member in self._planner.taking_part()}
         self._any = {self._source(member): member for member in self._members}
         alike: dict[tuple[Any, ...], list[Members]] = {}
         for members in dict.fromkeys(
@@ -30,11 +31,13 @@ class CallsTogether(Calls):
             first = next(active[each] for each in members if each in active)
             numbers = [self._buffers.read(s.at) for s in first.sources if s.kind == "number"]
             format = first.operands.format
-            shapes = ((each.tensor.shape, each in active) for each in members)
+            shapes = (
+                (each.tensor.shape, each in active and form(active[each])) for each in members
+            )
             key = real_type(format.dtype), format.device, *numbers, *shapes
             alike.setdefault(key, []).append(members)
         for (dtype, device, *_), tuples in alike.items():
-            size = max(batch_limit(device) // max(1, *(m.tensor.numel() for m in tuples[0])), 1)
+            size = max(size_limit(device) // max(1, *(m.tensor.numel() for m in tuples[0])), 1)
             with torch.autocast(device.type, enabled=False):
                 for start in range(0, len(tuples), size):
                     self._run_tuples(tuples[start : start + size], active, dtype)
@@ -47,10 +50,12 @@ class CallsTogether(Calls):
     ) -> None:
         """These have equal shapes and numbers, and the same members take part in each."""
         roles = list(zip(*tuples, strict=True))
-        taking_part = [
-            [active[each] for each in role] if role[0] in active else [] for role in roles
-        ]
-        given = [self._arguments_of(members) if members else None for members in taking_part]
+        stacks = {
+            number: self._planner.exactly([active[each] for each in role], self._matrices)
+            for number, role in enumerate(roles)
+            if role[0] in active
+        }
+        given = [self._arguments_of(stacks[n]) if n in stacks else None for n in range(len(roles))]
         first = next(each for each in given if each is not None)
         own = [
             each or self._of_absent(role, first, dtype)
@@ -74,19 +79,14 @@ class CallsTogether(Calls):
                 f"{self._call.name} must return {self._call.results} results, each a tuple with a "
                 f"tensor for each of the {len(roles)} members"
             )
-        for role, members in enumerate(taking_part):
-            stacks = [result[role] for result in results]
-            for i, member in enumerate(members):
-                count = views.pieces(*self._matrices(member))[0].matrices
-                self._keep(member, [stacked.rows(stacks, slice(i * count, (i + 1) * count))])
+        for number, stack in stacks.items():
+            self._keep(stack, [[result[number] for result in results]])
 
-    def _arguments_of(self, members: Sequence[CallMember]) -> list[Any]:
-        """Those of one role, with the tuples' tensors stacked."""
-        jobs = list(map(self._jobs, members, self._tensors(members)))
-        if len(jobs[0]) > 1:
-            raise RecipeError(f"{jobs[0][0].name} is in a tuple, so a view cannot cut it unequally")
-        stacks = stacked.joined([job.arguments for (job,) in jobs])
-        return list(stacked.filled(members[0].arguments, stacks))
+    def _arguments_of(self, stack: Stack) -> list[Any]:
+        """Those of one role."""
+        if len(stack.pieces) > 1:
+            raise RecipeError(f"{stack.names[0]} is in a tuple, so a view cannot cut it unequally")
+        return list(stacked.filled(stack.first.arguments, self._given(stack)[0]))
 
     def _of_absent(self, role: Members, first: list[Any], dtype: torch.dtype) -> list[Any]:
         """For members that sit the update out: their weights, their state, and else zeros."""
@@ -109,9 +109,9 @@ class CallsTogether(Calls):
         return found
 
     def _stack(self, tensor: torch.Tensor) -> torch.Tensor:
-        return views.split(self._call.view, tensor)[0]
+        return views.split(self._call.view, tensor[None])[0]
 
     def _state_at(self, member: Any, place: int) -> Any:
         _, at, state = member.sources[member.arguments[place].number]
-        whole = self._state(member, state.key, at)
-        return views.unpack(state.shaped, self._matrices(member)[1], whole)[0]
+        (whole,) = self._states(stack := self._alone(member), state.key, [at])
+        return views.unpack(state.shaped, stack.shape, whole[None])[0]

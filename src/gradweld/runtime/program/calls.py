@@ -67,21 +67,12 @@ def calls(
 
 
 def stores(batches: Sequence[Batch], places: Places) -> list[Store]:
-    members = [
-        (gate, format.placement.shape, _store(batch, state, node, row, places))
-        for batch in batches
-        for state, node in batch.plan.program.shaped_stores
-        for row, (gate, format) in enumerate(
-            zip(batch.each(batch.plan.gate).tolist(), batch.formats, strict=True)
-        )
-    ]
-    active = [
-        position
-        for batch in batches
-        for _ in batch.plan.program.shaped_stores
-        for position in batch.each(batch.plan.program.active).tolist()
-    ]
-    return [Store(members, active)] if members else []
+    gates: dict[int, int] = {}
+    for batch in batches:
+        for _, result in batch.plan.program.shaped_stores:
+            calls = places.of(batch, result.args[0]).tolist()
+            gates.update(zip(calls, batch.each(batch.plan.gate).tolist(), strict=True))
+    return [Store(gates)] if gates else []
 
 
 def _members(batch: Batch, node: Node, r: int, values: Values, places: Places) -> list[CallMember]:
@@ -102,7 +93,10 @@ def _members(batch: Batch, node: Node, r: int, values: Values, places: Places) -
             int(places.of(batch, node)[row]),
             kept,
             [(n.attr, own[row]) for n, own in read],
-            [_store(batch, state, n, row, places) for state, n in stored],
+            [
+                ShapedStore(state, int(places.of(batch, state.key)[row]), n.attr.number)
+                for state, n in stored
+            ],
         )
         for row, operands in enumerate(BoundPass(batch, sweep, values, places).members())
     ]
@@ -153,9 +147,3 @@ def _sources(batch: Batch, arg: Node, call: Node, places: Places) -> list[Argume
     return [ArgumentSource("tensor", [a for a in call.args if in_kernel(a)].index(arg))] * len(
         batch.params
     )
-
-
-def _store(batch: Batch, state: Any, result: Node, row: int, places: Places) -> ShapedStore:
-    keys = result.args[0], state.key, state.node
-    source, target, ready = (int(places.of(batch, key)[row]) for key in keys)
-    return ShapedStore(state, target, source, result.attr.number, ready)

@@ -12,7 +12,7 @@ gradient: each parameter's work is behind a gate among the values.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
@@ -122,14 +122,11 @@ class ArgumentSource(NamedTuple):
 
 
 class ShapedStore(NamedTuple):
-    """The place of state with a shape of its own, and the call's place and result that it takes."""
+    """The place of state with a shape of its own, and the number of the result that it takes."""
 
     state: TracedState
     target: int
-    source: int
     result: int
-    # If this place holds the rank's part of the new state, it is used instead of the result.
-    ready: int
 
 
 class CallMember(NamedTuple):
@@ -140,7 +137,7 @@ class CallMember(NamedTuple):
     sources: Sequence[ArgumentSource]
     # See `ir.call.TracedCall`. The members of a joint call may differ in their constants.
     arguments: tuple[Any, ...]
-    # The results with the numbers in `kept` stay at this place, for later calls and for stores.
+    # The results with the numbers in `kept` stay at this place, for later calls.
     place: int
     kept: frozenset[int]
     # The results that kernels read, each with the place for this rank's part of it.
@@ -174,10 +171,8 @@ class Call(NamedTuple):
 class Store(NamedTuple):
     """Writes the results of calls to state that has a shape of its own."""
 
-    # Each with the position of its gate, and its parameter's whole shape.
-    members: Sequence[tuple[int, tuple[int, ...], ShapedStore]]
-    # For each member, the position of the condition that it takes part in this step.
-    active: Sequence[int]
+    # By the place of a parameter's call, the position of the condition that it is written.
+    gates: Mapping[int, int]
 
 
 class Export(NamedTuple):

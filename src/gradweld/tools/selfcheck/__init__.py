@@ -5,6 +5,7 @@ import traceback
 
 import torch
 
+from gradweld.compiler.lower import backends
 from gradweld.tools.selfcheck import machine
 from gradweld.tools.selfcheck.cases import CASES, Case
 from gradweld.tools.selfcheck.trial import compare
@@ -17,7 +18,9 @@ def run() -> bool:
     for device in machine.devices():
         print(f"\n{device}: {machine.describe(device)}")
         print(f"  {'recipe':<34}{'back end':<10}{'error':<9}{'limit':<8}{'speed / torch':<15}")
-        cases = (case for case in CASES if device.type == "cuda" or not case.in_graph)
+        # Without Triton a capture is refused, by design.
+        captures = backends.choose("auto", device, "a tensor")[0] == "triton"
+        cases = (case for case in CASES if captures or not case.in_graph)
         agreed += [_check(case, device) for case in cases]
     failed = agreed.count(False)
     print(f"\n{len(agreed) - failed} agree with torch, {failed} failed")

@@ -37,15 +37,6 @@ def without_overflow(x: torch.Tensor) -> torch.Tensor:
     return x.nan_to_num_(0, 0, 0)
 
 
-def in_fp64(x: torch.Tensor) -> torch.Tensor:
-    """For a decomposition whose vectors are used one by one. Apple's GPUs have no fp64.
-
-    In fp32 it errs by a share of the largest eigenvalue, which is more than the gaps between the
-    small ones. Rounding would then pick their vectors, in spite of `without_ties`.
-    """
-    return x if x.is_mps else x.double()
-
-
 def unit_mean(factor: torch.Tensor) -> torch.Tensor:
     """The factor with a mean eigenvalue of 1, unless it is 0."""
     mean = factor.diagonal(dim1=-2, dim2=-1).mean(-1).clamp(min=torch.finfo(factor.dtype).tiny)

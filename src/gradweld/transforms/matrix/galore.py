@@ -5,6 +5,7 @@ import torch
 from gradweld import linalg, ops
 from gradweld.compiler.trace.frame import StateView
 from gradweld.compiler.trace.value import Value
+from gradweld.linalg import decompositions
 from gradweld.recipe.arguments import Betas, Count, NonNegative
 from gradweld.recipe.selectors import matrices
 from gradweld.recipe.stages import rule
@@ -81,7 +82,7 @@ def _renewed(
 ) -> Tensors:
     g, rank = _wide(g, g), old.shape[-1]
     if original:
-        basis = torch.linalg.svd(g, full_matrices=False).U[..., :rank]
+        basis = decompositions.decomposed(torch.linalg.svd, g, full_matrices=False)[0][..., :rank]
         # The moments are not carried over, so the result depends on signs that the SVD leaves open.
         largest = basis.take_along_dim(basis.abs().argmax(-2, keepdim=True), -2)
         return basis * largest.sign(), first, second

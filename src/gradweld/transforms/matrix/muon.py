@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 import torch
 
-from gradweld import linalg, ops
+from gradweld import ops
 from gradweld.compiler.ir import node as ir
 from gradweld.compiler.trace.frame import StateView
 from gradweld.compiler.trace.value import Number, Value, real
@@ -15,17 +15,11 @@ from gradweld.recipe.selectors import matrices
 from gradweld.recipe.stages import rule
 from gradweld.recipe.state import State
 from gradweld.transforms.bounds import IN_MATRIX
-from gradweld.transforms.matrix import factors
+from gradweld.transforms.matrix import whitening
+from gradweld.transforms.matrix.whitening import Decay, Tensors
 
 _ADDED = Mark.ADDED
 Scaling = Literal["original", "match_rms_adamw", "spectral_unclamped", "unit_rms", "unscaled", None]
-
-Tensors = list[torch.Tensor]
-Decay = Annotated[Number, Range(0, 1, "[)")]
-
-
-def _over_inputs(m: int, n: int, *, whiten_max_dim: int) -> list[tuple[int, int]]:
-    return [(n, n)] * (n <= whiten_max_dim)
 
 
 @rule(
@@ -33,8 +27,7 @@ def _over_inputs(m: int, n: int, *, whiten_max_dim: int) -> list[tuple[int, int]
         "momentum_buffer": State(),
         "slow_momentum_buffer": State(),
         "row_mean_square": State(lambda m, n: (m, 1)),
-        "input_factor": State(_over_inputs),
-        "whitener": State(_over_inputs, start=torch.eye),
+        **whitening.STATE,
     },
     on=matrices,
     lr=1e-3,
@@ -107,11 +100,7 @@ def muon(
 
     whitener: Any = ()
     if whiten is not None:
-        s.input_factor = ops.call(_with_gradient, s.input_factor, g, whiten_beta, batched=True)
-        if s.due(whiten_every):
-            how = s.input_factor, whiten, whiten_eps
-            s.whitener = ops.call(_whiteners, *how, otherwise=s.whitener, batched=True)
-        whitener = s.whitener
+        whitener = whitening.whitener(g, s, whiten, whiten_beta, whiten_eps, whiten_every)
 
     steps: Any = (ns_coefficients,) * ns_steps
     if coefficients is not None:
@@ -149,22 +138,8 @@ def _scale(kind: Scaling, rows: Value, columns: Value) -> Number:
     return (0.2 if kind == "match_rms_adamw" else 1) * ops.sqrt(ops.maximum(rows, columns))
 
 
-def _with_gradient(old: Tensors, g: torch.Tensor, beta: float) -> Tensors:
-    """Each gradient counts alike, so that one spike does not fill the factor."""
-    return [factors.averaged(each, factors.unit_mean(factors.gram(g, 2)), beta) for each in old]
-
-
-def _whiteners(given: Tensors, exponent: float, eps: float) -> Tensors:
-    return [linalg.power(factors.unit_mean(factor), -exponent, eps=eps) for factor in given]
-
-
 def orthogonalised(update: torch.Tensor, whitener: Tensors, iteration: Any) -> torch.Tensor:
-    if not whitener:
-        return polar(update, *iteration)
-    plain = polar(update @ whitener[0], *iteration).to(update.dtype)
-    whitened = plain @ whitener[0]
-    wanted, own = (torch.linalg.matrix_norm(x, keepdim=True) for x in (plain, whitened))
-    return whitened.mul_(wanted / own.clamp(min=torch.finfo(own.dtype).tiny))
+    return whitening.times_at_norm(polar(whitening.times(update, whitener), *iteration), whitener)
 
 
 def _normuon(

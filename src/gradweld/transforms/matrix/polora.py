@@ -8,6 +8,7 @@ from gradweld import linalg, ops
 from gradweld.compiler.trace.frame import StateView
 from gradweld.compiler.trace.value import Value
 from gradweld.errors import RecipeError
+from gradweld.linalg import decompositions
 from gradweld.linalg.iteration import Coefficients
 from gradweld.recipe.arguments import Fraction, Mark, Positive
 from gradweld.recipe.stages import rule
@@ -88,7 +89,8 @@ def _steps(
         new = (roots[other] @ g[own]).square().mean(-2, keepdim=True).clamp(max=2.0**120)
         moved.append(h[own].lerp(new, 1 - beta))
     grams = torch.stack([x @ x.mT for x in (*w, *directions)])
-    size_a, size_b, *sizes = torch.linalg.eigvalsh(grams)[..., -1:, None].clamp(min=0).sqrt()
+    (spectra,) = decompositions.decomposed(lambda x: [torch.linalg.eigvalsh(x)], grams)
+    size_a, size_b, *sizes = spectra[..., -1:, None].clamp(min=0).sqrt()
     divisors = (size * (size_a + size_b) for size in sizes)
     a, b = (d * (1 / x).where(x > 0, 0) for d, x in zip(directions, divisors, strict=True))
     return (a, b.mT), (moved[0], moved[1].mT)

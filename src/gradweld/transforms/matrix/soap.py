@@ -7,6 +7,7 @@ import torch
 from gradweld import linalg, ops
 from gradweld.compiler.trace.frame import StateView
 from gradweld.compiler.trace.value import Number, Value
+from gradweld.linalg import decompositions
 from gradweld.recipe.arguments import Betas, Count, Mark, NonNegative, Range
 from gradweld.recipe.selectors import matrices
 from gradweld.recipe.stages import rule
@@ -205,8 +206,10 @@ def _first_bases(
     """The second moment keeps its sum along each axis, and divides it as the eigenvalues do."""
     bases = []
     for factor, axis in zip(given, axes, strict=True):
-        found = linalg.eigh(factors.without_ties(factors.in_fp64(factor)))
-        values, vectors = (each.to(factor.dtype) for each in found)
+        # In fp32 it errs by a share of the largest eigenvalue, which is more than the gaps between
+        # the small ones. Rounding would then pick their vectors, in spite of `without_ties`.
+        found = linalg.eigh(factors.without_ties(decompositions.in_fp64(factor)))
+        values, vectors = (decompositions.like(each, factor) for each in found)
         shares = _along(values.abs() / values.abs().sum(-1, keepdim=True), axis, squares)
         squares = squares.sum(axis, keepdim=True) * shares
         bases.append(vectors)
@@ -222,7 +225,8 @@ def _refined(
         product = factor @ basis
         order = (basis * product).sum(-2).argsort(dim=-1, descending=True, stable=True)
         squares = squares.take_along_dim(_along(order, axis, squares), axis)
-        refined.append(torch.linalg.qr(product.take_along_dim(order[:, None], -1)).Q)
+        in_order = product.take_along_dim(order[:, None], -1)
+        refined.append(decompositions.decomposed(torch.linalg.qr, in_order)[0])
     return refined, squares
 
 

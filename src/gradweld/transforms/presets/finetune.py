@@ -14,9 +14,9 @@ from gradweld.recipe.parameters import Parameter, collect
 from gradweld.recipe.resolve import Entry
 from gradweld.recipe.selectors import Selector
 from gradweld.recipe.transform import blamed
-from gradweld.transforms.gradient import clip_norm
 from gradweld.transforms.matrix.polora import polora
 from gradweld.transforms.presets import patterns, rates
+from gradweld.transforms.presets.frame import framed
 from gradweld.transforms.presets.rates import Shape, rounded
 from gradweld.transforms.presets.roles import Role, sort
 from gradweld.transforms.relative import relative
@@ -26,6 +26,7 @@ from gradweld.transforms.rules import adamw
 _STEPS, _WIDTH = 40, 768
 # A head with more outputs than this predicts tokens, and was pretrained with the rest.
 _MOST_CLASSES = 4096
+_LONGEST_WARMUP = 200
 _PAIR = "*lora_A*weight", "*lora_B*weight"
 
 
@@ -40,12 +41,13 @@ class _Lora(NamedTuple):
 def finetune(
     model: nn.Module,
     *,
-    steps: int,
+    steps: int | None,
     lr_scale: float = 1.0,
     warmup: float | None = None,
     cooldown: float | None = None,
     weight_decay: float = 0.0,
     layer_decay: float = 1.0,
+    low_memory: bool = False,
 ) -> list[Entry]:
     """A recipe that fine-tunes a pretrained model: all its weights, some of them, or a LoRA.
 
@@ -54,19 +56,23 @@ def finetune(
     a rate of their own. The numbers may be retuned in a later release.
 
     Args:
-        steps: The number of updates, after which all rates are 0.
+        steps: The number of updates, after which all rates are 0. With None, the run goes on until
+            `opt.cool_down` ends it.
         lr_scale: Multiplies all rates.
-        warmup: A whole number of updates, or a share of the run. By default a tenth of it.
+        warmup: A whole number of updates, or a share of the run. By default a tenth, up to 200.
         cooldown: The same for the fall to 0. By default all the rest.
         weight_decay: For the pretrained matrices. It goes with the rate before their size does.
         layer_decay: Each block's rate is this share of the next one's.
+        low_memory: Keeps the moments in int8, clips each tensor alone, and updates in the backward
+            pass where `total=` or a trainer shows that a window has only one.
     """
     with blamed("presets.finetune"):
         rates.check(model, steps, lr_scale=lr_scale, layer_decay=layer_decay)
         if layer_decay > 1:
             raise RecipeError(f"layer_decay must be at most 1; got {layer_decay!r}")
-        shape = Shape.of(int(steps), warmup, cooldown, usual=(int(steps) // 10, int(steps)))
-        return _entries(model, shape, lr_scale, weight_decay, layer_decay)
+        shape = Shape.of(steps, warmup, cooldown, lambda n: (min(n // 10, _LONGEST_WARMUP), n))
+        entries = _entries(model, shape, lr_scale, weight_decay, layer_decay)
+        return framed("finetune", entries, low_memory)
 
 
 def _entries(
@@ -84,7 +90,7 @@ def _entries(
         return patterns.selector(chosen, everyone)
 
     shorter, betas = _STEPS / shape.steps, (rounded(_beta(shape.steps)), 0.999)
-    recipe: list[Entry] = [clip_norm(1.0)]
+    recipe: list[Entry] = []
     if new:
         rate = shape.rate(rounded(1.5 / found.width * shorter ** (1 / 3)) * lr_scale)
         recipe.append(

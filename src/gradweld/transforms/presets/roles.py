@@ -49,6 +49,8 @@ class Sorted:
     roles: dict[Parameter, Role] = field(default_factory=dict)
     # Of the hidden weights that are not one matrix with its outputs first.
     layouts: dict[Parameter, Layout] = field(default_factory=dict)
+    # Of each layer's weight: the number of elements that one output sums over.
+    inputs: dict[Parameter, int] = field(default_factory=dict)
     # The outer weights that are also looked up, as a head that is tied to an embedding is.
     tied: list[Parameter] = field(default_factory=list)
     # The weights and biases of the untied layers that write the output, and of their small heads.
@@ -87,6 +89,9 @@ def sort(model: nn.Module, parameters: list[Parameter], hidden: Selector | None)
         if roles[parameter := by_id[id(layer.weight)]] is Role.HIDDEN:
             if (layout := Layout(fused.rows(layer, node), layer.transposed)) != Layout():
                 result.layouts[parameter] = layout
+        inputs = layer.weight.shape[1:].numel() if layer.convolution else layer.inputs
+        own = (by_id[id(tensor)] for tensor in (layer.weight, *layer.adapters))
+        result.inputs |= {p: max(inputs, 1) for p in own}
     looked_up = set(map(id, tables))
     result.tied = [p for p in parameters if roles[p] is Role.OUTER and id(p.tensor) in looked_up]
     in_heads = {id(tensor) for layer in heads for tensor in (layer.weight, layer.bias)}
