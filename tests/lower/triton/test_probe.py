@@ -120,3 +120,16 @@ def test_a_lack_of_memory_is_not_held_against_a_kernel(device, monkeypatch):
     opt.step()
 
     assert opt.report.updates == 1
+
+
+def test_the_kernel_that_computes_a_calls_arguments_is_probed(device, monkeypatch):
+    probed, launched, sweep = set(), set(), jit.Launch.sweep
+    monkeypatch.setattr(probe, "problem", lambda walk, _: probed.add(walk))
+    monkeypatch.setattr(jit.Launch, "sweep", lambda w, *a: launched.add(w) or sweep(w, *a))
+    parameters = make_parameters([(4, 6)], device=device)
+    set_gradients(parameters, 0)
+
+    gw.Optimizer(parameters, [gw.muon()], backend="triton").step()
+
+    assert len(launched) == 3
+    assert launched <= probed

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import graphlib
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from gradweld.compiler.ir import node as ir
 from gradweld.compiler.ir.node import SCALAR, Node
-from gradweld.compiler.plan.kernel import Instruction, Kernel, Pass
 from gradweld.compiler.plan.passes import in_kernel
-from gradweld.runtime.program import owners
+from gradweld.runtime.program import arguments, owners
 from gradweld.runtime.program.batches import Batch
 from gradweld.runtime.program.commands import ArgumentSource, Call, CallMember, ShapedStore, Store
 from gradweld.runtime.program.sweeps import BoundPass, Places
@@ -78,7 +76,7 @@ def stores(batches: Sequence[Batch], places: Places) -> list[Store]:
 def _members(batch: Batch, node: Node, r: int, values: Values, places: Places) -> list[CallMember]:
     plan = batch.plan
     this, results = plan.rounds[r], [n for n in plan.results if n.args[0] is node]
-    sweep, gates = _with_gate(this.calls[node], this.gate), batch.each(this.gate).tolist()
+    sweep, gates = arguments.with_gate(this.calls[node], this.gate), batch.each(this.gate).tolist()
     read = [(n, places.of(batch, n).tolist()) for n in results if n in plan.read_by_kernels]
     kept = frozenset(n.attr.number for n in results if n in plan.passed_on)
     stored = [(state, n) for state, n in plan.program.shaped_stores if n.args[0] is node]
@@ -101,38 +99,14 @@ def _members(batch: Batch, node: Node, r: int, values: Values, places: Places) -
         for row, operands in enumerate(BoundPass(batch, sweep, values, places).members())
     ]
     kernel = sweep.kernel
-    if not kernel.results or any(kernel.code[i].kind != "real" for i in kernel.results):
+    if (storing := arguments.storing(kernel)) is None:
         return members
-    storing = _storing(kernel)
     for row, (member, route) in enumerate(zip(members, batch.routes, strict=True)):
         if route.backend != "torch" and not route.shaped and route.format.numel:
             own = [*member.operands.places, *places.new(len(kernel.results)).tolist()]
             operands = member.operands._replace(places=own)
             members[row] = member._replace(kernel=storing, operands=operands, backend=route.backend)
     return members
-
-
-def _with_gate(sweep: Pass, gate: Node) -> Pass:
-    """The gate becomes the last scalar."""
-    kernel = replace(sweep.kernel, scalars=sweep.kernel.scalars + 1)
-    return replace(sweep, kernel=kernel, scalars=(*sweep.scalars, gate))
-
-
-def _storing(kernel: Kernel) -> Kernel:
-    """The kernel, made to store its results in new streams: zeros if the last scalar is 0."""
-    gate, zero, first = range(len(kernel.code), len(kernel.code) + 3)
-    code = (
-        Instruction("scalar", "bool", attr=kernel.scalars - 1),
-        Instruction("const", "real", attr=0.0),
-        *(Instruction("where", "real", (gate, result, zero)) for result in kernel.results),
-    )
-    return replace(
-        kernel,
-        streams=kernel.streams + (kernel.real,) * len(kernel.results),
-        code=kernel.code + code,
-        stores=tuple((len(kernel.streams) + n, first + n) for n in range(len(kernel.results))),
-        results=(),
-    )
 
 
 def _sources(batch: Batch, arg: Node, call: Node, places: Places) -> list[ArgumentSource]:

@@ -19,7 +19,7 @@ from gradweld.compiler.plan.passes import Plan
 from gradweld.interop.tensors import layout
 from gradweld.params.param import GradientFormat, ParamFormat, TrainedParam
 from gradweld.params.traces import Traced
-from gradweld.runtime.program import tiles
+from gradweld.runtime.program import arguments, tiles
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,12 +99,18 @@ class Router:
                     message = f"backend={self._backend!r}, {param.name}: {detour}"
                     warnings.warn(message, stacklevel=2)
         if backend == "triton":
-            walks = (tiles.walk_of(p.kernel, format if shaped else None) for p in plan.passes)
+            kernels = [p.kernel for p in plan.passes] + ([] if shaped else _of_arguments(plan))
+            walks = (tiles.walk_of(kernel, format if shaped else None) for kernel in kernels)
             backend, failure = backends.vet(self._backend, format.device, param.name, walks)
             # Only with its values on the host can the torch back end join tensors.
             asynchronous, detour = asynchronous and not failure, failure or detour
         staged = () if backend == "torch" else staged
         return Route(format, plan, backend, asynchronous, shaped, staged, detour, on_rows)
+
+
+def _of_arguments(plan: Plan) -> list[Kernel]:
+    gated = (arguments.with_gate(each, r.gate) for r in plan.rounds for each in r.calls.values())
+    return list(filter(None, (arguments.storing(sweep.kernel) for sweep in gated)))
 
 
 def _of_rows(format: ParamFormat, rows: int) -> ParamFormat:

@@ -30,7 +30,7 @@ _STEPS = 200
 # Above this, whitening and a second momentum would cost too much time and memory.
 _WIDEST = 1024
 # A head is whitened whole, on one rank.
-_LARGEST_HEAD = 2**26
+_LARGEST_HEAD = 2**24
 # The root mean square of a hidden weight times the root of its inputs, as torch initialises it.
 _USUAL_GAIN = 0.55
 
