@@ -10,6 +10,7 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradweld as gw
+from gradweld.runtime.execute.buffers import DevicePointers
 from tests import host_route
 from tests.models import assert_same_change, flat, make_parameters, set_gradients
 
@@ -60,7 +61,10 @@ def cost(model):
 
 @pytest.mark.parametrize("route", [nullcontext, host_route.enabled])
 @pytest.mark.parametrize(("make", "depth"), [(gpt2, 12), (llama, 32)])
-def test_a_deeper_model_takes_no_more_ops_and_no_more_calls(make, depth, route):
+def test_a_deeper_model_takes_no_more_ops_and_no_more_calls(make, depth, route, monkeypatch):
+    # Whether the addresses must be sent again depends on the allocator, so here they always are.
+    never = property(lambda _: b"", lambda *_: None)
+    monkeypatch.setattr(DevicePointers, "held", never, raising=False)
     with route():
         assert cost(make(depth)) == cost(make(2))
 

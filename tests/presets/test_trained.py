@@ -72,12 +72,13 @@ def mlp(width=64):
 def test_each_step_is_refused_and_writes_nothing(preset, dtype):
     model = trained().to(dtype)
     opt, before = gw.Optimizer(model, preset(model, steps=30)[1:]), flat(model).clone()
+    state = copy.deepcopy(opt.state_dict()["state"])
     for _ in range(2):
         opt.zero_grad()
         with refused():
             step(model, opt)
     assert_identical(flat(model), before)
-    assert not any(value.any() for state in opt.state.values() for value in state.values())
+    assert_identical(opt.state_dict()["state"], state)
 
 
 def test_the_recipe_does_not_depend_on_the_values():

@@ -66,15 +66,12 @@ def run(
             raise RecipeError(SECOND_PASS)
         if topology.stages.size > 1:
             raise RecipeError("in a pipeline, opt.run_schedule runs the backward passes")
-        is_first = not window.is_open
         sums = passes.admit(engine, BACKWARD)
         adds_weight = adds_weight or window.weight is None
         so_far = plus(window.weight, weight) if adds_weight else window.weight
         total = _checked_total(engine, total, so_far)
         # Comparing tensors would wait for their device.
-        is_only = is_only or (
-            isinstance(total, float) and isinstance(so_far, float) and total == so_far
-        )
+        is_only = is_only or (type(total) is type(weight) is float and total == weight)
     except BaseException as error:
         if reduces and not is_late and window.total is None:
             peers.withdraw(error)
@@ -109,7 +106,7 @@ def run(
             sums.follow(loss, None if inputs is None else inputs.__contains__)
             if topology.wrappers.exist and inputs is None:
                 sums.follow_wrappers(topology.wrappers)
-            engine.is_in_only_pass = is_only and is_first and topology.alone and not is_wrapped
+            engine.is_in_only_pass = is_only and topology.alone and not is_wrapped
             (loss if is_plain else scaled(loss, seed)).backward(**options)  # type: ignore[no-untyped-call]
         except BaseException:
             passes.fail(engine, before)
