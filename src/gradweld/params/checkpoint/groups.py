@@ -141,15 +141,7 @@ class GroupsToLoad:
         if RULE not in source:
             return source
         if self._is_same_preset(values, source):
-            # A preset's numbers follow the run's length. Only what was edited in the run goes on.
-            unedited = (
-                key for key in values.declared if not (key in source and _was_driven(source, key))
-            )
-            kept = values.initial() | values.record()["declared"]
-            own = {
-                key: kept[key] for key in unedited if key in kept and key not in values.scheduled
-            }
-            return {k: v for k, v in source.items() if k in kept or k not in values.declared} | own
+            return _with_own_numbers(values, source)
         if self._like_torch:
             return self._without_lr_scale(source)
         # These are left out at their default, and a distributed checkpoint drops them unasked.
@@ -196,6 +188,17 @@ class GroupsToLoad:
                 difference = f"{name}'s {key} is {show(value)}, not {show(ours[key])}"
                 self._findings.differences[difference] = None
         return update
+
+
+def _with_own_numbers(values: Group, source: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A preset's numbers follow the run's length, so only those that were edited in it go on."""
+    own, found = values.record()["declared"], dict(source)
+    for key in (key for key in values.declared if key not in values.scheduled):
+        if key not in own:
+            found.pop(key, None)
+        elif not (key in source and _was_driven(source, key)):
+            found[key] = own[key]
+    return found
 
 
 def _saved_names(
