@@ -18,7 +18,7 @@ from tuned_adamw import TUNED_STEPS, tuned_adamw
 import gradweld as gw
 
 BATCH = 24  # Passages in a step.
-SHARE = 0.6  # gradweld's steps, as a share of AdamW's.
+SHARE = 0.5  # gradweld's steps, as a share of AdamW's.
 TURNS = 15  # The runs take turns, so that the machine's load falls on both alike.
 
 Update = Callable[[], None]
