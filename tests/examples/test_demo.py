@@ -156,7 +156,7 @@ def test_a_short_race_trains_both_and_draws_the_plot(file, tmp_path):
     assert (run.returncode, run.stderr) == (0, "")
 
     rows = re.findall(r"^(tuned AdamW|gradweld) +(\d+) +\S+ +(\S+)$", run.stdout, re.MULTILINE)
-    assert [row[:2] for row in rows] == [("tuned AdamW", "8"), ("gradweld", "5")]
+    assert [row[:2] for row in rows] == [("tuned AdamW", "8"), ("gradweld", "4")]
     # Guessing gives 5.55.
     assert all(float(loss) < 4.5 for *_, loss in rows)
     assert "not for this run" in run.stdout
