@@ -19,6 +19,7 @@ SUITES = (
     "precision",
     "sharded",
     "scale",
+    "launches",
     "gpu",
     "race",
 )

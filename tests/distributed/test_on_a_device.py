@@ -1,4 +1,4 @@
-"""With its values on a device, a step on several ranks sends one message and waits for nothing."""
+"""With its values on a device, a step on several ranks waits for nothing."""
 
 from contextlib import nullcontext
 from importlib.util import find_spec
@@ -267,10 +267,9 @@ def test_another_optimizer_gets_the_mean_weight_of_its_own_window():
     assert_same_change(weights(model), reference.state_dict(), make_model().state_dict())
 
 
-@in_layouts("fsdp", "1f1b")
+@in_layouts("1f1b")
 @routed
-def test_a_step_that_sends_more_keeps_its_values_on_the_host(layout):
-    """A rank that has failed sends only the first message, so the others must read that."""
+def test_a_pipeline_keeps_its_values_on_the_host(layout):
     split = spread(layout)
     opt = split.optimizer([gw.adafactor()])
 

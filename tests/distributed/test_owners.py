@@ -12,7 +12,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import gradweld as gw
 from gradweld.engine.text import ranks
-from gradweld.interop.distributed import exchange
+from gradweld.runtime.execute import messages
+from gradweld.runtime.execute.weights import RowExchange
 from gradweld.runtime.program import owners
 from tests.distributed import language
 from tests.distributed.language import assert_same_change, batch, gathered, weights, whole
@@ -112,6 +113,19 @@ def test_the_work_is_shared(size, most, placement, rule):
     assert sum(gathered(share)) == pytest.approx(1)
 
 
+@pytest.mark.parametrize("placement", ["replicas", "rows", "columns"])
+@on_ranks(2)
+def test_a_large_call_goes_in_three_rounds(placement):
+    recipe = [gw.muon(normuon=0.9)]
+    _, whole_call = beside_one_process(BLOCKS, recipe, PLACEMENTS[placement])
+
+    with mock.patch("gradweld.runtime.execute.owners._ELEMENTS", 1):
+        _, in_rounds = beside_one_process(BLOCKS, recipe, PLACEMENTS[placement])
+
+    # The first message and that of failures go once.
+    assert len(in_rounds) - 2 == 3 * (len(whole_call) - 2)
+
+
 @pytest.mark.parametrize("placement", ["replicas", "rows"])
 @on_ranks(2)
 def test_more_matrices_take_no_more_collectives(placement):
@@ -205,17 +219,29 @@ def test_the_planned_state_and_traffic_are_what_the_ranks_hold_and_receive(kind,
     placement = Shard(0) if kind == "FSDP2" else None
     ours = Matrices(shapes, recipe, placement, shard_state="shard_state" in kind)
     alone = Matrices(shapes, recipe, "alone").opt
-    planned, received, wait = ranks.loads(alone._engine.store, 4, kind), [], exchange._arrival
+    planned, received = ranks.loads(alone._engine.store, 4, kind), []
+    start, share = messages._Message.start, RowExchange.__call__
 
-    def counted(work, parts, items):
-        others = (each for rank, each in enumerate(items) if rank != dist.get_rank())
-        received.extend(item.size for each in others for item in each if item.shape)
-        return wait(work, parts, items)
+    def counted(message, stacks):
+        others = sum(message._received) - message._received[dist.get_rank()]
+        received.append(others * stacks[0].itemsize)
+        return start(message, stacks)
+
+    def shared(exchange):
+        for bucket in exchange._buckets:
+            own = {each.untyped_storage().data_ptr() for each in ours.weights.values()}
+            for parts, sign in (bucket._targets, 1), (bucket.own, -1):
+                kept = (part for part in parts if part.untyped_storage().data_ptr() in own)
+                received.extend(sign * part.nbytes for part in kept)
+        share(exchange)
 
     # The last of these is a usual step, with no decomposition.
     for _ in range(2):
         received.clear()
-        with mock.patch.object(exchange, "_arrival", counted):
+        with (
+            mock.patch.object(messages._Message, "start", counted),
+            mock.patch.object(RowExchange, "__call__", shared),
+        ):
             ours.step()
 
     assert held(ours.opt) == pytest.approx(planned.state[dist.get_rank()])

@@ -1,72 +1,46 @@
-"""The cost of calls on matrices follows the number of shapes, and not the depth."""
-
-import sys
-from collections import Counter
-from contextlib import nullcontext
+"""The cost of calls on matrices follows their shapes, and neither the depth nor the ranks."""
 
 import pytest
-import torch
-import transformers
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradweld as gw
-from gradweld.runtime.execute.buffers import DevicePointers
-from tests import host_route
 from tests.models import assert_same_change, flat, make_parameters, set_gradients
 
-
-def gpt2(depth):
-    config = transformers.GPT2Config(
-        vocab_size=64, n_positions=8, n_embd=16, n_head=2, n_layer=depth
-    )
-    return transformers.GPT2LMHeadModel(config)
+pytest.importorskip("triton")
+pytest.importorskip("transformers")
+from benchmarks import launches
 
 
-def llama(depth):
-    sizes = {"hidden_size": 16, "intermediate_size": 48, "num_hidden_layers": depth}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 1}
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=64, **sizes, **heads))
+def cost(model, layout, ranks=8, recipe=launches.pretrain):
+    with launches.rehearsing(ranks) as counts:
+        return launches.Rehearsal(counts, model, recipe, layout).cost()
 
 
-class Ops(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.count = Counter()
+@pytest.mark.parametrize("layout", launches.LAYOUTS)
+@pytest.mark.parametrize(("make", "depth"), [(launches.gpt2, 12), (launches.llama, 32)])
+def test_a_step_never_waits_and_a_deeper_model_costs_no_more(make, depth, layout):
+    deep = cost(make(depth), layout)
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.count[func] += 1
-        return func(*args, **(kwargs or {}))
-
-
-def cost(model):
-    """torch's ops in a step, and the calls of gradweld's functions that run the matrix calls."""
-    opt, calls = gw.Optimizer(model, gw.presets.pretrain(model, steps=5000), backend="llvm"), []
-    for p in model.parameters():
-        p.grad = torch.randn_like(p)
-    for _ in range(3):
-        opt.step()
-    with Ops() as ops:
-        opt.step()
-
-    def note(frame, event, _):
-        calls.extend([1] * (event == "call" and "/runtime/execute/" in frame.f_code.co_filename))
-
-    sys.setprofile(note)
-    try:
-        opt.step()
-    finally:
-        sys.setprofile(None)
-    return ops.count, len(calls)
+    assert deep.waits == 0
+    assert deep == cost(make(8), layout)
 
 
-@pytest.mark.parametrize("route", [nullcontext, host_route.enabled])
-@pytest.mark.parametrize(("make", "depth"), [(gpt2, 12), (llama, 32)])
-def test_a_deeper_model_takes_no_more_ops_and_no_more_calls(make, depth, route, monkeypatch):
-    # Whether the addresses must be sent again depends on the allocator, so here they always are.
-    never = property(lambda _: b"", lambda *_: None)
-    monkeypatch.setattr(DevicePointers, "held", never, raising=False)
-    with route():
-        assert cost(make(depth)) == cost(make(2))
+@pytest.mark.parametrize("layout", launches.LAYOUTS[1:])
+def test_more_ranks_cost_no_more(layout):
+    assert cost(launches.gpt2(), layout, ranks=8) == cost(launches.gpt2(), layout, ranks=2)
+
+
+def test_a_lora_on_more_layers_costs_no_more(monkeypatch):
+    # No kernel fills the arguments, and a decomposition must not meet NaN.
+    empty = torch.empty_strided
+    monkeypatch.setattr(torch, "empty_strided", lambda *a, **k: empty(*a, **k).zero_())
+    peft = pytest.importorskip("peft")
+
+    def of(depth):
+        config = peft.LoraConfig(target_modules="all-linear")
+        model = peft.get_peft_model(launches.llama(depth), config)
+        return cost(model, "alone", recipe=lambda model: gw.presets.finetune(model, steps=100))
+
+    assert of(2) == of(6)
 
 
 def test_a_later_call_finds_its_results_in_stacks_that_were_divided_otherwise():

@@ -63,7 +63,7 @@ def split(view: View, tensors: torch.Tensor) -> list[torch.Tensor]:
     """Each piece as one stack, from a stack of tensors."""
     found = pieces(view, tuple(tensors.shape[1:]))
     return [
-        part.reshape(len(tensors) * piece.matrices, *piece.shape)
+        part.reshape(tensors.shape[0] * piece.matrices, *piece.shape)
         for part, piece in zip(_parts(view, tensors), found, strict=True)
     ]
 
@@ -72,9 +72,10 @@ def join(view: View, stacks: Sequence[torch.Tensor], out: torch.Tensor) -> torch
     """The inverse of `split`, into a contiguous tensor. A stack may be one that broadcasts."""
     found = pieces(view, tuple(out.shape[1:]))
     for part, piece, stack in zip(_parts(view, out), found, stacks, strict=True):
-        lacking = (1,) * (len(piece.shape) + 1 - stack.ndim)
-        full = stack.reshape(len(stack), *lacking, *stack.shape[1:]).expand(-1, *piece.shape)
-        part.copy_(full.reshape(part.shape))
+        if stack.shape[1:] != piece.shape:
+            lacking = (1,) * (len(piece.shape) + 1 - stack.ndim)
+            stack = stack.reshape(len(stack), *lacking, *stack.shape[1:]).expand(-1, *piece.shape)
+        part.copy_(stack.reshape(part.shape))
     return out
 
 
@@ -111,13 +112,13 @@ def stored_shape(shaped: Shaped, shape: Shape) -> Shape:
 def unpack(shaped: Shaped, shape: Shape, states: torch.Tensor) -> list[Stacks]:
     """For each piece, its part of a stack of states. Those of a single state are views."""
     result: list[Stacks] = []
-    count = len(states)
-    flat, start = states.view(count, states.numel() // count), 0
+    count, length, start = states.shape[0], states.shape[1:].numel(), 0
     for piece in pieces(shaped.view, shape):
         stacks = []
         for each in _listed(shaped, piece):
             size = piece.matrices * math.prod(each)
-            stacks.append(flat[:, start : start + size].reshape(count * piece.matrices, *each))
+            own = states if size == length else states.view(count, length)[:, start : start + size]
+            stacks.append(own.reshape(count * piece.matrices, *each))
             start += size
         result.append(stacks if isinstance(state_shapes(shaped, piece.shape), list) else stacks[0])
     return result
@@ -176,11 +177,22 @@ def _parts(view: View, tensors: torch.Tensor) -> list[torch.Tensor]:
     """Each piece's elements in order. They are views, if the stack is contiguous."""
     if not _cuts(view, shape := tuple(tensors.shape[1:])):
         return [tensors]
+    tensors = tensors.contiguous()
+    start = tensors.storage_offset()
+    return [
+        tensors.as_strided(*each, start + at) for *each, at in _cut(view, tensors.shape[0], shape)
+    ]
+
+
+@functools.lru_cache(maxsize=4096)
+def _cut(view: View, tensors: int, shape: Shape) -> list[tuple[Any, Any, Any]]:
+    """The sizes, the strides and the offset of each piece in a contiguous stack."""
     count, each = _stack_of(view, shape)
-    count *= len(tensors)
-    x = tensors.reshape(count, *each[::-1]).mT if view.transposed else tensors.reshape(count, *each)
+    x = torch.empty(count * tensors, *each[:: -1 if view.transposed else 1], device="meta")
+    x = x.mT if view.transposed else x
     rows, columns = _blocks(view.rows, each[0], "rows"), _blocks(view.columns, each[1], "columns")
     x = torch.unflatten(x, 2, (*columns[:2], sum(columns.sizes)))
     x = torch.unflatten(x, 1, (*rows[:2], sum(rows.sizes))).permute(0, 1, 4, 2, 3, 5, 6)
     bands = torch.split(x, list(rows.sizes), 4)
-    return [part for band in bands for part in torch.split(band, list(columns.sizes), 6)]
+    parts = (part for band in bands for part in torch.split(band, list(columns.sizes), 6))
+    return [(part.shape, part.stride(), part.storage_offset()) for part in parts]

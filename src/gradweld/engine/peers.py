@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -27,6 +28,7 @@ from gradweld.params.state import StateStore
 from gradweld.runtime.consensus import MessageSize, RankStatus
 from gradweld.runtime.program.commands import STAGE_SUMS
 from gradweld.runtime.program.status import Fault, checksum_weights
+from gradweld.runtime.sequences import Sequences
 
 T = TypeVar("T")
 
@@ -35,7 +37,7 @@ class Peers:
     def __init__(self, store: StateStore, progress: Progress) -> None:
         self._table, self._team = store.table, store.team
         self._store, self._progress = store, progress
-        self.size = MessageSize(None)
+        self.size, self.sequences = MessageSize(None), Sequences()
         # `step()` has been called, and its hooks or its closure are still running.
         self._before_step = False
         self._has_closure = False
@@ -98,7 +100,7 @@ class Peers:
             )
 
     def new_status(self) -> RankStatus:
-        return RankStatus(self._team.topology, self.size, self._team.pipeline.names)
+        return RankStatus(self._team.topology, self.size, self._team.pipeline.names, self.sequences)
 
     # Messages between steps.
 
@@ -191,16 +193,17 @@ class Peers:
         own = numbers, table.arguments, executor.has_gradient
         status.must_match(b"".join([position, *map(bytes, own), program.messages]), position)
         status.scale, status.sends_more = scale, executor.sends_more
+        status.kind, status.gradients = repr(call.variant).encode(), bytes(executor.has_gradient)
         status.depths = lambda: culprit.depths(self._store)
         if table.has_split:
             # The sums of squares are those of each rank's own rows, and say nothing of the others.
             split = [param.number for param in table.params if param.is_split]
-            status.checksum = lambda _: collect.checksum(window.gradients(), split)
+            status.sample = partial(collect.checksum, window.gradients(), split)
         elif program.measures_norm:
             weights = checksum_weights(len(program.replicated))
             status.checksum = lambda squares: float(squares[program.replicated] @ weights)
         else:
-            status.checksum = lambda _: collect.checksum(gradients, program.replicated)
+            status.sample = partial(collect.checksum, gradients, program.replicated)
         is_unreduced = window.is_unreduced and window.weight is not None
         if call.variant.fresh and (is_unreduced or self._team.topology.wrappers.holds_unreduced()):
             status.fault = Fault.UNSYNCHRONISED

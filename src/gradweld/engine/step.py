@@ -296,6 +296,7 @@ class Engine:
     def restart(self) -> None:
         """Forgets the last step, since the state is new."""
         self.begun = None
+        self.peers.sequences.distrust()
         self.outcomes.reset_report()
         self.waste.restart()
         for observer in self.observers:
@@ -324,5 +325,7 @@ def release(call: StepCall | None) -> None:
     """Lets go of the gradients and the temporaries."""
     if call is not None:
         call.gradients = []
+        if call.status is not None:
+            call.status.sample = None
         for executor in call.executors:
             executor.buffers.release()

@@ -25,6 +25,7 @@ from gradweld.interop.distributed.topology import Topology
 from gradweld.runtime.program.commands import STAGE_SUMS, StatusRow
 from gradweld.runtime.program.status import Fault, faults
 from gradweld.runtime.scaling import GradientScale
+from gradweld.runtime.sequences import Sequences
 
 _MESSAGES = {
     Fault.OUT_OF_STEP: "the ranks are out of step: they differ in their parameters, in which "
@@ -66,7 +67,11 @@ class RankStatus:
     """One rank's side of one step. `scale` starts as this rank's, and ends as that of all."""
 
     def __init__(
-        self, topology: Topology, size: MessageSize, names: Sequence[Sequence[str]]
+        self,
+        topology: Topology,
+        size: MessageSize,
+        names: Sequence[Sequence[str]],
+        sequences: Sequences,
     ) -> None:
         """`names` has, for each stage, the names of its parameters by number."""
         self.topology = topology
@@ -78,6 +83,13 @@ class RankStatus:
         self.depths: Callable[[], Vector] = lambda: np.zeros(len(self._squares))
         # From the gradients' sums of squares, a number that synchronised replicas share.
         self.checksum: Callable[[Vector], float] = lambda squares: 0.0
+        # In its place, such a number from the gradients themselves. It may be a tensor.
+        self.sample: Callable[[], Any] | None = None
+        # The kind of step, and which parameters have a gradient.
+        self.kind = self.gradients = b""
+        self._sequences = sequences
+        # The key of the collectives that other ranks have gone on to send, and this one has not.
+        self._owed = 0
         self._names = names
         self._size = size
         self._squares = np.zeros(size.agreed or 0)
@@ -104,7 +116,8 @@ class RankStatus:
         """Sums the squares over the group, and raises if its ranks disagree."""
         self._squares = squares
         if self.topology.group.size > 1:
-            row = self.own_row(self._weight())._replace(checksum=self.checksum(squares))
+            checksum = float(self.sample()) if self.sample else self.checksum(squares)
+            row = self.own_row(self._weight())._replace(checksum=checksum)
             self._announce(len(squares))
             self._squares, columns = _exchange(self.topology.group, squares, row)
             self._hear_group(columns)
@@ -115,7 +128,7 @@ class RankStatus:
     def own_row(self, weight: float) -> StatusRow[float]:
         """All but the checksum of the gradients."""
         was_local = self.topology.wrappers.forward_was_local()
-        return StatusRow(weight, *self._flags(), self._in_group, 0.0, was_local)
+        return StatusRow(weight, *self._flags(), self._in_group, 0.0, was_local, 0)
 
     def send_to_group(self, message: torch.Tensor, parameters: int) -> None:
         """Reduces a whole message where it lies, without waiting. There must be no stages."""
@@ -154,10 +167,23 @@ class RankStatus:
         self._raise_fault()
         return sums
 
+    def foresees(self, key: int) -> bool:
+        """Whether this rank may send the collectives with this key before it hears the others."""
+        return self._sequences.foresee(key, self.gradients)
+
+    def agree(self) -> None:
+        """This rank goes on with its step, whose further collectives are noted."""
+        self._owed, self.topology.group.sent = 0, []
+
+    def end(self, key: int) -> None:
+        group = self.topology.group
+        self._sequences.add(key, self.gradients, group.sent or [])
+        group.sent = None
+
     def withdraw(self) -> None:
-        """Sends the first messages that a failed step still owes, so that all ranks raise."""
+        """Sends the messages that a failed step still owes, so that all ranks raise."""
         self.fault = self.fault or Fault.ELSEWHERE
-        self.checksum = lambda squares: 0.0
+        self.sample, self.topology.group.sent = float, None
         owed: list[tuple[Callable[[Vector], Vector], int]] = []
         owed += [(self.tell_group, self._size.agreed or 0)] * (not self._told_group)
         owed += [(self.tell_stages, STAGE_SUMS)] * (not self._told_stages)
@@ -167,6 +193,9 @@ class RankStatus:
             except RecipeError:
                 # The caller is about to raise its own error, which says more.
                 continue
+        if key := self._owed:
+            self._owed = 0
+            self._sequences.send_zeros(key, self.topology.group)
 
     def _announce(self, parameters: int) -> None:
         """All that may have to come before the group's message."""
@@ -178,7 +207,7 @@ class RankStatus:
 
     def _agree_on_size(self, size: int) -> None:
         """The parameters may have changed on this rank only, so it asks at the old size."""
-        row = [self._weight(), *self._flags(), -size, 0.0, False]
+        row = [self._weight(), *self._flags(), -size, 0.0, False, 0]
         _, columns = _exchange(self.topology.group, np.zeros(self._size.agreed or 0), row)
         self._hear_group(columns)
         self._raise_fault()
@@ -198,7 +227,7 @@ class RankStatus:
         low, high = StatusRow(*columns.min(1).tolist()), StatusRow(*columns.max(1).tolist())
         scale.weight = float(weights.mean()) if high.declared else None
         scale.scaled, scale.needs_weight = bool(low.scaled), bool(high.needs_weight)
-        scale.overflowed = bool(high.overflowed)
+        scale.overflowed, self._owed = bool(high.overflowed), int(high.sequence)
         found = (fault for fault, holds in faults(low, high).items() if holds)
         self.fault = Fault(int(high.fault)) or next(found, Fault.NONE)
 

@@ -270,7 +270,7 @@ class Teacher:
             copies.append((target, pair.source.tensor if average is None else average))
         self._copy(copies)
         if split:
-            weights.share_rows(split, self._team.topology.group)
+            weights.RowExchange(split, self._team.topology.group)()
 
     def _copy(self, copies: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
         targets, sources = [], []

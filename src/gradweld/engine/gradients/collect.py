@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -30,7 +31,7 @@ def local_sums(
     if table.sharded:
         gradients = table.local_parts(gradients)
     if table.has_split:
-        gradients = list(map(_own_rows, table.params, gradients))
+        gradients = _own_rows_of_all(table, gradients)
     return _summed_over_ties(table, team, gradients, shared) if team.pipeline.ties else gradients
 
 
@@ -70,6 +71,25 @@ def with_overflow(gradients: Gradients, seen: Overflows) -> Gradients:
         culprit = min(reversed(present), key=lambda number: present[number].numel())
     marked = present[culprit].detach() * seen.marks.prod().to(present[culprit].device)
     return [marked if number == culprit else g for number, g in enumerate(gradients)]
+
+
+def _own_rows_of_all(table: ParamTable, gradients: Gradients) -> Gradients:
+    """Without a call of ours for each, in the usual step in which all are plain and are split."""
+    formats = [param.format for param in table.params]
+    if all(
+        format is not None
+        and param.is_split
+        and type(g) is torch.Tensor
+        and g.layout is torch.strided
+        and g.shape == format.placement.shape
+        for param, format, g in zip(table.params, formats, gradients, strict=True)
+    ):
+        placements = [format.placement for format in formats if format]
+        # It fails on a gradient whose memory was freed, which `_own_rows` refuses by name.
+        with torch.no_grad(), suppress(RuntimeError):
+            pairs = zip(gradients, placements, strict=True)
+            return [g.narrow(0, own.offsets[0], own.sizes[0]) for g, own in pairs]
+    return list(map(_own_rows, table.params, gradients))
 
 
 def _own_rows(param: TrainedParam, gradient: Any) -> Any:
@@ -117,11 +137,16 @@ def _summable(param: TrainedParam, gradient: torch.Tensor) -> torch.Tensor:
     return gradient
 
 
-def checksum(gradients: Gradients, replicated: Sequence[int]) -> float:
-    """A number that replicas share if their gradients are synchronised, from a few of them."""
+def checksum(gradients: Gradients, replicated: Sequence[int]) -> Any:
+    """A number that replicas share if their gradients are synchronised, from a few of them.
+
+    It is a tensor, so that the host need not wait for it.
+    """
     whole = [gradients[number] for number in replicated if gradients[number] is not None]
     chosen = (
         torch_private.uncoalesced_values(g) if g.is_sparse else g for g in whole[:1] + whole[-2:]
     )
-    samples = (gradient.detach().flatten()[:4096] for gradient in chosen)
-    return sum(float(sample.double().square().sum()) for sample in samples)
+    if not (samples := [gradient.detach().flatten()[:4096] for gradient in chosen]):
+        return 0.0
+    device = "cpu" if samples[0].is_mps else samples[0].device
+    return torch.cat([sample.to(device) for sample in samples]).double().square().sum()

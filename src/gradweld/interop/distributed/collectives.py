@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -18,6 +18,16 @@ T = TypeVar("T")
 _CPU = torch.device("cpu")
 
 
+class Sent(NamedTuple):
+    """A collective without its data."""
+
+    # Starts it, given the ranks and a flat message. Its result waits.
+    send: Callable[..., Callable[[], object]]
+    size: int
+    dtype: torch.dtype
+    device: torch.device
+
+
 class Ranks:
     """Ranks that can reduce together: one process group, or the axes of a grid of them."""
 
@@ -28,6 +38,8 @@ class Ranks:
         self.rank = 0
         for axis in self.axes:
             self.rank = self.rank * axis.size() + axis.rank()
+        # While this is a list, it gets the collectives of `exchange.py`.
+        self.sent: list[Sent] | None = None
         self._near = near
         self._kinds = [torch_private.device_types(axis) for axis in self.axes]
 
@@ -47,17 +59,20 @@ class Ranks:
         # Such as weights that FSDP2 keeps on the CPU, in a group that has only NCCL.
         return self.axes[0].bound_device_id or torch.device(self._kinds[0][0])
 
+    def note(self, send: Callable[..., Callable[[], object]], message: torch.Tensor) -> None:
+        if self.sent is not None:
+            self.sent.append(Sent(send, message.numel(), message.dtype, message.device))
+
     def reduce(self, message: Vector, op: str = "sum") -> Vector:
-        # A maximum over gloo loses NaN.
-        tensor = torch.from_numpy(
-            message if op == "sum" else np.where(np.isnan(message), np.inf, message)
-        )
-        self.reduce_in_place(tensor, op)
-        return tensor.numpy()
+        self.reduce_in_place(torch.from_numpy(message), op)
+        return message
 
     def reduce_in_place(self, message: torch.Tensor, op: str = "sum") -> None:
         """All messages go from one device, so that they meet wherever each rank has its own."""
         if self.axes:
+            if op == "max":
+                # A maximum over gloo loses NaN.
+                message.nan_to_num_(math.inf, math.inf, -math.inf)
             sent = message.to(self._message_device())
             kind = dist.ReduceOp.SUM if op == "sum" else dist.ReduceOp.MAX
             for axis in self.axes:

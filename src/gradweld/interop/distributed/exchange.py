@@ -1,98 +1,65 @@
-"""Sending many tensors of any types in one collective, while the caller goes on working."""
+"""Collectives on flat tensors of any type, which run while the caller goes on working."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from functools import partial
 
 import torch
 import torch.distributed as dist
 
-# Each tensor starts at a multiple of this many bytes, as kernels like it.
-_ALIGNMENT = 16
+from gradweld.interop.distributed.collectives import Ranks
 
-
-class TensorHeader(NamedTuple):
-    """What a receiver must know of a tensor."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-    @property
-    def room(self) -> int:
-        return -(-self.size // _ALIGNMENT) * _ALIGNMENT
-
-
-# Waits for the collective, and gives the tensors that came from each rank.
-Arrival = Callable[[], list[list[torch.Tensor]]]
+# Waits for a collective, and gives what came from all ranks, in their order. On a GPU it is the
+# stream that waits, and not the host.
+Arrival = Callable[[], torch.Tensor]
+# The first name is that of newer versions of torch, which warn of the second.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
 def all_to_all(
-    group: Any,
-    outgoing: Sequence[Sequence[torch.Tensor]],
-    incoming: Sequence[Sequence[TensorHeader]],
-    device: torch.device,
+    ranks: Ranks, message: torch.Tensor, sent: Sequence[int], received: Sequence[int]
 ) -> Arrival:
-    """Both lists are by rank. The results are on `device`, for which the group must work."""
-    sent, received = [_room(list(map(_item, each))) for each in outgoing], [*map(_room, incoming)]
-    message = _packed([tensor for each in outgoing for tensor in each], sum(sent), device)
-    answer = message.new_empty(sum(received))
-    work = dist.all_to_all_single(answer, message, received, sent, group, async_op=True)
-    return _arrival(work, answer.split(received), incoming)  # type: ignore[no-untyped-call]
+    """`sent` and `received` count the elements by rank. The ranks must be one process group."""
+    ranks.note(partial(all_to_all, sent=sent, received=received), message)
+    given, width = message.to(ranks.device_for(message.device)), message.itemsize
+    answer = given.new_empty(sum(received))
+    sizes = [n * width for n in received], [n * width for n in sent]
+    work = dist.all_to_all_single(_bytes(answer), _bytes(given), *sizes, ranks.axes[0], True)
+    return partial(_arrived, work, answer, message.device)
 
 
-def all_gather(
-    group: Any,
-    own: Sequence[torch.Tensor],
-    incoming: Sequence[Sequence[TensorHeader]],
-    device: torch.device,
-) -> Arrival:
-    message = _packed(own, max(map(_room, incoming)), device)
-    answers = message.new_empty(len(incoming), len(message)).unbind()
-    return _arrival(
-        dist.all_gather(list(answers), message, group, async_op=True), answers, incoming
-    )
+def all_gather(ranks: Ranks, message: torch.Tensor) -> Arrival:
+    """All ranks' messages must have one length."""
+    ranks.note(all_gather, message)
+    answer, work = message.to(ranks.device_for(message.device)), None
+    for axis in reversed(ranks.axes):
+        given = _arrived(work, answer, answer.device)
+        answer = given.new_empty(axis.size() * len(given))
+        work = _all_gather(_bytes(answer), _bytes(given), axis, async_op=True)
+    return partial(_arrived, work, answer, message.device)
 
 
-def broadcast(group: Any, tensor: torch.Tensor, source: int) -> Callable[[], object]:
-    """In place, for a contiguous tensor. The result waits for it."""
-    message = tensor.view(-1).view(torch.uint8)
-    return dist.broadcast(message, group=group, async_op=True, group_src=source).wait  # type: ignore[no-any-return]
+def broadcast(ranks: Ranks, message: torch.Tensor, source: int) -> Arrival:
+    """In place."""
+    ranks.note(partial(broadcast, source=source), message)
+    work = dist.broadcast(_bytes(message), group=ranks.axes[0], async_op=True, group_src=source)
+    return partial(_arrived, work, message, message.device)
 
 
-def _arrival(
-    work: Any, parts: Sequence[torch.Tensor], items: Sequence[Sequence[TensorHeader]]
-) -> Arrival:
-    def wait() -> list[list[torch.Tensor]]:
+def all_reduce(ranks: Ranks, message: torch.Tensor, op: str) -> Arrival:
+    """In place. It has arrived when this returns."""
+    ranks.note(partial(all_reduce, op=op), message)
+    ranks.reduce_in_place(message, op)
+    return lambda: message
+
+
+def _arrived(work: dist.Work | None, answer: torch.Tensor, device: torch.device) -> torch.Tensor:
+    if work is not None:
         work.wait()
-        return list(map(_unpacked, parts, items))
-
-    return wait
+    return answer.to(device)
 
 
-def _packed(tensors: Sequence[torch.Tensor], size: int, device: torch.device) -> torch.Tensor:
-    message = torch.empty(size, dtype=torch.uint8, device=device)
-    for place, tensor in zip(_unpacked(message, list(map(_item, tensors))), tensors, strict=True):
-        place.copy_(tensor)
-    return message
-
-
-def _unpacked(message: torch.Tensor, items: Sequence[TensorHeader]) -> list[torch.Tensor]:
-    tensors, start = [], 0
-    for item in items:
-        tensors.append(message[start : start + item.size].view(item.dtype).view(item.shape))
-        start += item.room
-    return tensors
-
-
-def _item(tensor: torch.Tensor) -> TensorHeader:
-    return TensorHeader(tuple(tensor.shape), tensor.dtype)
-
-
-def _room(items: Sequence[TensorHeader]) -> int:
-    return sum(item.room for item in items)
+def _bytes(vector: torch.Tensor) -> torch.Tensor:
+    """Not every back end takes every type."""
+    return vector.view(torch.uint8)

@@ -17,8 +17,10 @@ from gradweld.runtime.program.commands import CallMember, Slot, Sweep
 def compute(stack: Stack, buffers: Buffers) -> list[torch.Tensor]:
     """This rank's part of each argument, as a new tensor of the stack.
 
-    The arguments are 0 in a step that a device skips, since a decomposition must not see NaN.
+    The arguments are 0 in a step that is skipped, since a decomposition must not see NaN.
     """
+    if not stack.inputs or stack.inputs[0].state:
+        return []
     if stack.first.backend == "torch":
         each = [_in_torch(member, buffers) for member in stack.members]
         return list(map(torch.stack, zip(*each, strict=True)))
@@ -36,7 +38,7 @@ def compute(stack: Stack, buffers: Buffers) -> list[torch.Tensor]:
 
 def _in_torch(member: CallMember, buffers: Buffers) -> list[torch.Tensor]:
     parts = reference.run(member.kernel, eager.operands(member.kernel, member.operands, buffers))[1]
-    if buffers.on_host[member.gate]:
+    if buffers.on_host[member.gate] and buffers.host[member.gate]:
         return parts
     closed = buffers.values[member.gate] == 0
     return [part.masked_fill(closed, 0) for part in parts]

@@ -54,6 +54,8 @@ class Buffers:
         # Filled only during a run, and only if a command runs in torch.
         self.tensors: list[Any] = []
         self.new_states: list[NewState] = []
+        # What a call has raised on this rank, while the step goes on for the others' sake.
+        self.error: BaseException | None = None
         # What `Export` commands gave: (the parameter's place, the output's name, this rank's part).
         self.exports: list[tuple[int, Any, torch.Tensor]] = []
 
@@ -83,12 +85,12 @@ class Buffers:
 
     def point(self, places: list[int], stack: torch.Tensor) -> None:
         """For compiled kernels alone. The caller keeps the stack alive."""
-        step = stack.stride(0) * stack.element_size()
-        self.pointers[places] = stack.data_ptr() + step * np.arange(len(places))
+        first, step = stack.data_ptr(), max(stack.stride(0), 1) * stack.element_size()
+        self.pointers.put(places, np.arange(first, first + step * len(places), step))
 
     def release(self) -> None:
         """Lets go of the gradients and the temporaries."""
-        self.tensors, self.new_states = [], []
+        self.tensors, self.new_states, self.error = [], [], None
 
     def read_all(self, positions: Index) -> np.ndarray:
         if self.on_host[positions].all():

@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 
 from gradweld.compiler import views
-from gradweld.compiler.ir.call import Task
-from gradweld.compiler.plan.passes import real_type
 from gradweld.errors import RecipeError
-from gradweld.interop.tensors import dtensor, layout
+from gradweld.interop.tensors import layout
+from gradweld.params.blocks import Blocks
 from gradweld.params.param import ParamFormat, TrainedParam
-from gradweld.runtime.execute import arguments, stacked
+from gradweld.params.placement import Placement
+from gradweld.runtime.execute import arguments, messages, stacked, stacks
 from gradweld.runtime.execute.buffers import Buffers, NewState
-from gradweld.runtime.execute.stacks import Matrices, Planner, Stack, size_limit
-from gradweld.runtime.program.commands import Call, CallMember
+from gradweld.runtime.execute.stacks import Labelled, Operand, Planner, Stack
+from gradweld.runtime.program.commands import Call, CallMember, is_sharded
 
 # For each piece of the view, the function's arguments or results for all of a stack's matrices.
 ByPiece = list[list[Any]]
+# A tensor of the stack for each of `Stack.inputs`, or for each of `Stack.outputs`.
+Tensors = list[torch.Tensor]
 
 
 class _Kept(NamedTuple):
@@ -31,63 +33,105 @@ class _Kept(NamedTuple):
     by_piece: list[dict[int, Any]]
 
 
+class Gathering(NamedTuple):
+    """A stack, with the messages that give every rank its whole inputs if it is sharded."""
+
+    stack: Stack
+    messages: messages.Messages | None
+
+
 class Calls:
-    def __init__(self, command: Call, buffers: Buffers, params: Sequence[TrainedParam]) -> None:
-        self._call, self._members, _ = command
-        self._buffers = buffers
-        self._params = params
+    """Every rank runs the function on all the whole tensors."""
+
+    def __init__(
+        self, command: Call, buffers: Buffers, params: Sequence[TrainedParam], blocks: Blocks
+    ) -> None:
+        self._call, self._members, self._failure = command.call, command.members, command.failure
+        self._buffers, self._params = buffers, params
+        self._group, self._ask = blocks.group, blocks.of
         self._function = stacked.StackedFunction(self._call)
-        self._planner = Planner(self._members, buffers, params)
+        # Ranks must send the same messages, whether or not their host knows of a skip.
+        self._planner = Planner[Any](self._members, buffers, is_gated=not command.has_owners)
 
     def __call__(self) -> None:
-        (self._run_jointly if self._call.joint else self._run_all)(self._planner.taking_part())
+        for each in self._planner.plan(self._plan) or ():
+            self._put_wholes(each.stack, self._run(each.stack, self._wholes(each)))
 
-    def _matrices(self, member: CallMember) -> Matrices:
-        return self._call.view, member.operands.format.placement.shape
+    def _plan(self, members: Labelled) -> Any:
+        return list(map(self._gathering, stacks.alike(members)))
 
-    def _run_all(self, members: Sequence[CallMember]) -> None:
-        for stack in self._planner.stacks(members, self._matrices):
-            if 0 in stack.shape:
-                self._keep_nothing(stack)
-                continue
-            with torch.autocast(stack.format.device.type, enabled=False):
-                given = zip(stack.pieces, self._given(stack), strict=True)
-                self._keep(stack, [self._apply(stack, piece, each) for piece, each in given])
+    @cached_property
+    def _blocks(self) -> dict[int, Sequence[Placement]]:
+        """By a member's place, its block on each rank. The first use may take a collective."""
+        found = self._ask([self._params[member.operands.number] for member in self._members])
+        return {member.place: each for member, each in zip(self._members, found, strict=True)}
 
-    def _given(self, stack: Stack) -> ByPiece:
+    def _blocks_of(self, stack: Stack, operand: Operand) -> Sequence[Placement]:
+        own, ranks = operand.placement, self._group.size
+        if own.parts == 1:
+            return [own] * ranks
+        if operand.state is None:
+            return self._blocks[stack.first.place]
+        return [Placement.rows(own.shape, rank, own.parts, own.counted) for rank in range(ranks)]
+
+    def _gathering(self, members: Sequence[CallMember]) -> Gathering:
+        stack = Stack(members, self._params, self._call.view)
+        if not is_sharded(stack.first):
+            return Gathering(stack, None)
+        transfers = [
+            messages.Transfer(
+                each.dtype,
+                messages.by_count([stack.count], each.placement.sizes),
+                messages.by_block(stack.count, self._blocks_of(stack, each)),
+            )
+            for each in stack.inputs
+            if each.placement.parts > 1
+        ]
+        return Gathering(stack, messages.Messages(self._group, transfers, stack.format.device))
+
+    def _wholes(self, gathering: Gathering) -> Tensors:
+        stack, plan = gathering
+        parts = self._parts(stack)
+        if plan is None:
+            return parts
+        sharded = [number for number, each in enumerate(stack.inputs) if each.placement.parts > 1]
+        for number, whole in zip(sharded, plan.start([parts[n] for n in sharded])(), strict=True):
+            parts[number] = whole
+        return parts
+
+    def _parts(self, stack: Stack) -> Tensors:
+        """This rank's part of the inputs, as new tensors."""
+        found, tensors = arguments.compute(stack, self._buffers), self._buffers.tensors
+        for source, places in zip(stack.first.sources, stack.sources, strict=True):
+            if source.kind == "state":
+                found.append(torch.stack([tensors[place] for place in places]))
+        return found
+
+    def _run(self, stack: Stack, inputs: Tensors) -> Tensors:
+        """From whole inputs to whole outputs. An empty parameter's state stays as it is."""
+        if 0 in stack.shape:
+            shape, device = (stack.count, *stack.shape), stack.format.device
+            kept = (each for each in stack.outputs if each.state is None)
+            return [torch.empty(shape, dtype=each.dtype, device=device) for each in kept]
+        with torch.autocast(stack.format.device.type, enabled=False):
+            given = zip(stack.pieces, self._given(stack, inputs), strict=True)
+            return self._outputs(stack, [self._apply(stack, piece, each) for piece, each in given])
+
+    def _given(self, stack: Stack, inputs: Tensors) -> ByPiece:
         """Contiguous tensors that nothing else holds, so that the function may change them."""
         columns: list[Sequence[Any]] = []
-        tensors, view, shape = self._tensors(stack), stack.view, stack.shape
+        states = (x for x, each in zip(inputs, stack.inputs, strict=True) if each.state)
         for (kind, at, detail), places in zip(stack.first.sources, stack.sources, strict=True):
             if kind == "number":
                 columns.append([self._buffers.read(at)] * len(stack.pieces))
             elif kind == "tensor":
-                columns.append(views.split(view, tensors[at]))
+                columns.append(views.split(stack.view, inputs[at]))
             elif kind == "state":
-                states = torch.stack(self._states(stack, detail.key, places))
-                columns.append(views.unpack(detail.shaped, shape, states))
+                columns.append(views.unpack(detail.shaped, stack.shape, next(states)))
             else:
                 columns.append(self._earlier(stack, places, detail))
         by_piece = zip(*columns, strict=True) if columns else [()] * len(stack.pieces)
         return [stacked.contiguous(list(each)) for each in by_piece]
-
-    def _tensors(self, stack: Stack) -> list[torch.Tensor]:
-        """The arguments that a kernel computes, gathered from all ranks."""
-        parts = arguments.compute(stack, self._buffers)
-        if not stack.format.is_distributed:
-            return parts
-        weights = [self._params[member.operands.number].distributed for member in stack.members]
-
-        def whole(weight: torch.Tensor, part: torch.Tensor) -> torch.Tensor:
-            return dtensor.whole(dtensor.like(weight, part.contiguous()))
-
-        return [torch.stack(list(map(whole, weights, each))) for each in parts]
-
-    def _states(self, stack: Stack, key: str, places: Sequence[int]) -> list[torch.Tensor]:
-        """All of each member's state tensor, which has a shape of its own."""
-        if stack.format.specs[key].placement.parts == 1:
-            return [self._buffers.tensors[place] for place in places]
-        return [dtensor.whole(self._params[m.operands.number].state[key]) for m in stack.members]
 
     def _earlier(self, stack: Stack, places: list[int], number: int) -> list[Any]:
         """For each piece, a copy of one result of an earlier call."""
@@ -104,7 +148,7 @@ class Calls:
         return stacked.joined(list(map(of_member, kept, places)))
 
     def _apply(self, stack: Stack, piece: views.Piece, given: list[Any]) -> list[Any]:
-        size = max(1, size_limit(stack.format.device) // math.prod(piece.shape))
+        size = max(1, stacks.size_limit(stack.format.device) // math.prod(piece.shape))
         names = [name for name in stack.names for _ in range(piece.matrices)]
         parts = []
         # Only a single parameter of many matrices is ever larger than the limit.
@@ -115,19 +159,21 @@ class Calls:
             parts.append(self._function(again, names[own]))
         return parts[0] if len(parts) == 1 else stacked.joined(parts)
 
-    def _keep(self, stack: Stack, by_piece: ByPiece) -> None:
+    def _outputs(self, stack: Stack, by_piece: ByPiece) -> Tensors:
         """Checks the results' shapes now, since the write must not fail."""
         first = stack.first
-        for number, store in enumerate(first.stores):
-            state = self._state_from(stack, store.state, [each[store.result] for each in by_piece])
-            self._put_state(stack, number, state)
-        for ((number, dtype), _), places in zip(first.tensors, stack.results, strict=True):
-            dtype = dtype or real_type(stack.format.dtype)
-            whole = self._tensor_from(stack, dtype, [each[number] for each in by_piece])
-            self._put_whole(stack, places, whole)
         kept = _Kept(stack.places, [{n: each[n] for n in first.kept} for each in by_piece])
-        for place in stack.places:
+        for place in stack.places if first.kept else ():
             self._buffers.tensors[place] = kept
+        states = [
+            self._state_from(stack, store.state, [each[store.result] for each in by_piece])
+            for store in first.stores
+        ]
+        tensors = [
+            self._tensor_from(stack, output.dtype, [each[result.number] for each in by_piece])
+            for (result, _), output in zip(first.tensors, stack.outputs, strict=False)
+        ]
+        return tensors + states
 
     def _state_from(self, stack: Stack, state: Any, found: list[Any]) -> torch.Tensor:
         for result, piece in zip(found, stack.pieces, strict=True):
@@ -137,10 +183,9 @@ class Calls:
                     f"{_shapes(result)} for it. Compute it inside a call"
                 )
         spec, device = stack.format.specs[state.key], stack.format.device
-        parts = [
-            t.reshape(stack.count, t.numel() // stack.count) for t in stacked.tensors_in(found)
-        ]
+        parts = list(stacked.tensors_in(found))
         if len(parts) != 1:
+            parts = [part.reshape(stack.count, part.numel() // stack.count) for part in parts]
             parts = [torch.cat(parts, 1) if parts else torch.empty(stack.count, 0)]
         return parts[0].to(device, spec.dtype).reshape(stack.count, *spec.placement.shape)
 
@@ -158,50 +203,23 @@ class Calls:
         whole = torch.empty(shape, dtype=dtype, device=stack.format.device)
         return views.join(stack.view, found, whole)
 
-    def _put_state(self, stack: Stack, number: int, state: torch.Tensor) -> None:
-        placement = stack.format.specs[stack.first.stores[number].state.key].placement
+    def _put_wholes(self, stack: Stack, wholes: Tensors) -> None:
         # A view would keep all of it alive.
-        own = state if placement.parts == 1 else state[:, *placement.region].clone()
-        self._buffers.new_states.append(NewState(stack.targets[number], stack.places, own))
+        parts = [
+            whole if each.placement.parts == 1 else whole[:, *each.placement.region].clone()
+            for whole, each in zip(wholes, stack.outputs, strict=False)
+        ]
+        self._put(stack, parts)
 
-    def _put_whole(self, stack: Stack, places: list[int], whole: torch.Tensor) -> None:
-        if (placement := stack.format.placement).parts > 1:
-            whole = whole[:, *placement.region].clone()
-        self._put_parts(stack.format, places, whole)
-
-    def _put_parts(self, format: ParamFormat, places: list[int], parts: torch.Tensor) -> None:
+    def _put(self, stack: Stack, parts: Tensors) -> None:
+        """Leaves this rank's part of the outputs where kernels and the `Store` find them."""
+        format, buffers = stack.format, self._buffers
         strides = format.numel, *format.strides
-        parts = parts.to(format.device)
-        fits = layout.lies_as(parts, strides)
-        self._buffers.put_all(places, parts if fits else layout.copy_as(parts, strides))
-
-    def _keep_nothing(self, stack: Stack) -> None:
-        """An empty parameter has nothing to call the function on, and its state stays as it is."""
-        format = stack.format
-        for ((_, dtype), _), places in zip(stack.first.tensors, stack.results, strict=True):
-            shape, dtype = (stack.count, *format.placement.sizes), dtype or real_type(format.dtype)
-            self._buffers.put_all(places, torch.empty(shape, dtype=dtype, device=format.device))
-
-    def _run_jointly(self, members: Sequence[CallMember]) -> None:
-        # The function keeps state of its own, so it must not run in a step that a device skips.
-        members = [member for member in members if self._buffers.read(member.gate)]
-        active = [m for m in self._members if self._buffers.may_hold(m.operands.active)]
-        given = {}
-        for member in members:
-            (values,) = self._given(self._alone(member))
-            given[member.operands.number] = stacked.filled(
-                member.arguments, stacked.rows(values, 0)
-            )
-        numbers = dict.fromkeys(member.operands.number for member in self._members)
-        tasks = [Task(self._params[number], given.get(number)) for number in numbers]
-        results = self._call.function(tasks) if given else {}
-        for member in active:
-            param = self._params[member.operands.number]
-            result = results.get(param, param.local.new_zeros(()))
-            self._keep(self._alone(member), [[result[None]]])
-
-    def _alone(self, member: CallMember) -> Stack:
-        return self._planner.exactly([member], self._matrices)
+        for places, part in zip(stack.results, parts, strict=False):
+            fits = layout.lies_as(part, strides)
+            buffers.put_all(places, part if fits else layout.copy_as(part, strides))
+        for targets, part in zip(stack.targets, parts[len(stack.results) :], strict=False):
+            buffers.new_states.append(NewState(targets, stack.places, part))
 
 
 def _is_ready(
@@ -217,5 +235,5 @@ def _is_ready(
     )
 
 
-def _shapes(stacks: Any) -> Any:
-    return [*map(_shapes, stacks)] if isinstance(stacks, list) else tuple(stacks.shape[1:])
+def _shapes(found: Any) -> Any:
+    return [*map(_shapes, found)] if isinstance(found, list) else tuple(found.shape[1:])

@@ -98,6 +98,7 @@ class CapturedExecutor(DeviceExecutor):
         carried, varying = self._carried, self._varying
         factors: Sequence[torch.Tensor] = scale.factors(replicas)
         with cuda.outside_capture():
+            self._compute()
             self._send((0.0,) * FACTORS)
             if not isinstance(scale.weight, torch.Tensor):
                 self._factors = cuda.upload(np.array(factors, np.float64), self._inbox.device)

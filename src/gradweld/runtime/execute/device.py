@@ -44,17 +44,21 @@ class DeviceExecutor(Executor):
         """Also computes the host's values, and sends them."""
         factors = scale.factors(replicas)
         on_device = isinstance(scale.weight, torch.Tensor)
+        self._compute()
         self._send((0.0,) * FACTORS if on_device else factors)
         if on_device:
             torch.stack(factors, out=self._inbox[:FACTORS])
+
+    def _compute(self) -> None:
+        """The values that the host can know."""
+        for compute in self._early:
+            compute()
 
     def _send(self, factors: Sequence[float]) -> None:
         buffers = self.buffers
         if self._is_unread:
             # The last step's copy may not have read the message yet.
             self._download.wait()
-        for compute in self._early:
-            compute()
         buffers.host[self._received[:FACTORS]] = factors
         buffers.host.take(self._received, out=self._numbers, mode="clip")
         self._addresses[:] = buffers.pointers

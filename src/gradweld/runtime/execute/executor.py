@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import struct
+import zlib
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,16 +20,18 @@ from gradweld.compiler.ir import noise
 from gradweld.compiler.lower import backends
 from gradweld.errors import RecipeError
 from gradweld.interop import torch_private
+from gradweld.interop.distributed import exchange
 from gradweld.interop.tensors import dtensor
 from gradweld.params.blocks import Blocks
 from gradweld.params.memory import Gradients, TensorTable
 from gradweld.params.param import TrainedParam
 from gradweld.params.settings import Settings
 from gradweld.runtime.consensus import RankStatus
-from gradweld.runtime.execute import calls, eager, rows, triton, weights
+from gradweld.runtime.execute import calls, eager, failures, rows, triton, weights
 from gradweld.runtime.execute.buckets import TorchSweep
 from gradweld.runtime.execute.buffers import Buffers
 from gradweld.runtime.execute.eager import Step
+from gradweld.runtime.execute.joint import JointCall
 from gradweld.runtime.execute.owners import OwnedCalls
 from gradweld.runtime.execute.stores import Stores
 from gradweld.runtime.execute.together import CallsTogether
@@ -167,9 +170,10 @@ class Executor:
                 step()
             elif status is not None:
                 self._reduce(step, status)
-                if step.first and step.ranks == "stages":
+                if step.first and (step.ranks == "stages") == (status.topology.stages.size > 1):
                     # Only now have all ranks told their weights.
                     self._set_scale(scale, replicas)
+                    status.agree()
 
     def write(self, status: RankStatus | None) -> None:
         for step in self._write:
@@ -183,6 +187,10 @@ class Executor:
         torch_private.increment_versions(self._moved[1])
         torch.clear_autocast_cache()
         self._finish()
+        if status is not None:
+            status.end(self._sequence(status))
+            if self.program.outputs.failure.size:
+                self._raise_failure(status)
 
     def outcome(self) -> list[float]:
         """See `Outputs.summary`. After this call, `squares` and `reports` may be read too."""
@@ -200,13 +208,29 @@ class Executor:
         _pack_factors(self._step, 0, *scale.factors(replicas))
 
     def _reduce(self, command: Collective, status: RankStatus) -> None:
-        message = self.buffers.host[command.message.range]
         if not command.first:
-            message[...] = getattr(status.topology, command.ranks).reduce(message, command.op)
-        elif command.ranks == "group":
-            message[...] = status.tell_group(message)
-        else:
-            message[...] = status.tell_stages(message)
+            ranks = getattr(status.topology, command.ranks)
+            exchange.all_reduce(ranks, self.buffers.values[command.message.range], command.op)
+            return
+        message = self.buffers.host[command.message.range]
+        tell = status.tell_group if command.ranks == "group" else status.tell_stages
+        message[...] = tell(message)
+
+    def _sequence(self, status: RankStatus) -> int:
+        """The key of the collectives that follow the first message, or 0 if there are none."""
+        if not self.sends_more:
+            return 0
+        sending = self.buffers.may_all_hold(self.program.senders)
+        return zlib.crc32(status.kind + self.program.messages + sending.tobytes()) + 1
+
+    def _raise_failure(self, status: RankStatus) -> None:
+        """The other ranks' hosts may learn of it only from the outcome."""
+        error, position = self.buffers.error, self.program.outputs.failure.start
+        if error is None and self.buffers.on_host[position] and self.buffers.host[position]:
+            error = failures.elsewhere(self.buffers.host[position], status.topology.group)
+        if error is not None:
+            status.sends_more = False
+            raise error
 
     def _finish(self) -> None:
         before = [float(counter.entry) for counter in self._shared] if self._shared else None
@@ -279,12 +303,8 @@ class Executor:
         match command:
             case Sweep():
                 step = TorchSweep(command, buffers, on_host=self.program.device is None)
-            case Call(has_owners=True):
-                step = OwnedCalls(command, buffers, self.params, self._blocks)
-            case Call() if command.call.together:
-                step = CallsTogether(command, buffers, self.params)
             case Call():
-                step = calls.Calls(command, buffers, self.params)
+                step = _runner_of(command)(command, buffers, self.params, self._blocks)
             case Store():
                 step = Stores(command, buffers)
             case Export():
@@ -294,8 +314,16 @@ class Executor:
             case Rows():
                 step = partial(rows.copy, command, buffers, self.params)
             case ShareWeights():
-                step = partial(weights.share, command, buffers, self.params, self._blocks.group)
+                step = weights.SharedWeights(command, buffers, self.params, self._blocks.group)
         return partial(_without_grad, step)
+
+
+def _runner_of(command: Call) -> type[calls.Calls]:
+    if command.has_owners:
+        return OwnedCalls
+    if command.call.joint:
+        return JointCall
+    return CallsTogether if command.call.together else calls.Calls
 
 
 def _plain(array: Any) -> Any:

@@ -1,274 +1,204 @@
 """Running a `Call` on several ranks: each matrix on its owner, which sends the results to the rest.
 
-The parameters go in a few rounds. A round's arguments travel while the one before is computed, and
-its results while the next is.
+A large call goes in a few rounds. A round's inputs travel while the one before is computed, and its
+outputs while the next is.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 import torch
 
 from gradweld.compiler import views
 from gradweld.compiler.ir.call import View
-from gradweld.compiler.plan.passes import real_type
-from gradweld.errors import RecipeError
-from gradweld.interop.distributed import exchange
-from gradweld.interop.distributed.exchange import TensorHeader
-from gradweld.params.blocks import Blocks
-from gradweld.params.param import TrainedParam
 from gradweld.params.placement import Placement
-from gradweld.runtime.execute import arguments
-from gradweld.runtime.execute.buffers import Buffers, NewState
-from gradweld.runtime.execute.calls import Calls
-from gradweld.runtime.execute.stacks import Stack
-from gradweld.runtime.program.commands import Call, CallMember
+from gradweld.runtime.execute import failures, stacks
+from gradweld.runtime.execute.calls import Calls, Tensors
+from gradweld.runtime.execute.messages import Messages, Transfer, by_block, by_count
+from gradweld.runtime.execute.stacks import Labelled, Stack
+from gradweld.runtime.program.commands import CallMember, is_sharded
 
-# However many matrices there are. More rounds overlap better, and take more collectives.
-_ROUNDS = 3
-# What each rank says of its work, in the last message.
-_DONE, _REFUSED, _FAILED = range(3)
+# A rank holds this many elements of an argument in one round, or else a third of all that it owns.
+# More rounds take less memory and overlap better, but take more launches and collectives.
+_ELEMENTS, _MOST_ROUNDS = 2**24, 3
 
-_Take = Callable[[torch.Tensor], object]
-# A tensor that will arrive, and the function that takes it.
-_Expected = tuple[TensorHeader, _Take]
+
+class _Parcel(NamedTuple):
+    """Members that are sharded alike, in the order of their owners."""
+
+    # All of them, and those that this rank owns.
+    stacks: list[Stack]
+    own: list[Stack]
+    # How many each rank owns.
+    counts: list[int]
+
+
+class _Round(NamedTuple):
+    parcels: list[_Parcel]
+    inputs: Messages
+    outputs: Messages
 
 
 class OwnedCalls(Calls):
-    def __init__(
-        self, command: Call, buffers: Buffers, params: Sequence[TrainedParam], blocks: Blocks
-    ) -> None:
-        super().__init__(command, buffers, params)
-        self._ask = partial(blocks.of, [params[m.operands.number] for m in command.members])
-        (self._group,), self._rank = blocks.group.axes, blocks.group.rank
-        self._ranks = range(blocks.group.size)
-        self._device = blocks.group.device_for(command.members[0].operands.format.device)
-        # By a member's place: its block on each rank, and if that holds whole matrices, their view.
-        self._blocks: dict[int, Sequence[Placement]] = {}
-        self._local: dict[int, View] = {}
-        # During a run, on the owner: whole arguments, by a member's place and their number or
-        # their key in the state, and whole results, by their own place.
-        self._received: dict[tuple[int, int | str], torch.Tensor] = {}
-        self._results: dict[int, torch.Tensor] = {}
-
     def __call__(self) -> None:
-        if not self._blocks:
-            self._find_blocks()
-        members = self._planner.taking_part()
-        if not members:
+        if (plan := self._planner.plan(self._plan)) is None:
             return
-        try:
-            self._run_rounds(members)
-        finally:
-            self._received, self._results = {}, {}
+        local, rounds = plan
+        inputs, outputs = map(self._send_inputs, rounds), []
+        receive = next(inputs, list)
+        for stack in local:
+            self._put(stack, self._run_or_blank(stack, None))
+        for this in rounds:
+            wholes, receive = receive(), next(inputs, list)
+            outputs.append(this.outputs.start(self._run_round(this, wholes)))
+        for this, receive in zip(rounds, outputs, strict=True):
+            parts = iter(receive())
+            for parcel in this.parcels:
+                own = list(itertools.islice(parts, len(parcel.stacks[0].outputs)))
+                for stack, each in zip(parcel.stacks, _divided(own, parcel.stacks), strict=True):
+                    self._put(stack, each)
 
-    def _find_blocks(self) -> None:
-        for member, blocks in zip(self._members, self._ask(), strict=True):
-            self._blocks[member.place] = blocks
-            found = [views.within(self._call.view, block.shape, block.region) for block in blocks]
-            is_whole = member.may_split and blocks[0].parts > 1 and None not in found
-            if is_whole or 0 in blocks[0].shape:
-                self._local[member.place] = found[self._rank] or self._call.view
+    def _send_inputs(self, this: _Round) -> Callable[[], Tensors]:
+        sharded = (each.stacks for each in this.parcels if is_sharded(each.stacks[0].first))
+        return this.inputs.start(
+            [x for each in sharded for x in _joined([*map(self._parts, each)])]
+        )
 
-    def _run_rounds(self, members: Sequence[CallMember]) -> None:
-        sent = [member for member in members if member.place not in self._local]
-        rounds = _in_rounds(sent, len(self._ranks))
-        error: BaseException | None = None
+    def _run_round(self, this: _Round, wholes: Tensors) -> Tensors:
+        """The outputs of this rank's members. It empties `wholes`, to free them as it goes."""
+        outputs = []
+        for parcel in this.parcels:
+            like, inputs = parcel.stacks[0], list[Tensors | None]([None] * len(parcel.own))
+            if is_sharded(like.first):
+                inputs = [*_divided([wholes.pop(0) for _ in like.inputs], parcel.own)]
+            found = list(map(self._run_or_blank, parcel.own, inputs))
+            outputs += _joined(found) if found else _blank(like, 0)
+        return outputs
 
-        def run(own: Sequence[CallMember]) -> None:
-            """After an error this rank goes on sending, or the others would wait for it."""
-            nonlocal error
+    def _run_or_blank(self, stack: Stack, inputs: Tensors | None) -> Tensors:
+        """After an error this rank goes on sending, or the others would wait for it."""
+        assert self._failure is not None
+        if self._buffers.error is None:
             try:
-                if error is None:
-                    self._run_all(own)
-            except BaseException as raised:
-                error = raised
+                return self._run(stack, self._parts(stack) if inputs is None else inputs)
+            except BaseException as error:
+                failures.note(error, self._buffers, self._failure, self._group)
+        return _blank(stack, stack.count)
 
-        receive, arrivals = self._send_arguments(rounds[0]), []
-        run([member for member in members if member.place in self._local])
-        for number, this in enumerate(rounds):
-            receive()
-            if number + 1 < len(rounds):
-                receive = self._send_arguments(rounds[number + 1])
-            run([member for member in this if member.owner == self._rank])
-            arrivals += self._send_results(this, has_failed=error is not None)
-            self._received, self._results = {}, {}
-        state = _DONE if error is None else _REFUSED if isinstance(error, RecipeError) else _FAILED
-        message = [torch.tensor(state, device="cpu")]
-        incoming = [[TensorHeader((), torch.int64)] for _ in self._ranks]
-        states = exchange.all_gather(self._group, message, incoming, self._device)
-        for arrival in arrivals:
-            arrival()
-        self._raise_together([int(each) for (each,) in states()], error)
+    def _plan(self, members: Labelled) -> tuple[list[Stack], list[_Round]]:
+        """The stacks that this rank runs on its own blocks, and the rounds of the others."""
+        local: dict[View | None, list[tuple[CallMember, int]]] = {}
+        for member, label in members:
+            local.setdefault(self._local_view(member), []).append((member, label))
+        rounds = _in_rounds(local.pop(None, []))
+        return [
+            Stack(each, self._params, view, is_local=True)
+            for view, own in local.items()
+            for each in stacks.alike(own)
+            if view is not None
+        ], list(map(self._round, rounds))
 
-    def _raise_together(self, states: Sequence[int], own: BaseException | None) -> None:
-        """All raise a `RecipeError`, or all another error, since the two end a step differently."""
-        if (worst := max(states)) == _DONE:
-            return
-        if own is not None and states[self._rank] == worst:
-            raise own
-        kind = RecipeError if worst == _REFUSED else RuntimeError
-        raise kind(
-            f"the call of {self._call.name} failed on rank {states.index(worst)} of the group, "
-            "whose own error says why. Nothing was written"
-        ) from own
+    def _local_view(self, member: CallMember) -> View | None:
+        """The view of this rank's block, if no rank needs another's."""
+        view, blocks = self._call.view, self._blocks[member.place]
+        if 0 in blocks[0].shape:
+            return view
+        if not (member.may_split and is_sharded(member)):
+            return None
+        is_whole = all(views.within(view, each.shape, each.region) for each in blocks)
+        own = blocks[self._group.rank]
+        return views.within(view, own.shape, own.region) if is_whole else None
 
-    def _send_arguments(self, members: Sequence[CallMember]) -> Callable[[], None]:
-        """Starts sending shards to their owners. The result waits, and joins this rank's."""
-        outgoing: list[list[torch.Tensor]] = [[] for _ in self._ranks]
-        expected: list[list[_Expected]] = [[] for _ in self._ranks]
-        given: dict[tuple[int, int | str], torch.Tensor] = {}
-        is_needed = False
-        for member in filter(_is_sharded, members):
-            format, blocks = member.operands.format, self._blocks[member.place]
-            computed = enumerate(member.argument_types)
-            states = {s.detail.key: s.at for s in member.sources if s.kind == "state"}
-            wanted: list[tuple[int | str, torch.dtype, Sequence[Placement]]] = [
-                *((number, dtype, blocks) for number, dtype in computed),
-                *(
-                    (key, format.specs[key].dtype, self._state_blocks(member, key))
-                    for key in states
-                ),
-            ]
-            is_needed |= bool(wanted)
-            if self._rank in _senders(blocks, member.owner):
-                outgoing[member.owner] += (
-                    x[0] for x in arguments.compute(self._alone(member), self._buffers)
-                )
-            outgoing[member.owner] += [self._buffers.tensors[place] for place in states.values()]
-            if member.owner != self._rank:
-                continue
-            for name, dtype, parts in wanted:
-                whole = torch.empty(parts[0].shape, dtype=dtype, device=format.device)
-                given[member.place, name] = whole
-                for rank in self._ranks if name in states else _senders(parts, member.owner):
-                    target = whole[parts[rank].region]
-                    expected[rank].append((TensorHeader(parts[rank].sizes, dtype), target.copy_))
-        if not is_needed:
-            return lambda: None
-        arrival = exchange.all_to_all(self._group, outgoing, _items(expected), self._device)
+    def _round(self, members: Labelled) -> _Round:
+        # All ranks must form the same parcels, so nothing that is one rank's own may count.
+        alike: dict[Hashable, list[tuple[CallMember, int]]] = {}
+        for member, label in members:
+            key = self._blocks[member.place], member.operands.format.dtype
+            alike.setdefault(key, []).append((member, label))
+        parcels = list(map(self._parcel, alike.values()))
+        inputs = [t for each in parcels for t in self._to_owners(each)]
+        outputs = [t for each in parcels for t in self._from_owners(each)]
+        device = parcels[0].stacks[0].format.device
+        return _Round(parcels, *(Messages(self._group, t, device) for t in (inputs, outputs)))
 
-        def receive() -> None:
-            _hand_out(arrival, expected)
-            self._received = given
+    def _parcel(self, members: Labelled) -> _Parcel:
+        members, counts = sorted(members, key=lambda each: each[0].owner), [0] * self._group.size
+        for member, _ in members:
+            counts[member.owner] += 1
+        own = (each for each in members if each[0].owner == self._group.rank)
+        runs = itertools.groupby(own, lambda each: (stacks.form(each[0]), each[1]))
+        parts = [part for _, run in runs for part in stacks.within_limit([m for m, _ in run])]
+        everyone = itertools.groupby((member for member, _ in members), stacks.form)
+        return _Parcel(
+            [Stack(list(run), self._params, self._call.view) for _, run in everyone],
+            [Stack(part, self._params, self._call.view) for part in parts],
+            counts,
+        )
 
-        return receive
+    def _to_owners(self, parcel: _Parcel) -> list[Transfer]:
+        like, rank, transfers = parcel.stacks[0], self._group.rank, []
+        for operand in like.inputs if is_sharded(like.first) else ():
+            blocks = self._blocks_of(like, operand)
+            owners = (owner for owner, count in enumerate(parcel.counts) if count)
+            served = {owner for owner in owners if rank in _senders(blocks, owner)}
+            sent = by_count(parcel.counts, operand.placement.sizes).only(served)
+            received = by_block(parcel.counts[rank], blocks).only(_senders(blocks, rank))
+            transfers.append(Transfer(operand.dtype, sent, received))
+        return transfers
 
-    def _send_results(
-        self, members: Sequence[CallMember], has_failed: bool
-    ) -> list[Callable[[], None]]:
+    def _from_owners(self, parcel: _Parcel) -> list[Transfer]:
         """Shards go each to its rank, and what is replicated goes to all."""
-        outgoing: list[list[torch.Tensor]] = [[] for _ in self._ranks]
-        common: list[torch.Tensor] = []
-        # What each owner sends here.
-        shards: list[list[_Expected]] = [[] for _ in self._ranks]
-        wholes: list[list[_Expected]] = [[] for _ in self._ranks]
-        for member in members:
-            for place, dtype, blocks, take in self._outputs(member):
-                expected = TensorHeader(blocks[self._rank].sizes, dtype), take
-                (shards if _is_sharded(member) else wholes)[member.owner].append(expected)
-                if member.owner != self._rank:
-                    continue
-                blank = partial(torch.empty, blocks[0].shape, dtype=dtype)
-                whole = blank() if has_failed else self._results[place]
-                if _is_sharded(member):
-                    for message, block in zip(outgoing, blocks, strict=True):
-                        message.append(whole[block.region])
-                else:
-                    common.append(whole)
-        arrivals: list[Callable[[], None]] = []
-        if any(shards):
-            arrival = exchange.all_to_all(self._group, outgoing, _items(shards), self._device)
-            arrivals.append(partial(_hand_out, arrival, shards))
-        if any(wholes):
-            arrival = exchange.all_gather(self._group, common, _items(wholes), self._device)
-            arrivals.append(partial(_hand_out, arrival, wholes))
-        return arrivals
-
-    def _outputs(
-        self, member: CallMember
-    ) -> Iterator[tuple[int, torch.dtype, Sequence[Placement], _Take]]:
-        """The place, the type and the blocks of each result that leaves the owner."""
-        format = member.operands.format
-        for (_, dtype), place in member.tensors:
-            take = partial(self._take_part, member, place)
-            yield place, dtype or real_type(format.dtype), self._blocks[member.place], take
-        for state, target, _ in member.stores:
-            take = partial(self._take_state, member, target)
-            yield target, format.specs[state.key].dtype, self._state_blocks(member, state.key), take
-
-    def _take_part(self, member: CallMember, place: int, part: torch.Tensor) -> None:
-        self._put_parts(member.operands.format, [place], part[None])
-
-    def _take_state(self, member: CallMember, target: int, part: torch.Tensor) -> None:
-        values = part[None].to(member.operands.format.device)
-        self._buffers.new_states.append(NewState([target], [member.place], values))
-
-    def _state_blocks(self, member: CallMember, key: str) -> Sequence[Placement]:
-        own = member.operands.format.specs[key].placement
-        if own.parts == 1:
-            return [own] * len(self._ranks)
-        return [Placement.rows(own.shape, rank, own.parts, own.counted) for rank in self._ranks]
-
-    def _matrices(self, member: CallMember) -> tuple[View, tuple[int, ...]]:
-        if member.place in self._local:
-            return self._local[member.place], member.operands.format.placement.sizes
-        return super()._matrices(member)
-
-    def _tensors(self, stack: Stack) -> list[torch.Tensor]:
-        if stack.first.place in self._local or not _is_sharded(stack.first):
-            return arguments.compute(stack, self._buffers)
-        numbers = range(len(stack.first.argument_types))
-        return [torch.stack([self._received[p, n] for p in stack.places]) for n in numbers]
-
-    def _states(self, stack: Stack, key: str, places: Sequence[int]) -> list[torch.Tensor]:
-        if _is_sharded(stack.first):
-            return [self._received[place, key] for place in stack.places]
-        return super()._states(stack, key, places)
-
-    def _put_state(self, stack: Stack, number: int, state: torch.Tensor) -> None:
-        self._results.update(zip(stack.targets[number], state, strict=True))
-
-    def _put_whole(self, stack: Stack, places: list[int], whole: torch.Tensor) -> None:
-        if stack.first.place in self._local:
-            self._put_parts(stack.format, places, whole)
-        else:
-            self._results.update(zip(places, whole, strict=True))
+        like, count, transfers = parcel.stacks[0], parcel.counts[self._group.rank], []
+        for operand in like.outputs:
+            sent = by_count([count], operand.placement.shape)
+            if is_sharded(like.first):
+                sent = by_block(count, self._blocks_of(like, operand))
+            received = by_count(parcel.counts, operand.placement.sizes)
+            transfers.append(Transfer(operand.dtype, sent, received))
+        return transfers
 
 
-def _is_sharded(member: CallMember) -> bool:
-    return member.operands.format.placement.parts > 1
-
-
-def _senders(blocks: Sequence[Placement], owner: int) -> list[int]:
+def _senders(blocks: Sequence[Placement], owner: int) -> set[int]:
     """One rank for each different block: of those that hold it, the nearest to the owner."""
     farthest_first = sorted(range(len(blocks)), key=lambda rank: -abs(rank - owner))
-    return list({blocks[rank]: rank for rank in farthest_first}.values())
+    return set({blocks[rank]: rank for rank in farthest_first}.values())
 
 
-def _in_rounds(members: Sequence[CallMember], ranks: int) -> list[list[CallMember]]:
+def _in_rounds(members: Labelled) -> list[Labelled]:
     """Each round has an equal share of every rank's members, with equal shapes side by side."""
-    by_owner: list[list[CallMember]] = [[] for _ in range(ranks)]
-    for member in sorted(members, key=lambda member: member.operands.format.placement.shape):
-        by_owner[member.owner].append(member)
-    count = min(_ROUNDS, max(map(len, by_owner))) or 1
-    rounds: list[list[CallMember]] = [[] for _ in range(count)]
-    for own in by_owner:
-        for i, member in enumerate(own):
-            rounds[i * count // len(own)].append(member)
-    return rounds
+    by_owner: dict[int, list[tuple[CallMember, int]]] = {}
+    for each in sorted(members, key=lambda each: each[0].operands.format.placement.shape):
+        by_owner.setdefault(each[0].owner, []).append(each)
+    needed = (
+        min(len(own), -(-sum(stacks.largest(member) for member, _ in own) // _ELEMENTS))
+        for own in by_owner.values()
+    )
+    count = min(max(needed, default=0), _MOST_ROUNDS)
+    rounds: list[list[tuple[CallMember, int]]] = [[] for _ in range(count)]
+    for own in by_owner.values():
+        for number, each in enumerate(own):
+            rounds[number * count // len(own)].append(each)
+    return list(rounds)
 
 
-def _items(expected: Sequence[Sequence[_Expected]]) -> list[list[TensorHeader]]:
-    return [[item for item, _ in each] for each in expected]
+def _joined(parts: Sequence[Tensors]) -> Tensors:
+    """Several stacks' tensors as those of one."""
+    if len(parts) == 1:
+        return parts[0]
+    return [torch.cat([x.to(each[0].device) for x in each]) for each in zip(*parts, strict=True)]
 
 
-def _hand_out(
-    arrival: exchange.Arrival,
-    expected: Sequence[Sequence[_Expected]],
-) -> None:
-    for takers, tensors in zip(expected, arrival(), strict=True):
-        for (_, take), tensor in zip(takers, tensors, strict=True):
-            take(tensor)
+def _divided(tensors: Tensors, parts: Sequence[Stack]) -> list[Tensors]:
+    split = [tensor.split_with_sizes([stack.count for stack in parts]) for tensor in tensors]
+    return [[each[n].to(stack.format.device) for each in split] for n, stack in enumerate(parts)]
+
+
+def _blank(stack: Stack, count: int) -> Tensors:
+    shapes = (each.placement.shape if each.state else stack.shape for each in stack.outputs)
+    return [
+        torch.zeros(count, *shape, dtype=each.dtype, device=stack.format.device)
+        for shape, each in zip(shapes, stack.outputs, strict=True)
+    ]

@@ -110,17 +110,20 @@ class StackedFunction:
 
 def filled(template: Any, given: Sequence[Any]) -> Any:
     """A call's arguments, with each `Placeholder` replaced by its value."""
-    used: set[int] = set()
+    return _filled(template, given, set())
 
-    def fill(part: Any) -> Any:
-        if not isinstance(part, Placeholder):
-            return tuple(map(fill, part)) if type(part) is tuple else part
-        # Equal values are one argument, and the function may change either in place.
-        value, is_repeat = given[part.number], part.number in used
-        used.add(part.number)
-        return _each([value], torch.clone)[0] if is_repeat else value
 
-    return fill(template)
+def _filled(template: tuple[Any, ...], given: Sequence[Any], used: set[int]) -> tuple[Any, ...]:
+    parts = list(template)
+    for place, part in enumerate(template):
+        if type(part) is tuple:
+            parts[place] = _filled(part, given, used)
+        elif isinstance(part, Placeholder):
+            # Equal values are one argument, and the function may change either in place.
+            value = given[part.number]
+            parts[place] = _each([value], torch.clone)[0] if part.number in used else value
+            used.add(part.number)
+    return tuple(parts)
 
 
 def rows(values: list[Any], index: int | slice | None) -> list[Any]:

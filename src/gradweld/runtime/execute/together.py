@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,48 +14,61 @@ from gradweld.errors import RecipeError
 from gradweld.interop.tensors import dtensor
 from gradweld.recipe.parameters import Parameter
 from gradweld.runtime.execute import stacked
-from gradweld.runtime.execute.calls import Calls
-from gradweld.runtime.execute.stacks import Stack, form, size_limit
+from gradweld.runtime.execute.calls import Calls, Gathering
+from gradweld.runtime.execute.stacks import Labelled, form, size_limit
 from gradweld.runtime.program.commands import CallMember
 
 Members = tuple[Parameter, ...]
 
 
+class _Tuples(NamedTuple):
+    """These have equal shapes and numbers, and the same members take part in each."""
+
+    # For each place in a tuple, the parameters that have it, and their stack if they take part.
+    roles: list[Members]
+    stacks: dict[int, Gathering]
+    dtype: torch.dtype
+    device: torch.device
+
+
 class CallsTogether(Calls):
     def __call__(self) -> None:
-        active = {self._source(member): member for member in self._planner.taking_part()}
-        self._any = {self._source(member): member for member in self._members}
-        alike: dict[tuple[Any, ...], list[Members]] = {}
-        for members in dict.fromkeys(
-            self._params[m.operands.number].members for m in active.values()
-        ):
-            first = next(active[each] for each in members if each in active)
-            numbers = [self._buffers.read(s.at) for s in first.sources if s.kind == "number"]
-            format = first.operands.format
-            shapes = (
-                (each.tensor.shape, each in active and form(active[each])) for each in members
-            )
-            key = real_type(format.dtype), format.device, *numbers, *shapes
-            alike.setdefault(key, []).append(members)
-        for (dtype, device, *_), tuples in alike.items():
-            size = max(size_limit(device) // max(1, *(m.tensor.numel() for m in tuples[0])), 1)
+        for roles, stacks, dtype, device in self._planner.plan(self._plan) or ():
             with torch.autocast(device.type, enabled=False):
-                for start in range(0, len(tuples), size):
-                    self._run_tuples(tuples[start : start + size], active, dtype)
+                self._run_tuples(roles, stacks, dtype)
+
+    def _plan(self, labelled: Labelled) -> list[_Tuples]:
+        active = {self._source(member): member for member, _ in labelled}
+        tuples = {self._params[m.operands.number].members: (m, n) for m, n in labelled}
+        alike: dict[tuple[Any, ...], list[Members]] = {}
+        for members, (member, label) in tuples.items():
+            format = member.operands.format
+            forms = ((p.tensor.shape, p in active and form(active[p])) for p in members)
+            key = real_type(format.dtype), format.device, label, *forms
+            alike.setdefault(key, []).append(members)
+        found = []
+        for (dtype, device, *_), each in alike.items():
+            size = max(size_limit(device) // max(1, *(m.tensor.numel() for m in each[0])), 1)
+            for start in range(0, len(each), size):
+                roles = list(zip(*each[start : start + size], strict=True))
+                stacks = {
+                    number: self._gathering([active[parameter] for parameter in role])
+                    for number, role in enumerate(roles)
+                    if role[0] in active
+                }
+                found.append(_Tuples(roles, stacks, dtype, device))
+        return found
 
     def _source(self, member: CallMember) -> Parameter:
         return self._params[member.operands.number].source
 
+    @cached_property
+    def _any(self) -> dict[Parameter, CallMember]:
+        return {self._source(member): member for member in self._members}
+
     def _run_tuples(
-        self, tuples: Sequence[Members], active: dict[Parameter, CallMember], dtype: torch.dtype
+        self, roles: Sequence[Members], stacks: dict[int, Gathering], dtype: torch.dtype
     ) -> None:
-        """These have equal shapes and numbers, and the same members take part in each."""
-        roles = list(zip(*tuples, strict=True))
-        stacks = {
-            number: self._planner.exactly([active[each] for each in role], self._matrices)
-            for number, role in enumerate(roles)
-            if role[0] in active
-        }
         given = [self._arguments_of(stacks[n]) if n in stacks else None for n in range(len(roles))]
         first = next(each for each in given if each is not None)
         own = [
@@ -68,7 +82,7 @@ class CallsTogether(Calls):
         try:
             found = self._call.function(*arguments)
         except Exception as error:
-            error.add_note(f"in the call of {self._call.name} on {tuples[0][0].name}")
+            error.add_note(f"in the call of {self._call.name} on {roles[0][0].name}")
             raise
         results = [found] if self._call.results == 1 else found
         is_whole = isinstance(results, tuple | list) and len(results) == self._call.results
@@ -79,14 +93,15 @@ class CallsTogether(Calls):
                 f"{self._call.name} must return {self._call.results} results, each a tuple with a "
                 f"tensor for each of the {len(roles)} members"
             )
-        for number, stack in stacks.items():
-            self._keep(stack, [[result[number] for result in results]])
+        for number, (stack, _) in stacks.items():
+            self._put_wholes(stack, self._outputs(stack, [[each[number] for each in results]]))
 
-    def _arguments_of(self, stack: Stack) -> list[Any]:
-        """Those of one role."""
-        if len(stack.pieces) > 1:
+    def _arguments_of(self, role: Gathering) -> list[Any]:
+        if len((stack := role.stack).pieces) > 1:
             raise RecipeError(f"{stack.names[0]} is in a tuple, so a view cannot cut it unequally")
-        return list(stacked.filled(stack.first.arguments, self._given(stack)[0]))
+        return list(
+            stacked.filled(stack.first.arguments, self._given(stack, self._wholes(role))[0])
+        )
 
     def _of_absent(self, role: Members, first: list[Any], dtype: torch.dtype) -> list[Any]:
         """For members that sit the update out: their weights, their state, and else zeros."""
@@ -112,6 +127,6 @@ class CallsTogether(Calls):
         return views.split(self._call.view, tensor[None])[0]
 
     def _state_at(self, member: Any, place: int) -> Any:
-        _, at, state = member.sources[member.arguments[place].number]
-        (whole,) = self._states(stack := self._alone(member), state.key, [at])
-        return views.unpack(state.shaped, stack.shape, whole[None])[0]
+        state = member.sources[member.arguments[place].number].detail
+        whole = dtensor.whole(self._params[member.operands.number].state[state.key])
+        return views.unpack(state.shaped, member.operands.format.placement.shape, whole[None])[0]

@@ -25,13 +25,15 @@ from gradweld.params.traces import Traced
 from gradweld.runtime.program import calls
 from gradweld.runtime.program.batches import Batch
 from gradweld.runtime.program.commands import (
+    Call,
+    Collective,
     Copy,
     Export,
     Outputs,
     ShareWeights,
     Slot,
     StepProgram,
-    sends_more,
+    gathers,
 )
 from gradweld.runtime.program.inputs import Environment, InputReader
 from gradweld.runtime.program.routes import Route, Router
@@ -57,18 +59,10 @@ def build(
     device = devices.pop() if environment.stages == len(devices) == 1 else None
     builder = partial(_Builder, params, list(batches.values()), traced, environment)
     program = builder(device).build()
-    if program.inputs.status.size and not _can_refuse_late(program):
+    # Ranks would gather only if the gates are open, so they must wait to learn that.
+    if program.inputs.status.size and any(map(gathers, program.commands)):
         return builder(None).build()
     return program
-
-
-def _can_refuse_late(program: StepProgram) -> bool:
-    """Whether a device can judge the ranks' first message, while the host goes on.
-
-    A rank that has failed sends only that message, so the others must not start a second. And
-    without the norm, the check that replicas agree reads gradients on the host.
-    """
-    return program.measures_norm and not any(map(sends_more, program.commands))
 
 
 class _Builder:
@@ -97,6 +91,9 @@ class _Builder:
         self.batches = [Batch(each, first, values, self.inputs, self.totals) for each in batches]
         self.squares = self.column(0)
         self.verdict = Verdict(self.timeline.skips, values)
+        # See `Outputs.failure` and `StepProgram.senders`.
+        self.failure = Slot(0, 0)
+        self.senders: list[int] = []
         self.status: DeviceStatus | None = None
         if device is not None and not self.alone:
             self.status = DeviceStatus(values, environment.group_size, self.inputs.slots.step)
@@ -118,9 +115,10 @@ class _Builder:
         for r in range(timeline.rounds):
             if timeline.skips and r == timeline.verdict:
                 self.decide_skips()
-            if commands := calls.calls(self.batches, r, self.values, self.places, owners):
-                self.emit(*commands)
+            for each in calls.calls(self.batches, r, self.values, self.places, owners):
+                self.call(each)
             if r == timeline.write:
+                self.stop_if_a_call_failed()
                 self.exports()
                 first_write = len(self.values.commands)
             self.sweeps(r, staged)
@@ -149,6 +147,7 @@ class _Builder:
             measures_norm=guard.NORM.key in self.totals,
             replicated=replicated(self.batches),
             messages=b"|".join(n.tobytes() for n in (*sharded, np.array([*owners.items()]))),
+            senders=np.array(self.senders, np.int64),
         )
 
     def column(self, start: float) -> Column:
@@ -170,6 +169,22 @@ class _Builder:
         if self.batches:
             self.verdict.decide(self.batches[0], self.batches[0].plan.program.finite, agreed)
         self.inputs.counts[given.SKIPPED] = self.verdict.fired
+
+    def call(self, command: Call) -> None:
+        if command.has_owners:
+            self.failure = self.failure if self.failure.size else self.values.filled(1, 0)
+            self.senders += [member.operands.active for member in command.members]
+        elif command.call.joint and self.failure.size:
+            # It writes state of its own, and so must know now.
+            self.emit(Collective("group", "max", self.failure))
+        self.emit(command._replace(failure=self.failure.start if self.failure.size else None))
+
+    def stop_if_a_call_failed(self) -> None:
+        if self.failure.size:
+            self.emit(Collective("group", "max", self.failure))
+            is_sound = self.values.apply("eq", self.failure, self.values.constant(0))
+            self.verdict.ignore_unless(is_sound)
+            self.close_gates_unless(is_sound)
 
     def exports(self) -> None:
         for batch in self.batches:
@@ -259,13 +274,14 @@ class _Builder:
             self.emit(*copies)
 
     def share_weights(self) -> None:
-        numbers, gates = [], []
+        numbers, active = [], []
         for batch in (b for b in self.batches if given.WEIGHT in dict(b.plan.program.stores)):
             if rows := [row for row, param in enumerate(batch.params) if param.is_split]:
                 numbers += batch.numbers[rows].tolist()
-                gates += batch.each(batch.plan.gate)[rows].tolist()
+                active += batch.each(batch.plan.program.active)[rows].tolist()
         if numbers:
-            self.emit(ShareWeights(numbers, gates))
+            self.senders += active
+            self.emit(ShareWeights(numbers, active))
 
     def outputs(self, on_host: bool) -> Outputs:
         values, count, rows = self.values, self.count, self.environment.counter_rows
@@ -304,10 +320,10 @@ class _Builder:
         parts = [np.array(summary), new, self.squares.positions]
         parts += [column.positions for column in reports.values()]
         heard = joined([]) if self.status is None else self.status.heard
-        parts.append(heard)
+        parts += [heard, self.failure.positions()]
         everything, slots = values.gathered(joined(parts)), list[Slot]()
         for part in parts:
             slots.append(Slot(slots[-1].range.stop if slots else everything.start, len(part)))
-        named = dict(zip(reports, slots[3:-1], strict=True))
+        named = dict(zip(reports, slots[3:-2], strict=True))
         weights = values.view(moving.positions)
-        return Outputs(everything, slots[0], slots[1], slots[2], named, weights, slots[-1], heard)
+        return Outputs(everything, slots[0], slots[1], slots[2], named, weights, *slots[-2:])

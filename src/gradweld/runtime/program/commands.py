@@ -166,6 +166,8 @@ class Call(NamedTuple):
     members: Sequence[CallMember]
     # Without owners, every rank does all the work.
     has_owners: bool = False
+    # If any call of the program has owners, the position of the number that says one has failed.
+    failure: int | None = None
 
 
 class Store(NamedTuple):
@@ -223,22 +225,30 @@ class ShareWeights(NamedTuple):
     """Gives all ranks the rows that each has updated of these replicated weights."""
 
     numbers: Sequence[int]
-    # For each weight, the position of the condition that it was written.
-    gates: Sequence[int]
+    # For each weight, the position of the condition that it takes part in this step.
+    active: Sequence[int]
 
 
 Command = Scalars | Sweep | Call | Store | Export | Collective | Copy | Rows | ShareWeights
 
 
+def is_sharded(member: CallMember) -> bool:
+    return member.operands.format.placement.parts > 1
+
+
+def gathers(command: Command) -> bool:
+    """Whether the command gathers whole tensors on all ranks, and only if their gates are open."""
+    if isinstance(command, Call):
+        return not command.has_owners and any(map(is_sharded, command.members))
+    return isinstance(command, Export) and any(
+        member.format.placement.parts > 1 for member in command.members
+    )
+
+
 def sends_more(command: Command) -> bool:
     """Whether the command may take a collective other than a step's first message."""
-    if isinstance(command, Call):
-        sharded = (member.operands.format.placement.parts > 1 for member in command.members)
-        return command.has_owners or any(sharded)
-    if isinstance(command, Export):
-        return any(member.format.placement.parts > 1 for member in command.members)
     is_later = isinstance(command, Collective) and not command.first
-    return is_later or isinstance(command, ShareWeights)
+    return is_later or isinstance(command, ShareWeights) or gathers(command)
 
 
 class StatusRow(NamedTuple, Generic[T]):
@@ -258,6 +268,8 @@ class StatusRow(NamedTuple, Generic[T]):
     checksum: T
     # DDP's last forward pass was one whose backward pass does not synchronise.
     was_local: T
+    # Unless 0, the key of the collectives that the rank sends next without waiting for an answer.
+    sequence: T
 
 
 class StatusInputs(NamedTuple, Generic[T]):
@@ -266,6 +278,8 @@ class StatusInputs(NamedTuple, Generic[T]):
     rank: T
     replicas: T
     factor: T
+    # The row's checksum is given, and does not follow from the sums of squares.
+    has_checksum: T
 
 
 class Inputs(NamedTuple):
@@ -300,9 +314,10 @@ class Outputs(NamedTuple):
     # host does not wait to learn of a skip, and this is whether it took part.
     moving: Slot
     # If a device judges the first message, the `StatusRow`s of the ranks' least and greatest
-    # entries, both with the mean weight, and where those are before the write. Else empty.
+    # entries, both with the mean weight. Else empty.
     status: Slot
-    heard: Index
+    # If calls have owners, `Call.failure` as all ranks have it. Else empty.
+    failure: Slot
 
 
 @dataclass(frozen=True, eq=False)
@@ -322,3 +337,5 @@ class StepProgram:
     replicated: list[int]
     # Tells apart programs whose collectives would not match.
     messages: bytes
+    # The positions of the conditions that decide which of its collectives a step sends.
+    senders: Index

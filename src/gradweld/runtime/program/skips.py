@@ -34,6 +34,10 @@ class Verdict:
                 "where", fires, values.constant(skip.position + 1), self.fired
             )
 
+    def ignore_unless(self, condition: Slot) -> None:
+        """The skips' state then stays as it is."""
+        self._counts = self._values.apply("minimum", self._counts, condition)
+
     def moved(self, counters: Index, cells: Mapping[Any, int]) -> Index:
         """The positions of the new counters, with those of the skips' new state among them."""
         stores = [store for skip in self._skips for store in skip.stores]

@@ -60,7 +60,8 @@ class DeviceStatus:
         values = self._values
         chosen = values.view(squares.start + np.array(replicated, np.int64))
         terms = values.apply("mul", chosen, values.constant(checksum_weights(len(replicated))))
-        checksum = values.total("sum", [terms.positions()])
+        of_squares = values.total("sum", [terms.positions()])
+        checksum = values.apply("where", self._given.has_checksum, self._own.checksum, of_squares)
         own = [slot.start for slot in self._own._replace(checksum=checksum)]
         ranks = values.constant(np.repeat(np.arange(self._ranks), _WIDTH))
         is_own = values.apply("eq", ranks, self._given.rank)
