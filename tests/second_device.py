@@ -32,8 +32,8 @@ class SecondDevice(TorchDispatchMode):
     def __init__(self, kind):
         super().__init__()
         self.kind = kind
-        # The bytes that were copied to the host.
-        self.downloaded = 0
+        # The bytes that were copied to the host, and those that ops read or wrote on the device.
+        self.downloaded = self.moved = 0
         # By the identity of a storage there: that storage, which keeps it valid, and its twin.
         self._storages = {}
 
@@ -65,6 +65,10 @@ class SecondDevice(TorchDispatchMode):
         if target in (None, DEVICE):
             originals = {id(twins[id(x)]): x for x in given}
             result = tree_map(lambda x: self._placed(x, originals, func), result)
+        inputs = args, {key: value for key, value in kwargs.items() if key != "out"}
+        touched = tree_leaves(args if "copy_" in op.__name__ else (inputs, result))
+        if "empty" not in op.__name__:
+            self.moved += sum(x.nbytes for x in touched if _is_there(x))
         return result
 
     def _copy(self, device, dtype, source):

@@ -96,6 +96,22 @@ def test_no_gradient_goes_to_the_host(kind):
     assert device.downloaded < 100
 
 
+@KINDS
+def test_adamw_moves_at_most_150_bytes_for_each_parameter(kind):
+    """Its tensors are those of a transformer's block of width 384."""
+    matrices = [(1152, 384), (384, 384), (1536, 384), (384, 1536)]
+    shapes = [*matrices, *(shape[:1] for shape in matrices), *[(384,)] * 4]
+    with second_device(kind) as device:
+        weights = [torch.ones(shape).to(DEVICE).requires_grad_() for shape in shapes]
+        opt = gw.optim.AdamW(weights)
+        for weight in weights:
+            weight.grad = torch.ones_like(weight)
+        opt.step()
+        device.moved = 0
+        opt.step()
+    assert 28 < device.moved / sum(weight.numel() for weight in weights) <= 150
+
+
 def failing_eigh(monkeypatch, status):
     eigh = torch.linalg.eigh
 

@@ -35,8 +35,8 @@ def test_muon_with_whitening_and_two_momenta(blocks, max_dim, backend):
         s["fast"] = 0.85 * s.get("fast", 0) + 0.15 * g
         s["slow"] = 0.98 * s.get("slow", 0) + 0.02 * g
         u = 0.15 * g + 0.85 * (0.44 * s["fast"] + 0.56 * s["slow"])
-        s["r"] = 0.9 * s.get("r", 0) + 0.1 * g.T @ g / g.square().sum()
         if t % 5 == 1:
+            s["r"] = 0.9 * s.get("r", 0) + 0.1 * g.T @ g / g.square().sum()
             values, vectors = torch.linalg.eigh(s["r"] * n / s["r"].trace())
             s["p"] = vectors * (values + 0.03) ** (-0.25 * (n <= max_dim)) @ vectors.T
         plain = polar(u @ s["p"], 1e-7)
@@ -51,8 +51,8 @@ def test_muon_with_whitening_and_two_momenta(blocks, max_dim, backend):
 def test_whitened(max_dim, backend):
     def formula(w, g, s, t):
         n = w.shape[1]
-        s["r"] = 0.9 * s.get("r", 0) + 0.1 * g.T @ g / g.square().sum()
         if t % 5 == 1:
+            s["r"] = 0.9 * s.get("r", 0) + 0.1 * g.T @ g / g.square().sum()
             values, vectors = torch.linalg.eigh(s["r"] * n / s["r"].trace())
             s["p"] = vectors * (values + 0.03) ** (-0.25 * (n <= max_dim)) @ vectors.T
         d = adam(g @ s["p"], s, t)

@@ -1,6 +1,7 @@
 """The cost of calls on matrices follows their shapes, and neither the depth nor the ranks."""
 
 import pytest
+import torch
 
 import gradweld as gw
 from tests.models import assert_same_change, flat, make_parameters, set_gradients

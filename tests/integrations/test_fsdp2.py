@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 import accelerate
+import peft
 import pytest
 import torch
 import transformers as hf
@@ -148,6 +149,31 @@ def in_trainer(folder):
     close(gathered(ours.model), gathered(stock.model), flat(trainer.make_model("llama")))
 
 
+def with_adapters():
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "up_proj"], init_lora_weights=False)
+    return peft.get_peft_model(trainer.make_model("llama"), config).double()
+
+
+def adapters_beside_a_model_that_was_sharded_at_load(folder):
+    """As `from_pretrained(distributed_config=...)` leaves it, which needs an accelerator."""
+    batches = trainer.whole_batches(trainer.examples("llama"))
+    expected = plain_torch("sgd", batches, model=with_adapters(), loss=trainer.own_loss)
+    model = with_adapters()
+    adapters = {p for p in model.parameters() if p.requires_grad}
+    fully_shard(base := model.get_base_model(), ignored_params=adapters)
+    model.is_distributed_loading_by_transformers = True
+    base.config.distributed_config = mock.Mock(dp_replicate_size=1)
+    model.set_requires_gradient_sync = base.set_requires_gradient_sync
+    arguments = hf.TrainingArguments(**trainer.settings(folder, max_grad_norm=0))
+    arguments.lr_scheduler_type = "constant"
+    data = {"train_dataset": trainer.examples("llama"), "data_collator": trainer.collate}
+
+    trainer.Trainer(model, arguments, recipe=[RULES["sgd"].ours()], **data).train()
+
+    found = [p.full_tensor() if isinstance(p, DTensor) else p for p in model.parameters()]
+    assert_near(flat(found), expected.live, expected.start, tolerance=trainer.TOLERANCE)
+
+
 def sharded(kind):
     class Sharded(kind):
         def configure_model(self):
@@ -190,6 +216,8 @@ def in_lightning(folder):
 
 
 def on_each_rank(folder):
+    adapters_beside_a_model_that_was_sharded_at_load(folder)
+    task.reset_accelerate()
     in_lightning(folder)
     with fsdp2_on_a_cpu():
         in_accelerate(folder)

@@ -82,6 +82,18 @@ def test_a_parameter_that_is_sorted_anew_keeps_its_momentum(name, was, key):
     assert 0 < (parameters[name] - before).abs().max() < 2 * rate
 
 
+def test_a_weight_that_is_cut_anew_keeps_its_momentum():
+    saved, name = stored.read("net.long_preset"), "blocks.0.attention.in_proj_weight"
+    _, parameters, opt = rebuilt("net.long_preset", saved)
+    state = by_name(saved["state_dict"])[name]
+    state["row_mean_square"] = state["row_mean_square"].reshape(-1, 1)
+
+    opt.load_state_dict(saved["state_dict"])
+
+    assert opt.state[parameters[name]]["momentum_buffer"].equal(state["momentum_buffer"])
+    assert opt.state[parameters[name]]["step"] == state["step"]
+
+
 def test_another_recipes_run_is_still_refused():
     _, _, opt = rebuilt("net.preset", stored.read("net.preset"))
     with pytest.raises(gw.CheckpointError, match="saved by adamw"):

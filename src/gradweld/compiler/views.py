@@ -179,9 +179,8 @@ def _parts(view: View, tensors: torch.Tensor) -> list[torch.Tensor]:
         return [tensors]
     tensors = tensors.contiguous()
     start = tensors.storage_offset()
-    return [
-        tensors.as_strided(*each, start + at) for *each, at in _cut(view, tensors.shape[0], shape)
-    ]
+    found = _cut(view, tensors.shape[0], shape)
+    return [tensors.as_strided(sizes, strides, start + at) for sizes, strides, at in found]
 
 
 @functools.lru_cache(maxsize=4096)

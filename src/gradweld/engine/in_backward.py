@@ -29,7 +29,7 @@ from gradweld.runtime.execute.captured import refusal
 from gradweld.runtime.execute.executor import Executor
 
 
-def obstacle(engine: Engine) -> str | None:
+def _obstacle(engine: Engine) -> str | None:
     """What needs all the gradients before the first update, if anything does."""
     reason, table, topology = None, engine.table, engine.team.topology
     if not topology.alone or topology.wrappers.replicas is not None or not topology.known:
@@ -85,7 +85,7 @@ class InBackward(Observer):
 
     def relisted(self) -> None:
         """Hooks the parameters anew. `step()` updates any that are missed."""
-        if (reason := obstacle(self._engine)) and self._is_always:
+        if (reason := _obstacle(self._engine)) and self._is_always:
             raise RecipeError(
                 f"update_in_backward=True cannot wait for all the gradients, but {reason}"
             )

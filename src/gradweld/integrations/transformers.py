@@ -138,6 +138,10 @@ class Trainer(WeightingTrainer):
         scaler, options = self.accelerator.scaler or self._replaced_scaler, self._optimizer_kwargs
         if scaler is not None and scaler.is_enabled():
             options = {"loss_scale": "dynamic"} | options
+        # Beside a model that was sharded as it was loaded, Trainer's hooks average the adapters.
+        is_sharded = getattr(self, "is_distributed_loading_by_transformers", False)
+        if is_sharded and torch.distributed.is_initialized():
+            options = {"group": torch.distributed.group.WORLD} | options
         recipe = self._recipe or []
         if _building.is_function(recipe):
             recipe = _building.call(recipe, self._bare_model(), self._count_steps())

@@ -24,12 +24,28 @@ def kernels(request, tmp_path_factory):
 
 
 def test_every_stream_of_adamw_moves_128_bits_at_a_time(kernels):
-    # A thread has eight elements: two wide accesses of each fp32 stream, one of each bf16.
     norm, update = kernels["adamw"]
-    assert norm["wide_loads"] == 2
-    assert (update["wide_loads"], update["wide_stores"]) == (2 * 5, 2 * 4)
+    assert norm["wide_loads"] == 1
+    assert (update["wide_loads"], update["wide_stores"]) == (5, 4)
     _, update = kernels["bf16"]
     assert (update["wide_loads"], update["wide_stores"]) == (4, 3)
+
+
+def test_enough_threads_fit_beside_adamws_registers(kernels):
+    for name, most in {"adamw": 80, "bf16": 80, "mixed": 80, "int8": 128}.items():
+        assert max(each["registers"] for each in kernels[name]) <= most, name
+
+
+def test_streams_of_two_widths_do_not_meet_in_shared_memory(kernels):
+    assert kernels["mixed"][1]["shared"] == 0
+
+
+@pytest.mark.parametrize("name", ["adamw", "bf16"])
+def test_the_norms_loop_has_no_fp64_instruction(kernels, name):
+    loop = kernels[name][0]["wide_loop"]
+
+    assert "FFMA" in loop
+    assert not [op for op in loop if op.startswith(("DFMA", "DADD", "DMUL")) or "F64" in op]
 
 
 def test_nothing_spills_to_local_memory(kernels):

@@ -101,6 +101,17 @@ def test_every_codec_gives_the_bits_of_the_llvm_back_end(narrow, rounding, state
     assert_identical(run("triton", device), run("llvm", "cpu"))
 
 
+@pytest.mark.parametrize("size", [1e-44, 1e-30, 2e-10, 1.0, 1e19, 3e38])
+def test_the_norm_neither_overflows_nor_underflows(size, device):
+    weight = nn.Parameter(torch.zeros(8192 + 77, device=device))
+    weight.grad = (torch.linspace(0.25, 1, len(weight), dtype=torch.float64) * size).to(weight)
+    opt = gw.Optimizer([weight], [gw.sgd(lr=0.0)], backend="triton")
+
+    opt.step()
+
+    assert opt.report.grad_norm == pytest.approx(float(weight.grad.double().norm()), 2e-7, abs=0)
+
+
 def test_a_resumed_run_is_the_unbroken_run(device):
     def build():
         model = make_net(torch.float32, device)

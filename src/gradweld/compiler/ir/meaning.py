@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ TORCH: dict[str, Callable[..., Any]] = {
     "shr": lambda x, n: (x >> n) & (0x7FFFFFFF >> (n - 1)),
     # One rounding where the processor has it, as in the kernels and in torch's own `lerp`.
     "add_product": torch.addcmul,
-    "sub_product": lambda a, b, c: torch.addcmul(a, b, c, value=-1),
+    "sub_product": partial(torch.addcmul, value=-1),
     **{name: getattr(torch, name) for name in _SAME_NAME},
     # For arithmetic on the results of calls. Elsewhere the guard lowers it.
     "bounded": lambda x, limit: x if x.dtype is torch.float64 else x.clamp(-limit, limit),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,12 +12,18 @@ import torch
 
 from gradweld.compiler.ir import meaning
 from gradweld.compiler.ir import node as ir
+from gradweld.compiler.lower import shortcuts
 from gradweld.compiler.plan import formats
 from gradweld.compiler.plan.kernel import Instruction, Kernel
 from gradweld.interop import torch_private
 
 # Kernels see 16-bit floats as their bits: the codec that decodes them is part of the program.
 _BITS = {torch.bfloat16: torch.int16, torch.float16: torch.int16}
+# The ops that can write their result straight into the stream that stores it.
+_WITH_OUT: dict[str, Callable[..., Any]] = {
+    **{name: getattr(torch, name) for name in ("add", "sub", "mul", "div")},
+    **{name: meaning.TORCH[name] for name in ("add_product", "sub_product")},
+}
 
 
 @dataclass
@@ -58,6 +64,7 @@ class Operands:
 @torch.no_grad()
 def run(kernel: Kernel, operands: Operands) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     """Does the kernel's stores, and returns its reductions and its results."""
+    kernel = shortcuts.shortened(kernel, operands.device.type == "cpu")
     wanted = {*(i for _, i in kernel.stores), *(i for _, i, _ in kernel.reductions)}
     values = _evaluate(kernel, operands, wanted | {*kernel.results})
     shape = operands.local_shape
@@ -67,6 +74,8 @@ def run(kernel: Kernel, operands: Operands) -> tuple[list[torch.Tensor], list[to
     ]
     for stream, i in kernel.stores:
         target, value = _raw(operands.streams[stream]), values[i]
+        if value is target:
+            continue
         if stream in kernel.blocked:
             value = _rows(value.expand(shape))[:, :: ir.BLOCK].reshape(target.shape)
         if kernel.gated and operands.gate_unread:
@@ -77,7 +86,6 @@ def run(kernel: Kernel, operands: Operands) -> tuple[list[torch.Tensor], list[to
 
 def _evaluate(kernel: Kernel, operands: Operands, wanted: set[int]) -> dict[int, torch.Tensor]:
     last_use = {arg: i for i, instruction in enumerate(kernel.code) for arg in instruction.args}
-    needed = wanted | last_use.keys()
     steady = operands.steady.computed
     values: dict[int, torch.Tensor] = {}
     # The values that may be a stream itself.
@@ -88,9 +96,26 @@ def _evaluate(kernel: Kernel, operands: Operands, wanted: set[int]) -> dict[int,
             operands.steady.placed[i] = _on(operands.device, steady[i])
         return operands.steady.placed[i] if i in steady else values[i]
 
+    def out_for(i: int, args: tuple[int, ...]) -> Any:
+        """The stream that is to store this value, if its old contents are needed no more."""
+        stream = next((stream for stream, value in kernel.stores if value == i), None)
+        if stream is None or operands.gate_unread or stream in kernel.blocked:
+            return None
+        target = operands.streams[stream]
+        readers = (n for n, value in values.items() if value is target)
+        return (
+            target
+            if target.dtype is kernel.real
+            and not target.is_neg()
+            and any(arg in values and values[arg].shape == target.shape for arg in args)
+            and all(n not in wanted and last_use[n] == i for n in readers)
+            and Instruction("load", "real", (), stream) not in kernel.code[i:]
+            else None
+        )
+
     for i, instruction in enumerate(kernel.code):
         op, args = instruction.op, instruction.args
-        if i not in needed or i in steady:
+        if i in steady:
             continue
         if op == "block_max":
             values[i] = _block_max(placed(args[0]).expand(operands.local_shape))
@@ -104,13 +129,14 @@ def _evaluate(kernel: Kernel, operands: Operands, wanted: set[int]) -> dict[int,
             values[i] = _leaf(instruction, kernel.real, operands)
             loaded |= {i} if op == "load" else set()
         elif all(arg in steady for arg in args):
-            steady[i] = meaning.on_tensors(op, [steady[arg] for arg in args], kernel.real)
-        elif op == "where" and args[0] in steady and _is_decided(steady[args[0]]):
-            chosen = args[1] if steady[args[0]] else args[2]
-            values[i] = placed(chosen)
-            loaded |= {i} if chosen in loaded else set()
+            steady[i] = _applied(instruction, [steady[arg] for arg in args], kernel.real)
+        elif (same := _same_as(instruction, steady)) is not None:
+            values[i] = placed(same)
+            loaded |= {i} if same in loaded else set()
+        elif op in _WITH_OUT and (out := out_for(i, args)) is not None:
+            values[i] = _WITH_OUT[op](*map(placed, args), out=out)
         else:
-            values[i] = meaning.on_tensors(op, list(map(placed, args)), kernel.real)
+            values[i] = _applied(instruction, list(map(placed, args)), kernel.real)
         for arg in {*args} - wanted:
             if last_use[arg] == i:
                 values.pop(arg, None)
@@ -123,8 +149,25 @@ def _on(device: torch.device, value: torch.Tensor) -> torch.Tensor:
     return value.to(device, non_blocking=device.type == "cuda")
 
 
-def _is_decided(condition: torch.Tensor) -> bool:
-    return condition.ndim == 0 and condition.is_cpu
+def _same_as(instruction: Instruction, steady: dict[int, torch.Tensor]) -> int | None:
+    """The argument that is the result, if scalars on the host show that."""
+    op, args = instruction.op, instruction.args
+    if op not in ("where", "mul"):
+        return None
+    known = [float(steady[a]) if a in steady and steady[a].is_cpu else None for a in args[:2]]
+    if op == "where" and known[0] is not None:
+        return args[1] if known[0] else args[2]
+    if op == "mul" and instruction.kind == "real" and 1 in known:
+        return args[1 - known.index(1)]
+    return None
+
+
+def _applied(instruction: Instruction, args: list[torch.Tensor], real: torch.dtype) -> torch.Tensor:
+    if instruction.op == "clamp":
+        return args[0].clamp(*instruction.attr)
+    if instruction.op == "floored":
+        return args[0].abs().clamp_(min=instruction.attr).mul_(args[0].sign())
+    return meaning.on_tensors(instruction.op, args, real)
 
 
 def _leaf(instruction: Instruction, real: torch.dtype, operands: Operands) -> torch.Tensor:

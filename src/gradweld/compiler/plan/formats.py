@@ -15,7 +15,7 @@ from gradweld.compiler.ir.node import Node
 
 _LEVELS = 127
 # The least size of state that is not 0: 64 times the least normal number. See `floored`.
-_FLOOR, _FLOOR_FP64 = 2.0**-120, 2.0**-1016
+FLOORS = _FLOOR, _FLOOR_FP64 = 2.0**-120, 2.0**-1016
 # The least scale of an int8 block, which puts its least code at the floor.
 _LEAST_SCALE = _FLOOR * _LEVELS**4
 

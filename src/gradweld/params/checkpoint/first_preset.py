@@ -14,18 +14,21 @@ from gradweld.compiler.plan import codecs
 from gradweld.params.checkpoint.format import Entry, Saved
 from gradweld.params.checkpoint.origin import GroupOrigin
 from gradweld.params.groups import Group
-from gradweld.params.param import TrainedParam
-from gradweld.params.table import RULE, ParamTable
+from gradweld.params.param import ParamFormat, TrainedParam
+from gradweld.params.state import StateStore
+from gradweld.params.table import RULE
 
 _PRESET = "pretrain"
 _MOMENTUM, _FIRST, _SECOND = "momentum_buffer", "exp_avg", "exp_avg_sq"
+_ROWS = "row_mean_square"
 
 
 def migrated(
-    table: ParamTable, saved: Saved, matched: dict[TrainedParam, Entry]
+    store: StateStore, saved: Saved, matched: dict[TrainedParam, Entry]
 ) -> dict[TrainedParam, Entry]:
     if saved.run is not None or not any(map(_is_its_muon, saved.groups)):
         return matched
+    table = store.table
     result, groups = dict(matched), dict[tuple[int, int], Mapping[str, Any]]()
     for param, entry in matched.items():
         ours, preset = table.groups[param.group], table.recipe.presets
@@ -39,7 +42,10 @@ def migrated(
             groups[key] = _group(ours, entry.group, is_alike=is_muon == (was == "muon"))
             saved.add_origin(groups[key], GroupOrigin({}, {}, _PRESET))
         state = dict(entry.state or {})
-        (_for_muon if is_muon else _for_adam)(state, entry.group)
+        if is_muon:
+            _for_muon(state, store.allocator.format_of(param, param.signature))
+        else:
+            _for_adam(state, entry.group)
         kind = entry.kind._replace(view=None)
         result[param] = Entry(entry.name, groups[key], entry.state and state, kind, is_retuned=True)
     return result
@@ -57,13 +63,17 @@ def _group(ours: Group, theirs: Mapping[str, Any], is_alike: bool) -> Mapping[st
     return {**theirs, RULE: {**theirs[RULE], "name": ours.definition.__name__}}
 
 
-def _for_muon(state: dict[str, Any], group: Mapping[str, Any]) -> None:
+def _for_muon(state: dict[str, Any], format: ParamFormat) -> None:
+    if _ROWS in state and state[_ROWS].shape != format.specs[_ROWS].placement.shape:
+        # The weight is cut into other matrices now. Only the rows' relative sizes count, so
+        # starting their averages anew makes no larger step.
+        del state[_ROWS]
     _rename(state, _FIRST, _MOMENTUM)
     _rename(state, _SECOND, None)
 
 
 def _for_adam(state: dict[str, Any], group: Mapping[str, Any]) -> None:
-    _rename(state, "row_mean_square", None)
+    _rename(state, _ROWS, None)
     if (momentum := state.get(_MOMENTUM)) is None:
         return
     if momentum.dtype is torch.int8:

@@ -30,7 +30,7 @@ def load(
         # torch does not pass its own `strict` on.
         strict = strict and request.strict
     findings, (matched, left) = Findings(), saved.match(table, strict)
-    matched = first_preset.migrated(table, saved, matched)
+    matched = first_preset.migrated(store, saved, matched)
     frozen = {name for parameter in table.frozen for name in parameter.names}
     for entry in left:
         hint = " (it is frozen; see opt.unfreeze)" * (entry.name in frozen)

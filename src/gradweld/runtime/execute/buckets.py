@@ -17,6 +17,8 @@ from gradweld.runtime.program.commands import OperandPlaces, Sweep
 # The most elements in a bucket. On the CPU the temporaries then stay in the cache, and elsewhere
 # there are few launches.
 _ON_CPU, _ELSEWHERE = 2**16, 2**22
+# Joining a tensor copies it twice, which costs more than the launches that it saves a larger one.
+_LARGEST_JOINED = 2**17
 # torch runs an op on this many elements without its threads, which hang in a forked child.
 _AFTER_FORK = 2**15 - 1
 
@@ -116,6 +118,9 @@ class _Bucket:
 def _buckets(members: Sequence[OperandPlaces], limit: int) -> Iterator[list[OperandPlaces]]:
     bucket, size = list[OperandPlaces](), 0
     for member in members:
+        if member.format.numel > _LARGEST_JOINED:
+            yield [member]
+            continue
         if bucket and size + member.format.numel > limit:
             yield bucket
             bucket, size = [], 0

@@ -72,8 +72,8 @@ def muon(
     `slow_momentum=0.98` keeps a second average, which has the share `slow_share` of the momentum.
     `whiten=0.25` steps along polar(UP)P, at the norm of the polar factor (arXiv 2603.09697). P is
     (R + whiten_eps)^-whiten, renewed on every `whiten_every`-th update. R is a moving average of
-    G'G with the decay `whiten_beta`, in which each term and the whole have a mean eigenvalue of 1.
-    A matrix of more than `whiten_max_dim` inputs is not whitened.
+    those updates' G'G with the decay `whiten_beta`, in which each term and the whole have a mean
+    eigenvalue of 1. A matrix of more than `whiten_max_dim` inputs is not whitened.
 
     A tensor of more than two dimensions is either flattened to (outputs, rest), as suits a
     convolution, or is a stack of matrices such as experts (`stacked=True`). By default, three

@@ -52,8 +52,8 @@ def whitened(
 
 def whitener(g: Value, s: StateView, exponent: Any, beta: Any, eps: Any, every: Any) -> Any:
     """P, in a list that is empty for a matrix with too many inputs."""
-    s.input_factor = ops.call(_with_gradient, s.input_factor, g, beta, batched=True)
     if s.due(every):
+        s.input_factor = ops.call(_with_gradient, s.input_factor, g, beta, batched=True)
         s.whitener = ops.call(
             _powers, s.input_factor, exponent, eps, otherwise=s.whitener, batched=True
         )

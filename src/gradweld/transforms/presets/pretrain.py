@@ -85,7 +85,7 @@ class _Writer:
         self.has_tables = bool(found.tied or self._with(Role.EMBEDDING))
         self.whitens = self.has_tables and found.width <= _WIDEST
         self.whitening: dict[str, Any] = {
-            "whiten_beta": 0.95,
+            "whiten_beta": 0.8,
             "whiten_eps": 0.05,
             "whiten_every": max(10, found.width // 20),
             "whiten_max_dim": min(4 * found.width, _WIDEST),
@@ -138,7 +138,7 @@ class _Writer:
         for unit, alike in _grouped(usual):
             yield relative(0.5, 1.0, unit=unit, on=self._on(alike))
         if tables := self._with(Role.EMBEDDING):
-            yield relative(0.02, 1.0, on=self._on(tables))
+            yield relative(0.02, 0.2, on=self._on(tables))
 
     def _outer(self, parameter: Parameter) -> tuple[float, bool]:
         """Its rate, and whether it is whitened. Adam's step adds up over a layer's inputs."""

@@ -25,17 +25,27 @@ _TYPES = {
     torch.int8: "tl.int8",
     torch.bool: "tl.int8",
 }
-# With eight elements for each thread, 16-bit streams also move 128 bits at a time.
-_PER_WARP = 32 * 8
-
-
-def lanes(walk: Walk) -> int:
-    """The elements that a program handles at once. Kernels over units walk rows, often short."""
-    return _PER_WARP if any(walk.kernel.extents) else 4 * _PER_WARP
 
 
 def warps(walk: Walk) -> int:
-    return lanes(walk) // _PER_WARP
+    """Kernels over units walk rows, which are often short."""
+    return 1 if any(walk.kernel.extents) else 4
+
+
+def lanes(walk: Walk) -> int:
+    """The elements that a program handles at once: 128 bits of its widest stream for each thread.
+
+    More would fill the registers, and streams of two widths would meet in shared memory.
+    """
+    kernel = walk.kernel
+    sizes = [dtype.itemsize for n, dtype in enumerate(kernel.streams) if n not in kernel.blocked]
+    is_narrow = set(sizes) == {2}
+    return 32 * warps(walk) * (8 if is_narrow else 4)
+
+
+def _tail_lanes(walk: Walk) -> int:
+    """Under a mask each element has an address of its own, so a thread takes as few as it can."""
+    return max(32 * warps(walk), BLOCK * bool(walk.kernel.blocked or walk.kernel.uses("block_max")))
 
 
 def source(walk: Walk) -> str:
@@ -50,6 +60,8 @@ class _TritonEmitter:
         self.real = _TYPES[self.kernel.real]
         self.types = {"real": self.real, "bool": "tl.int1", "bits": "tl.int32"}
         self.units = len(self.kernel.units)
+        # The reductions that have one result for a whole line.
+        self.totals = [n for n, along in enumerate(walk.along[self.units :]) if not along]
         self._lines: list[str] = []
         self._depth = 0
 
@@ -67,14 +79,11 @@ class _TritonEmitter:
         return "\n".join(self._lines) + "\n"
 
     def _chunk(self) -> None:
-        self._write(f"lane = tl.arange(0, {self.lanes})", f"length = {_word(chunks.LENGTH)}")
+        self._write(f"length = {_word(chunks.LENGTH)}")
         for i, instruction in enumerate(self.kernel.code):
             if instruction.op == "scalar":
-                self._splat(i, f"tl.load(scalars + {instruction.attr})")
-            elif instruction.op == "const":
-                self._write(
-                    f"v{i} = {self._constant(self.types[instruction.kind], instruction.attr)}"
-                )
+                value = self._cast(f"tl.load(scalars + {instruction.attr})", instruction)
+                self._write(f"steady{i} = {value}")
         for n in range(len(self.kernel.streams)):
             self._write(f"base{n} = tl.load(pointers + {_word(self.walk.stream(n))})")
         self._write("line = lines * 0")
@@ -98,44 +107,69 @@ class _TritonEmitter:
             self._write(f"small{n} = {pointer} + line * {_word(column + 1)}")
         for i, instruction in enumerate(kernel.code):
             if instruction.op == "unit" and not walk.along[instruction.attr]:
-                self._splat(i, f"tl.load(small{instruction.attr})")
-        totals = [n for n in range(len(kernel.reductions)) if not walk.along[self.units + n]]
-        for n in totals:
-            self._write(f"total{n} = {self._identity(n)}")
+                value = self._cast(f"tl.load(small{instruction.attr})", instruction)
+                self._write(f"steady{i} = {value}")
 
         # Whole vectors at aligned addresses go first, in wide loads. The second loop takes what
         # is left, under a mask: the tail, or all of a line that is not aligned.
         wide = [n for n in range(len(kernel.streams)) if n not in kernel.blocked]
         addresses = " | ".join(f"address{n}" for n in wide) or "start * 0"
         self._write(
-            f"whole = tl.where((({addresses}) & 15) == 0, length - length % {self.lanes}, 0)",
+            f"whole = tl.where((({addresses}) & 15) == 0, length - length % {lanes(walk)}, 0)",
             "at = length * 0",
         )
-        for limit, masked in (("whole", False), ("length", True)):
-            with self._block(f"while at < {limit}:"):
-                self._vector(masked)
-                self._write(f"at += {self.lanes}")
+        self._loop("whole", lanes(walk), masked=False)
+        self._loop("length", _tail_lanes(walk), masked=True)
 
-        for n in totals:
+        for n in self.totals:
             op, cell = kernel.reductions[n][0], f"small{self.units + n}"
-            folded = f"{'largest' if op == 'max' else 'tl.sum'}(total{n}, 0)"
-            self._write(f"folded = {folded}", f"cell = tl.load({cell})")
+            self._write(f"folded = {_merge(op, f'of_whole{n}', f'of_length{n}')}")
+            self._write(f"cell = tl.load({cell})")
             self._write(f"tl.store({cell}, {_merge(op, 'cell', 'folded')})")
         if kernel.reductions:
             # The next line may add to the same cells, from other threads.
             self._write("tl.debug_barrier()")
 
+    def _loop(self, limit: str, lanes: int, masked: bool) -> None:
+        self.lanes, reductions = lanes, self.kernel.reductions
+        self._write(f"lane = tl.arange(0, {lanes})")
+        for n in self.totals:
+            if self._is_narrow_norm(n):
+                zero = self._constant("tl.float32", 0.0)
+                self._write(*(f"{name}{n} = {zero}" for name in ("small_", "total", "large_")))
+            else:
+                self._write(f"total{n} = {self._identity(n)}")
+        with self._block(f"while at < {limit}:"):
+            self._vector(masked)
+            self._write(f"at += {lanes}")
+        for n in self.totals:
+            total = f"total{n}"
+            if self._is_narrow_norm(n):
+                total = f"in_range(small_{n}, total{n}, large_{n})"
+            fold = "largest" if reductions[n][0] == "max" else "tl.sum"
+            self._write(f"of_{limit}{n} = {fold}({total}, 0)")
+
+    def _is_narrow_norm(self, reduction: int) -> bool:
+        """Most cards are slow at fp64, so such a sum stays in fp32. See `in_range`."""
+        is_norm = self.kernel.reductions[reduction][0] == "sumsq"
+        return is_norm and reduction in self.totals and self.kernel.real is torch.float32
+
     def _vector(self, masked: bool) -> None:
         kernel = self.kernel
         mask = ", mask=inside" if masked else ""
         self._write(f"inside = lane < tl.minimum(length - at, {self.lanes}).to(tl.int32)")
+        if kernel.blocked:
+            self._write(
+                f"blocks = tl.arange(0, {self.lanes // BLOCK})",
+                f"begun = blocks * {BLOCK} < length - at",
+            )
         for n, dtype in enumerate(kernel.streams):
             pointer = f"tl.pointer_type({_TYPES[dtype]})"
             # One address for all lanes, and small offsets: wide ones would fill the registers.
             first = f"at // {BLOCK}" if n in kernel.blocked else "at"
             address = f"(address{n} + {first} * {dtype.itemsize})"
             if n in kernel.blocked:
-                self._write(f"at{n} = {address}.to({pointer}) + lane // {BLOCK}")
+                self._write(f"at{n} = {address}.to({pointer}) + blocks")
             elif masked:
                 self._write(f"at{n} = {address}.to({pointer}) + lane")
             else:
@@ -144,15 +178,21 @@ class _TritonEmitter:
                 self._write(f"at{n} = tl.multiple_of(({address} & -16).to({pointer}), 16) + lane")
         # Loads go first, to be in flight together. ptxas moves none above a division or a root.
         for i in sorted(range(len(kernel.code)), key=lambda i: bool(kernel.code[i].args)):
-            if (value := self._value(kernel.code[i], masked)) is not None:
-                self._write(f"v{i} = {value}")
+            self._write(f"v{i} = {self._value(i, masked)}")
 
         if _store_may_overtake_load(kernel):
             self._write("tl.debug_barrier()")
         for n, i in kernel.stores:
-            where = f", mask=inside & (lane % {BLOCK} == 0)" if n in kernel.blocked else mask
-            self._write(f"tl.store(at{n}, v{i}.to({_TYPES[kernel.streams[n]]}){where})")
+            value, where = f"v{i}.to({_TYPES[kernel.streams[n]]})", mask
+            if n in kernel.blocked:
+                value, where = self._tops(value), ", mask=begun" * masked
+            self._write(f"tl.store(at{n}, {value}{where})")
         for n, (op, i, _) in enumerate(kernel.reductions):
+            if self._is_narrow_norm(n):
+                self._write(f"part = tl.where(inside, v{i}, 0)" if masked else f"part = v{i}")
+                sums = f"small_{n}, total{n}, large_{n}"
+                self._write(f"{sums} = with_square(part, {sums})")
+                continue
             term = f"v{i}.to(tl.float64)"
             self._write(
                 f"term = tl.where(inside, {term}, {self._identity(n)})"
@@ -166,32 +206,43 @@ class _TritonEmitter:
             else:
                 self._write(f"total{n} = {_add(op, f'total{n}')}")
 
-    def _value(self, instruction: Instruction, masked: bool) -> str | None:
+    def _value(self, i: int, masked: bool) -> str:
+        instruction = self.kernel.code[i]
         op, args = instruction.op, [f"v{arg}" for arg in instruction.args]
         mask = ", mask=inside, other=0" if masked else ""
+        if op == "load" and instruction.attr in self.kernel.blocked:
+            scales = f"tl.load(at{instruction.attr}{', mask=begun, other=0' * masked})"
+            return self._cast(self._spread(scales), instruction)
         if op == "load":
             return self._cast(f"tl.load(at{instruction.attr}{mask})", instruction)
         if op == "unit" and self.walk.along[instruction.attr]:
             return self._cast(f"tl.load(small{instruction.attr} + at + lane{mask})", instruction)
+        if op in ("scalar", "unit"):
+            return f"tl.broadcast_to(steady{i}, ({self.lanes},))"
+        if op == "const":
+            return self._constant(self.types[instruction.kind], instruction.attr)
         if op == "index":
             step = _word(chunks.INDEX_PER_ELEMENT)
             return f"(index + at * {step}).to(tl.int32) + lane * {step}.to(tl.int32)"
         if op == "block_max":
-            # Sizes are not negative, so their bits order as they do, with NaN on top.
-            shape = (self.lanes // BLOCK, BLOCK)
-            bits = f"tl.where(inside, {expression('as_bits', args, self.real)}, 0)"
-            tops = f"tl.broadcast_to(tl.max(tl.reshape({bits}, {shape}), 1)[:, None], {shape})"
-            return expression("as_real", [f"tl.reshape({tops}, ({self.lanes},))"], self.real)
-        return expression(op, args, self.real) if args else None
+            sizes = f"tl.where(inside, {args[0]}, 0)" if masked else args[0]
+            return self._cast(self._spread(self._tops(sizes)), instruction)
+        return expression(op, args, self.real)
+
+    def _tops(self, sizes: str) -> str:
+        """The largest of each block, in fp32. Their bits order as they do, with NaN on top."""
+        bits = expression("as_bits", [sizes], self.real)
+        tops = f"tl.max(tl.reshape({bits}, {self.lanes // BLOCK, BLOCK}), 1)"
+        return f"{tops}.to(tl.float32, bitcast=True)"
+
+    def _spread(self, by_block: str) -> str:
+        spread = f"tl.broadcast_to({by_block}[:, None], {self.lanes // BLOCK, BLOCK})"
+        return f"tl.reshape({spread}, ({self.lanes},))"
 
     def _cast(self, value: str, instruction: Instruction) -> str:
         if instruction.kind == "bool":
             return f"({value} != 0)"
         return f"{value}.to({self.types[instruction.kind]})"
-
-    def _splat(self, i: int, scalar: str) -> None:
-        value = self._cast(scalar, self.kernel.code[i])
-        self._write(f"v{i} = tl.broadcast_to({value}, ({self.lanes},))")
 
     def _constant(self, type: str, value: float) -> str:
         if not type.startswith("tl.float"):

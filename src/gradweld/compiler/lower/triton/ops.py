@@ -59,6 +59,23 @@ def power(x, y):
 
 
 @triton.jit
+def with_square(x, small, usual, large):
+    # Three sums in fp32, of x times 2^86, 1 and 2^-72. A line has at most 2^13 elements, so one of
+    # them neither overflows nor loses a term that matters.
+    up, down = x * 7.737125245533627e25, x * 2.117582368135751e-22
+    return tl.fma(up, up, small), tl.fma(x, x, usual), tl.fma(down, down, large)
+
+
+@triton.jit
+def in_range(small, usual, large):
+    # That one of the three sums, in fp64. The limits are 2^-60 and 2^127.
+    is_small, is_large = usual < 8.673617379884035e-19, usual > 1.7014118346046923e38
+    total = tl.where(is_small, small, tl.where(is_large, large, usual))
+    unit = tl.where(is_small, 1.2924697071141057e-26, tl.where(is_large, 4.722366482869645e21, 1.0))
+    return total.to(tl.float64) * unit.to(tl.float64) * unit.to(tl.float64)
+
+
+@triton.jit
 def largest(x, axis: tl.constexpr):
     # tl.max passes over a NaN.
     return tl.max(x, axis) + tl.sum(tl.where(x != x, x, 0), axis)
