@@ -614,8 +614,8 @@ def muon(
     `slow_momentum=0.98` keeps a second average, which has the share `slow_share` of the momentum.
     `whiten=0.25` steps along polar(UP)P, at the norm of the polar factor (arXiv 2603.09697). P is
     (R + whiten_eps)^-whiten, renewed on every `whiten_every`-th update. R is a moving average of
-    G'G with the decay `whiten_beta`, in which each term and the whole have a mean eigenvalue of 1.
-    A matrix of more than `whiten_max_dim` inputs is not whitened.
+    those updates' G'G with the decay `whiten_beta`, in which each term and the whole have a mean
+    eigenvalue of 1. A matrix of more than `whiten_max_dim` inputs is not whitened.
 
     A tensor of more than two dimensions is either flattened to (outputs, rest), as suits a
     convolution, or is a stack of matrices such as experts (`stacked=True`). By default, three
@@ -722,7 +722,6 @@ def relative(
     floor: NumberOrSchedule = 0.01,
     ceiling: NumberOrSchedule = ...,
     *,
-    unit: NumberOrSchedule = 1.0,
     like: Mapping[str, Module] | None = None,
     on: On | None = None,
 ) -> Transform:
@@ -730,7 +729,6 @@ def relative(
 
     Under Adam, the rate is then the share by which a step changes a weight. `like` maps names of
     parameters to layers whose weight gives the size instead, as a LoRA's base layer does.
-    The size is counted in multiples of `unit`.
     """
 
 def rmsprop(

@@ -42,7 +42,7 @@ def test_it_is_a_flat_list_whose_print_does_not_grow_with_the_depth():
     shallow, deep = (gw.presets.transformer(byte_model.ByteModel(8, n), steps=9) for n in (2, 12))
     assert type(deep) is list
     names = [repr(entry).partition("(")[0] for entry in deep]
-    assert names == ["clip_norm", "view", "muon", "whitened", "adamw", "adamw", *["relative"] * 3]
+    assert names == ["clip_norm", "view", "muon", "whitened", "adamw", "adamw", "relative"]
     assert repr(deep[1]) == "view(rows=3, on='blocks.*.qkv.weight')"
     assert repr(deep) == repr(shallow)
 
@@ -156,16 +156,10 @@ def first_step(name, scale):
     return [float(x.square().mean().sqrt()) for x in (before, weight.detach() - before)]
 
 
-def test_an_embeddings_step_follows_its_size():
-    for scale in 0.05, 0.5:
-        size, step = first_step("0.weight", scale)
-        assert step == pytest.approx(1.3 * size, rel=1e-3)
-    assert first_step("0.weight", 0.0)[1] == pytest.approx(1.3 * 0.02, rel=1e-3)
-
-
-def test_a_hidden_weight_that_starts_small_takes_down_to_half_the_step():
-    steps = [first_step("2.weight", scale)[1] for scale in (0, 0.1, 0.7, 1, 3)]
-    assert [step / steps[-1] for step in steps] == pytest.approx([0.5, 0.5, 0.73, 1, 1], rel=0.03)
+@pytest.mark.parametrize(("scale", "size"), [(0.0, 0.4 / 32**0.5), (0.15, None), (1.0, 0.2)])
+def test_an_embeddings_step_follows_its_size_within_limits(scale, size):
+    own, step = first_step("0.weight", scale)
+    assert step == pytest.approx(1.3 * (size or own), rel=1e-3)
 
 
 @pytest.mark.parametrize("preset", [gw.presets.pretrain, gw.presets.finetune])

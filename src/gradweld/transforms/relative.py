@@ -49,17 +49,15 @@ def relative(
     floor: Positive = 0.01,
     ceiling: Limit = math.inf,
     *,
-    unit: Positive = 1.0,
     like: Annotated[Mapping[str, nn.Module] | None, Mark.OBJECT] = None,
 ) -> Value:
     """Multiplies the step by the root mean square of the first weights, within floor and ceiling.
 
     Under Adam, the rate is then the share by which a step changes a weight. `like` maps names of
     parameters to layers whose weight gives the size instead, as a LoRA's base layer does.
-    The size is counted in multiples of `unit`.
     """
     s.size = ops.where(s.size < 0, ops.sqrt(ops.mean(p * p)), s.size)
-    return u * ops.clamp(s.size / unit, floor, ceiling)
+    return u * ops.clamp(s.size, floor, ceiling)
 
 
 @torch.no_grad()

@@ -52,8 +52,12 @@ def _compiled(stack: Stack, buffers: Buffers) -> eager.Step:
     table[:, chunks.SCALARS] = np.array([each.scalars for each in operands])[owners]
     table[:, walk.stream(0) : walk.small(0)] = np.array([o.places for o in operands])[owners]
     reads = [Slot(each.scalars, kernel.scalars) for each in operands]
-    sweep = Sweep(kernel, backend, operands[0].format.device, walk, table, reads)
-    if backend == "triton":
+    return launch_of(Sweep(kernel, backend, operands[0].format.device, walk, table, reads), buffers)
+
+
+def launch_of(sweep: Sweep, buffers: Buffers) -> eager.Step:
+    """Runs one compiled sweep by itself."""
+    if sweep.backend == "triton":
         return TritonSweep(sweep, buffers)
     # Imported here, so that the torch back end works where llvmlite does not.
     from gradweld.runtime.execute.native import Stretch

@@ -5,23 +5,19 @@ import traceback
 
 import torch
 
-from gradweld.compiler.lower import backends
 from gradweld.tools.selfcheck import machine
-from gradweld.tools.selfcheck.cases import CASES, Case
+from gradweld.tools.selfcheck.cases import Case, cases_for
 from gradweld.tools.selfcheck.trial import compare
 
 
-def run() -> bool:
+def run(devices: list[torch.device]) -> bool:
     """Prints as it goes, so that a crash leaves a trace. True if all cases agree with torch."""
     print(*machine.versions(), sep="\n")
     agreed = []
-    for device in machine.devices():
+    for device in devices:
         print(f"\n{device}: {machine.describe(device)}")
         print(f"  {'recipe':<34}{'back end':<10}{'error':<9}{'limit':<8}{'speed / torch':<15}")
-        # Without Triton a capture is refused, by design.
-        captures = backends.choose("auto", device, "a tensor")[0] == "triton"
-        cases = (case for case in CASES if captures or not case.in_graph)
-        agreed += [_check(case, device) for case in cases]
+        agreed += [_check(case, device) for case in cases_for(device)]
     failed = agreed.count(False)
     print(f"\n{len(agreed) - failed} agree with torch, {failed} failed")
     return not failed

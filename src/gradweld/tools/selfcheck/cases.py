@@ -7,6 +7,7 @@ import torch
 
 import gradweld as gw
 from gradweld.interop import torch_private
+from gradweld.tools.selfcheck import machine
 
 Weights = list[torch.Tensor]
 # A step, and a function that gives the tensors to compare.
@@ -88,3 +89,8 @@ CASES = [
         5e-2,
     ),
 ]
+
+
+def cases_for(device: torch.device) -> list[Case]:
+    # Without Triton a capture is refused, by design.
+    return [case for case in CASES if machine.backend(device) == "triton" or not case.in_graph]

@@ -29,6 +29,10 @@ def devices() -> list[torch.device]:
     return found
 
 
+def backend(device: torch.device) -> str:
+    return backends.choose("auto", device, "a tensor")[0]
+
+
 def describe(device: torch.device) -> str:
     """The device's name, and the back end that it gets."""
     name = device.type
@@ -38,8 +42,8 @@ def describe(device: torch.device) -> str:
     elif device.type == "cuda":
         major, minor = torch.cuda.get_device_capability(device)
         name = f"{torch.cuda.get_device_name(device)}, sm_{major}{minor}"
-    backend, reason = backends.choose("auto", device, "a tensor")
-    return f"{name}; back end {backend}" + (f" ({reason})" if reason else "")
+    chosen, reason = backends.choose("auto", device, "a tensor")
+    return f"{name}; back end {chosen}" + (f" ({reason})" if reason else "")
 
 
 def _version(package: str) -> str:

@@ -39,7 +39,7 @@ def compare(case: Case, device: torch.device) -> Result:
     for _ in range(_STEPS):
         gradients: list[Any] = [weight.grad for weight in ours + theirs]
         torch_private.foreach("copy_")(gradients, 2 * drawn())
-        ratios.append(_seconds(torch_step, device) / _seconds(step, device))
+        ratios.append(seconds(torch_step, device) / seconds(step, device))
     has_average = any(t.definition.view for t in opt._engine.table.recipe.transforms.values())
     with opt.averaged() if has_average else torch.no_grad():
         found, expected = _joined(ours), _joined(wanted())
@@ -57,15 +57,17 @@ def _captured(opt: Optimizer, device: torch.device) -> Callable[[], None]:
     return graph.replay
 
 
-def _seconds(step: Callable[[], Any], device: torch.device) -> float:
-    def now() -> float:
-        if device.type != "cpu":
-            torch.accelerator.synchronize(device)
-        return time.perf_counter()
-
-    start = now()
+def seconds(step: Callable[[], Any], device: torch.device) -> float:
+    wait_for(device)
+    start = time.perf_counter()
     step()
-    return now() - start
+    wait_for(device)
+    return time.perf_counter() - start
+
+
+def wait_for(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
 
 
 def _joined(tensors: Weights) -> torch.Tensor:

@@ -97,7 +97,8 @@ def _entries(
             adamw(rate, betas, weight_decay=0.0, on=on([p for p in everyone if p in new]))
         )
     if loras:
-        rate = shape.rate(rounded(0.1 * shorter**0.5) * lr_scale)
+        # Under 32 steps, the warm-up is too short for a higher rate.
+        rate = shape.rate(rounded(min(0.1 * shorter**0.5, 0.0035 * shape.steps)) * lr_scale)
         recipe.append(polora(rate, pair=_PAIR, momentum=betas[0]))
     if pretrained:
         peak = 3e-3 * shorter ** (1 / 3) * (_WIDTH / found.width) ** 0.25

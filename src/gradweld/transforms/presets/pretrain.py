@@ -31,8 +31,6 @@ _STEPS = 200
 _WIDEST = 1024
 # A head is whitened whole, on one rank.
 _LARGEST_HEAD = 2**24
-# The root mean square of a hidden weight times the root of its inputs, as torch initialises it.
-_USUAL_GAIN = 0.55
 
 
 def pretrain(
@@ -133,12 +131,10 @@ class _Writer:
             yield _adamw(self._rate((0.012 if self.has_tables else 0.025) * slower))
 
     def updates(self) -> Iterator[Entry]:
-        inputs = self.found.inputs
-        usual = ((p, rounded(_USUAL_GAIN / inputs[p] ** 0.5)) for p in self._with(Role.HIDDEN))
-        for unit, alike in _grouped(usual):
-            yield relative(0.5, 1.0, unit=unit, on=self._on(alike))
         if tables := self._with(Role.EMBEDDING):
-            yield relative(0.02, 0.2, on=self._on(tables))
+            # A narrow model's layers soon outgrow an embedding that starts as a wide one's would.
+            least = rounded(min(max(0.4 / self.found.width**0.5, 0.02), 0.1))
+            yield relative(least, 0.2, on=self._on(tables))
 
     def _outer(self, parameter: Parameter) -> tuple[float, bool]:
         """Its rate, and whether it is whitened. Adam's step adds up over a layer's inputs."""

@@ -8,7 +8,8 @@ Any number of threads may run it.
 from __future__ import annotations
 
 import math
-from functools import partial
+from collections.abc import Sequence
+from functools import partial, reduce
 from typing import NamedTuple
 
 from gradweld.compiler.ir.node import BLOCK
@@ -45,14 +46,21 @@ class _LineStart(NamedTuple):
     index_step: Typed
 
 
+class _Vector(NamedTuple):
+    at: Typed
+    mask: Typed | None
+    # By instruction.
+    values: dict[int, Typed]
+
+
 class _KernelEmitter:
     def __init__(self, walk: Walk, ahead: int) -> None:
         self.walk = walk
         self.ahead = ahead
         self.kernel = walk.kernel
-        # With int8 state, a vector is a block.
-        self.lanes = BLOCK if self.kernel.blocked else LANES
-        self.b = Builder(self.lanes)
+        # The elements of one turn of the loop. With int8 state that is a block, of several vectors.
+        self.turn = BLOCK if self.kernel.blocked else LANES
+        self.b = Builder(LANES)
         self.real = SCALAR_TYPES[self.kernel.real]
         self.types = {"real": self.real, "bool": "i1", "bits": "i32"}
         self.units = len(self.kernel.units)
@@ -127,19 +135,17 @@ class _KernelEmitter:
         place = _LineStart(streams, smalls, index, words[chunks.INDEX_PER_ELEMENT])
 
         length = words[chunks.LENGTH]
-        whole = b.binary("and", length, -self.lanes)
+        whole = b.binary("and", length, -self.turn)
         starts = [
             b.constant(self._sum_type(n), _identity(op))
             for n, (op, _, _) in enumerate(kernel.reductions)
         ]
-        with b.loop(whole, step=self.lanes, carried=starts) as body:
-            body.update(self._vector(place, body.counter, None, body.values))
+        with b.loop(whole, step=self.turn, carried=starts) as body:
+            body.update(self._turn(place, body.counter, None, body.values))
         # The tail runs the same instructions under a mask, so its results are the same.
         rest = b.binary("sub", length, whole)
-        with b.loop(rest, step=self.lanes, carried=body.results) as tail:
-            lanes = b.splat(b.convert(rest, "i32"))
-            mask = b.let(b.vector("i1"), f"icmp slt {b.iota()}, {lanes.name}")
-            tail.update(self._vector(place, whole, mask, tail.values))
+        with b.loop(rest, step=self.turn, carried=body.results) as tail:
+            tail.update(self._turn(place, whole, rest, tail.values))
 
         for n, (op, _, _) in enumerate(kernel.reductions):
             if not along[self.units + n]:
@@ -147,23 +153,52 @@ class _KernelEmitter:
                 folded = b.convert(b.fold(tail.results[n], partial(self._merge, op)), "double")
                 b.store(self._merge(op, b.load("double", cell), folded), cell)
 
-    def _vector(
-        self, place: _LineStart, at: Typed, mask: Typed | None, sums: list[Typed]
+    def _turn(
+        self, place: _LineStart, at: Typed, rest: Typed | None, sums: list[Typed]
     ) -> list[Typed]:
-        """One vector of elements. Returns the running reductions."""
-        b, kernel = self.b, self.kernel
-        values: list[Typed] = []
-        for i, instruction in enumerate(kernel.code):
-            if i in self.steady:
-                values.append(self.steady[i])
-            elif instruction.op == "block_max":
-                values.append(self._block_max(values[instruction.args[0]], mask))
-            elif instruction.args:
-                args = [values[arg] for arg in instruction.args]
-                values.append(compute(b, instruction.op, args, self.types[instruction.kind]))
-            else:
-                values.append(self._leaf(instruction, place, at, mask))
+        """Returns the running reductions. In a tail, `rest` counts the elements that exist.
 
+        Each vector is taken as far as it can go before the next, or the registers would run out.
+        """
+        b, code = self.b, self.kernel.code
+        vectors = []
+        for start in range(0, self.turn, LANES):
+            mask = None
+            if rest is not None:
+                left = b.splat(b.convert(b.binary("sub", rest, start), "i32"))
+                mask = b.let(b.vector("i1"), f"icmp slt {b.iota()}, {left.name}")
+            vectors.append(_Vector(b.binary("add", at, start), mask, dict(self.steady)))
+        by_block, stages = dict[int, Typed](), _stages(code)
+        for stage in range(max(stages) + 1):
+            own = [i for i in range(len(code)) if stages[i] == stage and i not in self.steady]
+            for i in own:
+                args = code[i].args
+                if code[i].op == "block_max":
+                    by_block[i] = self._block_max(vectors, args[0])
+                elif code[i].op == "load" and code[i].attr in self.kernel.blocked:
+                    scale = b.load("float", self._block_entry(code[i].attr, place, at))
+                    by_block[i] = b.splat(b.convert(scale, self.real))
+                elif args and all(arg in by_block or arg in self.steady for arg in args):
+                    by_block[i] = self._value(code[i], self.steady | by_block)
+            for vector in vectors:
+                vector.values.update(by_block)
+                for i in (i for i in own if i not in by_block):
+                    vector.values[i] = (
+                        self._value(code[i], vector.values)
+                        if code[i].args
+                        else self._leaf(code[i], place, vector.at, vector.mask)
+                    )
+                if stage == max(stages):
+                    sums = self._finish(place, vector, sums)
+        return sums
+
+    def _value(self, instruction: Instruction, values: dict[int, Typed]) -> Typed:
+        args = [values[arg] for arg in instruction.args]
+        return compute(self.b, instruction.op, args, self.types[instruction.kind])
+
+    def _finish(self, place: _LineStart, vector: _Vector, sums: list[Typed]) -> list[Typed]:
+        """Stores one vector's values, and adds its terms to the running reductions."""
+        b, kernel, (at, mask, values) = self.b, self.kernel, vector
         for stream, i in kernel.stores:
             entry = SCALAR_TYPES[kernel.streams[stream]]
             value = b.convert(values[i], entry)
@@ -201,9 +236,6 @@ class _KernelEmitter:
             first = b.binary("add", place.first_index, b.binary("mul", at, place.index_step))
             steps = b.binary("mul", b.iota(), b.splat(b.convert(place.index_step, "i32")))
             return b.binary("add", b.splat(b.convert(first, "i32")), steps)
-        if instruction.op == "load" and instruction.attr in self.kernel.blocked:
-            scale = b.load("float", self._block_entry(instruction.attr, place, at))
-            return b.splat(b.convert(scale, self.real))
         if instruction.op == "load":
             dtype = self.kernel.streams[instruction.attr]
             entry, base = SCALAR_TYPES[dtype], place.streams[instruction.attr]
@@ -211,7 +243,7 @@ class _KernelEmitter:
             entry, base = "double", place.smalls[instruction.attr]
         address = b.offset(entry, base, at)
         if mask is None and instruction.op == "load":
-            size = self.lanes * self.kernel.streams[instruction.attr].itemsize
+            size = LANES * self.kernel.streams[instruction.attr].itemsize
             for ahead in range(self.ahead, self.ahead + size, 64):
                 b.prefetch(b.offset("i8", address, ahead))
         value = b.load(b.vector(entry), address, mask)
@@ -220,13 +252,14 @@ class _KernelEmitter:
     def _block_entry(self, stream: int, place: _LineStart, at: Typed) -> Typed:
         return self.b.offset("float", place.streams[stream], self.b.binary("udiv", at, BLOCK))
 
-    def _block_max(self, sizes: Typed, mask: Typed | None) -> Typed:
+    def _block_max(self, vectors: list[_Vector], sizes: int) -> Typed:
         # Sizes are not negative, so their bits order as they do, with NaN on top.
-        b = self.b
-        bits = compute(b, "as_bits", [sizes])
-        if mask is not None:
-            bits = compute(b, "where", [mask, bits, b.constant("i32", 0)])
-        largest = b.fold(bits, partial(b.intrinsic, "umax"))
+        b, parts = self.b, []
+        for _, mask, values in vectors:
+            bits = compute(b, "as_bits", [values[sizes]])
+            parts.append(compute(b, "where", [mask, bits, b.constant("i32", 0)]) if mask else bits)
+        larger = partial(b.intrinsic, "umax")
+        largest = b.fold(reduce(larger, parts), larger)
         return compute(b, "as_real", [b.splat(largest)], self.real)
 
     def _add(self, op: str, total: Typed, term: Typed) -> Typed:
@@ -240,3 +273,15 @@ class _KernelEmitter:
 
 def _identity(op: str) -> float:
     return -math.inf if op == "max" else 0.0
+
+
+def _stages(code: Sequence[Instruction]) -> list[int]:
+    """For each instruction, how many maxima over a whole block must come before it, in a row."""
+    stages: list[int] = []
+    for op, _, args, _ in code:
+        stages.append(max((stages[arg] for arg in args), default=0) + (op == "block_max"))
+    # A value waits for its first use, unless it is needed earlier. Noise then takes no register.
+    for i in reversed(range(len(code))):
+        uses = [stages[j] - (x.op == "block_max") for j, x in enumerate(code) if i in x.args]
+        stages[i] = min(uses) if uses and code[i].op != "block_max" else stages[i]
+    return stages
