@@ -21,7 +21,7 @@ CORE_EXTRAS := expecttest omegaconf pytest pytest-xdist scikit-learn tqdm
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-variants test-quick test-ranks test-ptx test-host-route test-host-route-ci \
-	test-gpu test-slow test-oldest test-newest test-aarch64 lint bench clean
+	test-gpu test-slow test-oldest test-newest test-aarch64 lint docs generated bench clean
 
 demo: .venv/has-demo
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -82,11 +82,20 @@ lint: .venv/has-lint
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports --no-cache
 
+# A broken link or a page that is in no menu fails it.
+docs: .venv/has-docs
+	$(BIN)/mkdocs build --strict
+
+# What follows from the signatures and the docstrings: the editors' stubs, and the reference.
+generated: .venv/has-test
+	$(BIN)/python -m tests.recipe.stubs
+	$(BIN)/python -m tests.manual.reference
+
 bench: .venv/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf .venv .venv-oldest .venv-newest .venv-aarch64 build dist
+	rm -rf .venv .venv-oldest .venv-newest .venv-aarch64 build dist site
 
 # One stamp for each extra, so that a target installs only what it needs.
 .venv/has-%: pyproject.toml constraints.txt | $(BIN)/python

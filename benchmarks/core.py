@@ -43,7 +43,7 @@ def run(device: str) -> None:
     _gpt2(device)
     _adamw_alone(device)
     on_cpu = device == "cpu"
-    for work, shapes, target in (("1M in 52 tensors", SMALL, 2.7), ("2,000 of 32x32", MANY, 9)):
+    for work, shapes, target in (("1M in 52 tensors", SMALL, 3), ("2,000 of 32x32", MANY, 10)):
         result = race(_full(shapes, device), 200, device)
         report_speedup(f"{work}, full recipe", result, "torch", target if on_cpu else None)
     _monitor(device)
@@ -109,6 +109,8 @@ def _training_step(device: str) -> None:
         "gradweld": trainer(lambda model: gw.Optimizer(model, recipe()).step),
         "torch": trainer(lambda model: torch_stack(model.parameters())),
     }
-    result = race(contenders, 5, device)
+    result = race(contenders, 30, device)
+    low, high = result.interval("torch", "gradweld")
     work = "Whole training step, 124M, 512 tokens: speed / torch"
-    report(work, result.ratio("torch", "gradweld"), "x", result.times("gradweld", "torch"))
+    detail = f"{result.times('gradweld', 'torch')}, 95% interval {low:.3f} to {high:.3f}"
+    report(work, result.ratio("torch", "gradweld"), "x", detail)

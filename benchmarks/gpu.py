@@ -23,7 +23,7 @@ def run(device: str) -> None:
     if torch.cuda.mem_get_info(device)[0] > 50 * workloads.count(BILLION):
         sizes["1B"] = BILLION
     for name, shapes in sizes.items():
-        for measure in _full, _bf16, _muon:
+        for measure in _full, _drop_in, _bf16, _muon:
             measure(name, shapes, device)
             torch.cuda.empty_cache()
     for name, shapes, target in ("1M in 52 tensors", SMALL, None), ("2,000 of 32x32", MANY, 5):
@@ -47,6 +47,16 @@ def _full(name: str, shapes: Shapes, device: str) -> None:
     result, work = race(contenders, ROUNDS, device), f"{name}, clip + AdamW + EMA"
     report_speedup(work, result, "torch", 1.3)
     report_speedup(work, result, "copy", 0.9)
+
+
+def _drop_in(name: str, shapes: Shapes, device: str) -> None:
+    """The guard reads the gradients once more, which torch's AdamW does not."""
+    ours, theirs = (workloads.parameters(shapes, device).values() for _ in range(2))
+    contenders = {
+        "gradweld": gw.optim.AdamW(ours, 1e-4).step,
+        "torch": torch.optim.AdamW(theirs, 1e-4, fused=True).step,
+    }
+    report_speedup(f"{name}, drop-in AdamW", race(contenders, ROUNDS, device), "torch", 0.85)
 
 
 def _bf16(name: str, shapes: Shapes, device: str) -> None:

@@ -22,6 +22,12 @@ class Race:
         pairs = zip(self.seconds[slow], self.seconds[fast], strict=True)
         return statistics.median(a / b for a, b in pairs)
 
+    def interval(self, slow: str, fast: str) -> tuple[float, float]:
+        """Holds the true median of the ratio with 95% confidence, whatever its distribution."""
+        ratios = sorted(a / b for a, b in zip(self.seconds[slow], self.seconds[fast], strict=True))
+        outside = max(int(len(ratios) / 2 - 0.98 * len(ratios) ** 0.5) - 1, 0)
+        return ratios[outside], ratios[-1 - outside]
+
     def times(self, *names: str) -> str:
         return " / ".join(f"{statistics.median(self.seconds[n]) * 1e3:.4g}" for n in names) + " ms"
 

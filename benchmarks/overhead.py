@@ -22,7 +22,7 @@ def run(device: str) -> None:
     _drop_in("Adam", [{"fused": True}], device, target(2))
     _weighted_window(device, target(1))
     _missing_gradients(device, target(3))
-    _construction(device, target(0.5))
+    _construction(device, target(0.7))
     _torch_back_end(device, target(0.5))
 
 

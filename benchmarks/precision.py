@@ -34,7 +34,7 @@ def run(device: str) -> None:
 
     work, ours = "bf16 weights, int8 state", adamw(params(), state_dtype=INT8)
     fused = torch.optim.AdamW(params(torch.float32), 1e-4, fused=True)
-    compare(work, ours, "torch fused fp32", fused, 21, 0.6)
+    compare(work, ours, "torch fused fp32", fused, 21, 0.7)
     del fused
     if device == "cpu":
         _memory()

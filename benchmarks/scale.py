@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import statistics
 import time
-from typing import Any
 
+import numpy as np
 import torch
 
 import gradweld as gw
@@ -15,7 +15,7 @@ from benchmarks.footprint import isolated, reset_peak, resident
 from benchmarks.harness import race, report
 
 BF16, INT8 = torch.bfloat16, torch.int8
-COSTS = ("construction and first step", "step", "memory")
+COSTS = {"construction": "ms", "first step": "ms", "step": "ms", "memory": "MB"}
 
 
 def run(device: str) -> None:
@@ -51,24 +51,37 @@ def _subnormals(device: str) -> None:
 
 def _growth(work: str, sizes: list[workloads.Shapes], *types: torch.dtype | None) -> None:
     small, large = (isolated(_costs, shapes, *types) for shapes in sizes)
-    for cost, unit, a, b in zip(COSTS, ("s", "ms", "MB"), large, small, strict=True):
+    for (cost, unit), a, b in zip(COSTS.items(), large, small, strict=True):
         report(f"{work}: {cost}", a / b, "x", f"{a:.4g} / {b:.4g} {unit}")
+    a, b = (
+        isolated(_touching, shapes, types[0], costs[-1])
+        for shapes, costs in zip(sizes[::-1], (large, small), strict=True)
+    )
+    report(f"{work}: touching as much new memory", a / b, "x", f"{a:.4g} / {b:.4g} ms")
 
 
 def _costs(
     shapes: workloads.Shapes, dtype: torch.dtype, state_dtype: torch.dtype | None
-) -> tuple[float, float, float]:
-    def build(parameters: Any) -> gw.Optimizer:
-        optimizer = gw.Optimizer(parameters, recipe(), state_dtype=state_dtype)
-        optimizer.step()
-        return optimizer
-
+) -> tuple[float, ...]:
     # Compiling is a constant, which would flatter the ratio.
-    build(workloads.parameters({"t": (32, 32)}, dtype=dtype))
+    tiny = workloads.parameters({"t": (32, 32)}, dtype=dtype)
+    gw.Optimizer(tiny, recipe(), state_dtype=state_dtype).step()
     parameters = workloads.parameters(shapes, dtype=dtype)
     reset_peak()
     before, start = resident(), time.perf_counter()
-    optimizer = build(parameters)
-    first = time.perf_counter() - start
+    optimizer = gw.Optimizer(parameters, recipe(), state_dtype=state_dtype)
+    built = time.perf_counter()
+    optimizer.step()
+    first = time.perf_counter() - built
     step = statistics.median(race({"step": optimizer.step}, 9).seconds["step"])
-    return first, step * 1e3, (resident(peak=True) - before) / 1e6
+    return (built - start) * 1e3, first * 1e3, step * 1e3, (resident(peak=True) - before) / 1e6
+
+
+def _touching(shapes: workloads.Shapes, dtype: torch.dtype, megabytes: float) -> float:
+    """The first step writes the state's pages for the first time. This is the system's price."""
+    parameters = workloads.parameters(shapes, dtype=dtype)
+    start = time.perf_counter()
+    pages = torch.from_numpy(np.zeros(int(megabytes * 1e6), np.uint8)).fill_(1)
+    seconds = time.perf_counter() - start
+    del parameters, pages
+    return seconds * 1e3

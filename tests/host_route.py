@@ -32,7 +32,7 @@ from gradweld.runtime.execute.executor import Executor
 from gradweld.runtime.program.commands import Sweep
 
 TRAINING_CALLS = ("backward", "scale", "add_weight", "unscale", "step", "flush", "zero_grad")
-# The functions and modules that may wait, as docs/gpu.md says.
+# The functions and modules that may wait, as docs/reference/gpu.md says.
 MAY_WAIT = {
     "gradweld.recipe.arguments": "an argument that is a tensor",
     "gradweld.transforms.sparse": "a round of `sparse`",

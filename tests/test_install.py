@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.test_docs import ROOT, RUN, python_blocks
+from tests.manual.test_pages import ROOT, RUN, python_blocks
 
 # Without the user's own git settings, such as signing, or those of a hook that runs the tests.
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}

@@ -1,4 +1,4 @@
-"""The race to a held-out loss, as a suite of `make bench`. docs/race.md gives the method."""
+"""The race to a held-out loss, as a suite of `make bench`. See docs/figures/race.md."""
 
 from benchmarks.race import records, results, tasks
 

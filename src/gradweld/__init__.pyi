@@ -130,6 +130,9 @@ def accumulate(
     `average=False`. A non-finite call is dropped and not counted. `flush()` applies a last window
     of fewer than k calls. The buffer is at least fp32 and is saved in checkpoints. A sum that
     would overflow stays at the largest finite number.
+
+    Each call counts by its window's weight, or as 1 if none was declared. `zero_grad()` never
+    touches the buffer. A recipe has one `accumulate` at most.
     """
 
 def adadelta(
@@ -143,9 +146,14 @@ def adadelta(
     cautious_decay: bool = False,
     on: On | None = None,
 ) -> Transform:
-    """Adadelta (Zeiler, 2012): d = g * sqrt((u + eps) / (v + eps)), where u averages d^2.
+    """Adadelta (Zeiler, 2012), as in torch.
 
-    Keeps v as `square_avg` and u as `acc_delta`.
+        v <- rho * v + (1 - rho) * g^2
+        d = g * sqrt((u + eps) / (v + eps))
+        u <- rho * u + (1 - rho) * d^2
+        p <- p - lr * d
+
+    Keeps v as `square_avg` and u as `acc_delta`. Decay is added to the gradient.
     """
 
 def adafactor(
@@ -162,8 +170,16 @@ def adafactor(
 ) -> Transform:
     """Adafactor (Shazeer and Stern, 2018), as in torch: `lr` caps a step relative to rms(p).
 
-    Keeps `row_var` and `col_var` over a tensor's last two dimensions, or `variance` for a
-    vector. Decay is decoupled. `eps[0]=None` is the machine epsilon of the arithmetic.
+        u = g / sqrt(R * C / mean(R))
+        p <- p - max(eps[1], rms(p)) * min(lr, 1 / sqrt(t)) * u / max(1, rms(u) / d)
+
+    R and C are moving means of g^2 along a tensor's last two dimensions, in which update t has the
+    share t^beta2_decay. Keeps them as `row_var` and `col_var`, or `variance` for a vector. Decay is
+    decoupled.
+
+    `eps[0]=None` is the machine epsilon of the arithmetic, which is fp32 for 16-bit weights.
+    `gw.optim.Adafactor` takes that of the weight's own type, as torch does. A large convolution
+    kernel runs in plain torch, which is slower.
     """
 
 def adagrad(
@@ -178,7 +194,13 @@ def adagrad(
     cautious_decay: bool = False,
     on: On | None = None,
 ) -> Transform:
-    """Adagrad (Duchi et al., 2011): p <- p - lr * g / (sqrt(sum of g^2) + eps). Keeps `sum`."""
+    """Adagrad (Duchi et al., 2011), as in torch.
+
+        v <- v + g^2
+        p <- p - lr / (1 + (t - 1) * lr_decay) * g / (sqrt(v) + eps)
+
+    Keeps v as `sum`. Decay is added to the gradient.
+    """
 
 def adam(
     lr: NumberOrSchedule = 0.001,
@@ -193,9 +215,15 @@ def adam(
     cautious_decay: bool = False,
     on: On | None = None,
 ) -> Transform:
-    """Adam (Kingma and Ba, 2015): p <- p - lr * m / (sqrt(v) + eps), with m and v debiased.
+    """Adam (Kingma and Ba, 2015), as in torch.
 
-    Keeps `exp_avg` and `exp_avg_sq`. Decay is added to the gradient; `adamw` keeps it apart.
+        m <- betas[0] * m + (1 - betas[0]) * g
+        v <- betas[1] * v + (1 - betas[1]) * g^2
+        d = m / (1 - betas[0]^t) / (sqrt(v / (1 - betas[1]^t)) + eps)
+        p <- p - lr * d
+
+    Keeps m as `exp_avg` and v as `exp_avg_sq`. Decay is added to the gradient, unless
+    `decoupled_weight_decay=True` keeps it apart as `adamw` does.
     """
 
 def adamax(
@@ -209,9 +237,13 @@ def adamax(
     cautious_decay: bool = False,
     on: On | None = None,
 ) -> Transform:
-    """Adamax (Kingma and Ba, 2015): Adam with a decaying maximum of |g| for sqrt(v).
+    """Adamax (Kingma and Ba, 2015), as in torch.
 
-    Keeps `exp_avg` and `exp_inf`.
+        m <- betas[0] * m + (1 - betas[0]) * g
+        u <- max(betas[1] * u, |g| + eps)
+        p <- p - lr * m / (1 - betas[0]^t) / u
+
+    Keeps m as `exp_avg` and u as `exp_inf`. Decay is added to the gradient.
     """
 
 def adamw(
@@ -228,7 +260,12 @@ def adamw(
 ) -> Transform:
     """Adam with decoupled weight decay (Loshchilov and Hutter, 2019).
 
-    p <- p - lr * (m / (sqrt(v) + eps) + weight_decay * p). Keeps `exp_avg` and `exp_avg_sq`.
+        m <- betas[0] * m + (1 - betas[0]) * g
+        v <- betas[1] * v + (1 - betas[1]) * g^2
+        d = m / (1 - betas[0]^t) / (sqrt(v / (1 - betas[1]^t)) + eps)
+        p <- p - lr * (d + weight_decay * p)
+
+    Keeps m as `exp_avg` and v as `exp_avg_sq`. `amsgrad=True` uses the largest v so far.
     """
 
 def adaptive_clip(
@@ -258,6 +295,10 @@ def ademamix(
 ) -> Transform:
     """AdEMAMix (Pagliardini et al., 2024): AdamW, with `alpha` times a slow momentum added.
 
+        s <- betas[2] * s + (1 - betas[2]) * g
+        d = (m / (1 - betas[0]^t) + alpha * s) / (sqrt(v / (1 - betas[1]^t)) + eps)
+        p <- p - lr * (d + weight_decay * p)
+
     `betas` are the decays of the fast momentum, the second moment and the slow momentum. Over their
     warm-ups, in updates, `alpha` rises from 0 and the slow decay from the fast one. Keeps `exp_avg`
     unless betas[0] is 0, `exp_avg_slow` and `exp_avg_sq`.
@@ -280,6 +321,8 @@ def asgd(
     Keeps `ax`, the mean of the weights from about update `t0` on. For the next update, it keeps
     the rate `eta` = lr / (1 + lambd * lr * t)^alpha and the share `mu` in the mean. A new `lr`
     therefore acts one update late, as in torch.
+
+    Decay is added to the gradient.
     """
 
 def cautious(
@@ -373,19 +416,28 @@ def ema(
     into: Module | None = None,
     on: On | None = None,
 ) -> Transform:
-    """An exponential moving average of the weights: e <- decay * e + (1 - decay) * p.
+    """An exponential moving average of the weights.
 
-    It moves on every applied update, also for a parameter without a gradient. By default it is
-    debiased: a weighted mean of the updated weights alone, in which the untrained ones have no
-    share. With `debias=False` or a `start`, it starts from the "weights" just before the first
-    update, or from "zero".
+        e <- decay * e + (1 - decay) * p
 
-    `name` tells several averages apart, as in `opt.averaged(name)`. Running statistics, such as
-    batch norm's, are averaged too. `buffers=True` averages all buffers, and False none.
+    It moves on every applied update, also for a parameter without a gradient, such as an idle
+    expert. A parameter that never needed a gradient has no average until it gets one. The average
+    is fp32, or fp64 for fp64 weights.
 
-    `into=teacher` keeps the average in the parameters of another module, which has the model's
-    names and shapes. It starts from the teacher's values, and is debiased only on request. If the
-    two differ, say which is meant: `start="teacher"` or `start="weights"`.
+    Args:
+        start: Where it starts: at the "weights" just before the first update, at "zero", or at the
+            "teacher".
+        debias: Makes it a weighted mean of the updated weights alone, in which the start has no
+            share. That is the default, unless there is a `start` or a teacher.
+        name: Tells several averages apart, as in `opt.averaged(name)`. Entries with one name and
+            different `on=` make one average, for example with a decay for each layer.
+        buffers: By default, buffers whose names start with `running_` are averaged too, if `on=`
+            selects them or the layer before them. True averages all floating-point buffers that it
+            selects and copies the others, as torch's `AveragedModel(use_buffers=True)` does. False
+            averages none.
+        into: A teacher: another module with the model's names and shapes, whose parameters hold the
+            average. It starts from its own values. If those differ from the model's, say which is
+            meant with `start`.
     """
 
 def fast_weights(
@@ -422,11 +474,17 @@ def galore(
 ) -> Transform:
     """GaLore (Zhao et al., 2024): AdamW within the gradient's top `rank` singular directions.
 
+        W <- W - lr * (scale * P adam(P' G) + weight_decay * W), for the directions P
+
     The directions lie on a matrix's short side. They are found on the first update and on every
     `every`-th after it, and the moments are carried over to them. The step is multiplied by
     `scale`. A vector takes AdamW's step, with no projection and no `scale`.
 
     `original=True` is the authors' code, which leaves the moments as they are under new directions.
+
+    It also adds `eps` before Adam's bias correction, and decays the weight after the step. The
+    largest entry of each singular vector is made positive. By default, ties between directions are
+    broken as in `soap`. For an m x n matrix with m <= n, the state is rank * (m + 2n) numbers.
     """
 
 def gradient_ema(
@@ -481,9 +539,13 @@ def lamb(
     cautious_decay: bool = False,
     on: On | None = None,
 ) -> Transform:
-    """LAMB (You et al., 2020): u = Adam's direction + weight_decay * p, scaled by |p| / |u|.
+    """LAMB (You et al., 2020): Adam's direction d, scaled to each tensor's norm.
 
-    Keeps `exp_avg` and `exp_avg_sq`. `override(trust_ratio=False, on=...)` exempts tensors.
+        u = d + weight_decay * p
+        p <- p - lr * u * |p| / |u|
+
+    Keeps `exp_avg` and `exp_avg_sq`. `override(trust_ratio=False, on=...)` exempts tensors from the
+    scaling.
     """
 
 def lars(
@@ -499,10 +561,14 @@ def lars(
     cautious_decay: bool = False,
     on: On | None = None,
 ) -> Transform:
-    """LARS (You et al., 2017): u = g + weight_decay * p, scaled by trust_coefficient * |p| / |u|.
+    """LARS (You et al., 2017): momentum on gradients that are scaled to each tensor's norm.
 
-    Keeps `momentum_buffer`, with the rate inside it as in the paper.
-    `override(trust_ratio=False, on=...)` exempts tensors.
+        u = g + weight_decay * p
+        b <- momentum * b + lr * u * trust_coefficient * |p| / (|u| + eps)
+        p <- p - b
+
+    Keeps b as `momentum_buffer`, with the rate inside it as in the paper.
+    `override(trust_ratio=False, on=...)` exempts tensors from the scaling.
     """
 
 def lazy(
@@ -512,10 +578,18 @@ def lazy(
 ) -> Transform:
     """Moves only the rows that a sparse gradient lists, as torch's SparseAdam does, for most rules.
 
-    The other rows keep their weights and their state: they neither coast nor decay. `step` counts
-    every update, and an average still moves in all rows. It may stand anywhere in the recipe, and
-    refuses dense gradients. It refuses `torch_optimizer` and rules whose state mixes the rows too,
-    unless `strict=False` lets any state with a shape of its own move on.
+    The other rows keep their weights and their state: they neither coast on their momentum nor
+    decay. It may stand anywhere in the recipe, and holds back constraints and NorMuon's number for
+    each row too.
+
+    - Bias correction counts all updates, and not each row's own. An average still moves in all
+      rows.
+    - State that starts as the weights, as in `schedule_free_adamw` and `prodigy`, does so in all
+      rows. Those rules cost the whole table.
+    - It refuses `torch_optimizer`, and `soap`, `shampoo` and `galore`, whose state mixes the rows.
+      With `strict=False` it takes them, and lets that state move on.
+    - It refuses a dense gradient, and an `accumulate` on the same parameter. Use one `opt.backward`
+      for each micro-batch.
     """
 
 def lion(
@@ -529,7 +603,10 @@ def lion(
 ) -> Transform:
     """Lion (Chen et al., 2023): steps by the sign of a blend of gradient and momentum.
 
-    Keeps `exp_avg`. Decay is decoupled.
+        p <- p - lr * (sign(betas[0] * m + (1 - betas[0]) * g) + weight_decay * p)
+        m <- betas[1] * m + (1 - betas[1]) * g
+
+    Keeps m as `exp_avg`.
     """
 
 def lookahead(
@@ -571,6 +648,27 @@ def monitor(
     TensorBoard's `SummaryWriter`, a function of the stats, or a list of these. It gets every
     `every`-th update, and each skip. `histograms=n` takes histograms on every n-th update, in a
     pass of their own, and sends that update too.
+
+    The figures come from the passes that the step makes anyway, and do not change the update. A
+    recipe may have one monitor. Among the gradient transforms it sees the gradient at its place, so
+    put it after `accumulate` to see the mean.
+
+    - `grad_norm`, `grad_max`: the gradient's L2 norm and largest absolute value, without the loss
+      scale.
+    - `nonfinite`: how many of its elements are inf or NaN.
+    - `weight_norm`: the weight's L2 norm before the update.
+    - `update_ratio`: the norm of the change over `weight_norm`, with decay and constraints, before
+      any rounding to 16 bits. It is inf when a weight leaves zero.
+
+    A figure that was not measured is NaN: all of them for a parameter without a gradient, and the
+    last two in a skipped step.
+
+    Histograms have 64 bins, and cost a copy of each tensor to the host. Their gradient is that
+    call's `.grad`, unscaled and before any transform. With `update_in_backward=True` only the
+    weights have them.
+
+    A deep copy of the optimizer sends to the same place. An optimizer that holds a writer cannot be
+    pickled, but its `state_dict()` can.
     """
 
 def muon(
@@ -604,22 +702,44 @@ def muon(
 ) -> Transform:
     """Muon (Jordan et al., 2024): steps along the orthogonalised momentum.
 
-    The arguments up to `adjust_lr_fn` are torch's. `coefficients` replaces `ns_coefficients` and
-    `ns_steps` by a table of (a, b, c), or by the name of one, such as "polar_express".
-    `summed=True` adds gradients to the momentum in place of averaging them. `normuon=0.95` evens
-    out the rows by a moving mean of their squares with that decay (NorMuon; Li et al., 2025).
-    `gram` and `precision` pin the form and the type of the products, which are otherwise the
-    fastest.
+        M <- momentum * M + (1 - momentum) * G
+        U = momentum * M + (1 - momentum) * G, or M without Nesterov's momentum
+        W <- W - lr * (scale * polar(U) + weight_decay * W)
 
-    `slow_momentum=0.98` keeps a second average, which has the share `slow_share` of the momentum.
-    `whiten=0.25` steps along polar(UP)P, at the norm of the polar factor (arXiv 2603.09697). P is
-    (R + whiten_eps)^-whiten, renewed on every `whiten_every`-th update. R is a moving average of
-    those updates' G'G with the decay `whiten_beta`, in which each term and the whole have a mean
-    eigenvalue of 1. A matrix of more than `whiten_max_dim` inputs is not whitened.
+    polar(U) has U's singular vectors, and singular values near 1. The arguments up to
+    `adjust_lr_fn` are torch's, and with no others this is torch's formula. For torch's very
+    numbers, pass `precision="bfloat16", gram=False`, or use `gw.optim.Muon`. Keeps M as
+    `momentum_buffer`.
 
-    A tensor of more than two dimensions is either flattened to (outputs, rest), as suits a
-    convolution, or is a stack of matrices such as experts (`stacked=True`). By default, three
-    dimensions are a stack unless a convolution module owns them. Keeps `momentum_buffer`.
+    Args:
+        adjust_lr_fn: The scale for an m x n matrix. It is sqrt(max(1, m / n)) by default or with
+            "original", 0.2 * sqrt(max(m, n)) with "match_rms_adamw", sqrt(m / n) with
+            "spectral_unclamped", sqrt(max(m, n)) with "unit_rms", and 1 with "unscaled".
+        stacked: Whether a tensor of more than two dimensions is a stack of matrices, such as
+            experts, or is flattened to (outputs, rest). By default three dimensions are a stack,
+            unless a convolution owns them.
+        coefficients: Replaces `ns_coefficients` and `ns_steps`. It is "polar_express", "jordan",
+            "you", "deepseek", or a list with an (a, b, c) for each step of the iteration.
+        safety: The iteration starts from U / (safety * |U| + eps). It is 1.02 for Polar Express,
+            and otherwise 1.
+        summed: M <- momentum * M + G, which differs from the average if `momentum` has a schedule.
+        normuon: NorMuon (Li et al., 2025), with a decay such as 0.95. It divides each row by the
+            root of its moving mean square, and restores the matrix's norm.
+        gram: Iterates on the small Gram matrix, which takes fewer operations. By default it does so
+            where the short side is at least 128, and the long side over 1.5 times that. The whole
+            Gram form diverges in bf16, so a CPU then takes it two steps at a time, and only where
+            the later steps do not magnify the error. It is off with `precision="bfloat16"`.
+        precision: The type of the products. "auto" is fp64 for fp64 weights. Otherwise it is bf16
+            where the hardware has that, and fp32 on other CPUs. It is fp16 on older GPUs, and for
+            the Gram form on NVIDIA's.
+        slow_momentum: The decay of a second average, such as 0.98. It has the share `slow_share` of
+            the momentum.
+        whiten: An exponent such as 0.25. The step is then polar(UP)P, at the norm of the polar
+            factor, with P = (R + whiten_eps)^-whiten (arXiv 2603.09697). For n inputs it keeps
+            2n^2 more numbers.
+        whiten_every: How often R and P are renewed. R is a moving average of those updates' G'G,
+            with the decay `whiten_beta`. Each term, and the whole, have a mean eigenvalue of 1.
+        whiten_max_dim: A matrix of more inputs is not whitened.
     """
 
 def nadam(
@@ -635,10 +755,15 @@ def nadam(
     cautious_decay: bool = False,
     on: On | None = None,
 ) -> Transform:
-    """NAdam (Dozat, 2016): Adam with Nesterov's momentum, which rises from half of betas[0].
+    """NAdam (Dozat, 2016): Adam with Nesterov's momentum, as in torch.
 
-    Update t has the momentum betas[0] * (1 - 0.96^(t * momentum_decay) / 2). Keeps `exp_avg`,
-    `exp_avg_sq`, and the product of the momenta so far as `mu_product`.
+        mu(t) = betas[0] * (1 - 0.96^(t * momentum_decay) / 2)
+        n = g * (1 - mu(t)) / (1 - M(t)) + m * mu(t + 1) / (1 - M(t + 1))
+        p <- p - lr * n / (sqrt(v / (1 - betas[1]^t)) + eps)
+
+    m and v are Adam's, and M(t) is the product of mu(1) to mu(t). Keeps them as `exp_avg`,
+    `exp_avg_sq` and `mu_product`. Decay is added to the gradient, unless
+    `decoupled_weight_decay=True`.
     """
 
 def polora(
@@ -656,10 +781,13 @@ def polora(
 ) -> Transform:
     """PoLoRA (arXiv 2607.17620): an orthogonalised step for the product BA of a LoRA.
 
-    `pair` has the names of A and B, in which each * stands for the same text. Each factor's
+    `pair` has the names of A and B, in which each `*` stands for the same text. Each factor's
     Nesterov momentum is whitened by the other factor, and by a moving mean of the squared gradient
     for each input or output, with the decay `beta`. A step then changes BA by a spectral norm of
     at most about `lr`. If the model scales the product, the change is scaled too.
+
+    The default names are peft's. It keeps a momentum, and one number for each input and output. It
+    takes two small decompositions in every step, for which a GPU waits.
     """
 
 def power_ema(
@@ -675,6 +803,9 @@ def power_ema(
     It is `ema` with the decay (1 - 1/t)^(gamma + 1) on update t. `width` sets gamma: it is the
     standard deviation of the updates' ages in the average, as a share of the run so far. From
     snapshots of two such averages, `gw.posthoc.mix` makes one of any other width.
+
+    The average therefore lengthens as the run goes on. Widths go up to 0.2886, which gives all
+    updates equal shares. The other arguments are those of `ema`.
     """
 
 def prodigy(
@@ -695,9 +826,14 @@ def prodigy(
 ) -> Transform:
     """Prodigy (Mishchenko and Defazio, 2024): AdamW at the rate lr * d, where d grows from `d0`.
 
+        m, v <- Adam's moving averages, of d * g and of its square
+        p <- p - lr * d * (m / (sqrt(v) + d * eps) + weight_decay * p)
+
     d estimates the distance from the first weights to a solution, from sums over all the rule's
     parameters with the decay `beta3`, by default sqrt(betas[1]). Leave `lr` at 1, or schedule it
     from there, with `safeguard_warmup=True` under a warm-up. `opt.report.estimated_lr` is d.
+
+    Decay is decoupled.
     """
 
 def radam(
@@ -714,8 +850,15 @@ def radam(
 ) -> Transform:
     """RAdam (Liu et al., 2020): Adam with a step that is shorter while v rests on few samples.
 
+        N = 2 / (1 - betas[1]) - 1
+        n = N - 2 * t * betas[1]^t / (1 - betas[1]^t), the samples that v is worth
+        r = sqrt((n - 4) * (n - 2) * N / ((N - 4) * (N - 2) * n))
+        p <- p - lr * r * m / (1 - betas[0]^t) * sqrt(1 - betas[1]^t) / (sqrt(v) + eps)
+
     Until v is worth more than 5 samples, it steps along the debiased m alone. Keeps `exp_avg`
     and `exp_avg_sq`.
+
+    Decay is added to the gradient, unless `decoupled_weight_decay=True`.
     """
 
 def relative(
@@ -744,9 +887,13 @@ def rmsprop(
     cautious_decay: bool = False,
     on: On | None = None,
 ) -> Transform:
-    """RMSprop (Tieleman and Hinton, 2012): p <- p - lr * g / (sqrt(v) + eps).
+    """RMSprop (Tieleman and Hinton, 2012), as in torch.
 
-    Keeps `square_avg`, and `grad_avg` and `momentum_buffer` if it is centered or has momentum.
+        v <- alpha * v + (1 - alpha) * g^2
+        p <- p - lr * g / (sqrt(v) + eps)
+
+    Keeps v as `square_avg`, and `grad_avg` and `momentum_buffer` if it is centered or has momentum.
+    Decay is added to the gradient.
     """
 
 def rowwise_adagrad(
@@ -760,8 +907,11 @@ def rowwise_adagrad(
 ) -> Transform:
     """Adagrad with one number for each row, as FBGEMM has it for embedding tables.
 
-    It keeps `sum`, to which it adds each row's mean of g^2, and moves by g / (sqrt(sum) + eps).
-    Decay is decoupled. For a vector it is plain Adagrad.
+        v <- v + the row's mean of g^2
+        p <- p - lr * (g / (sqrt(v) + eps) + weight_decay * p)
+
+    Keeps v as `sum`. For a vector it is plain Adagrad. Add `lazy` so that only the listed rows
+    decay, as in FBGEMM.
     """
 
 def rprop(
@@ -778,6 +928,8 @@ def rprop(
     The size starts at `lr` and stays within `step_sizes`. It grows by etas[1] while g keeps its
     sign. Where the sign flips, it shrinks by etas[0] and the element rests for this update.
     Keeps `step_size`, and the last gradient as `prev`. It has no weight decay.
+
+    The sizes start at the `lr` of a parameter's first update. After that `lr` has no effect.
     """
 
 def scale_grad(
@@ -804,8 +956,19 @@ def schedule_free_adamw(
 ) -> Transform:
     """Schedule-free AdamW (Defazio et al., 2024). Evaluate and export through `averaged()`.
 
-    z takes the steps, x is their running mean, and the model trains at y = lerp(z, x, betas[0]).
-    Keeps `z` and `exp_avg_sq`. It needs no decay of the rate, but does want a warm-up.
+        z <- z - lr * (g / (sqrt(v / (1 - betas[1]^t)) + eps) + weight_decay * p)
+        x <- the mean of z so far
+        p <- betas[0] * x + (1 - betas[0]) * z
+
+    The gradient is taken at p, and `averaged()` shows x. Keeps `z`, and v as `exp_avg_sq`. It needs
+    no decay of the rate, but does want a warm-up.
+
+    Each update counts in the mean by the largest rate so far, to the power `weight_lr_power`. At a
+    constant rate that gives Optax's result. Under a schedule they differ, since Optax reads the
+    rate one update later.
+
+    The mean has no batch-norm statistics of its own. Before you evaluate, run some batches in
+    training mode inside `averaged()`.
     """
 
 def sgd(
@@ -820,9 +983,13 @@ def sgd(
     cautious_decay: bool = False,
     on: On | None = None,
 ) -> Transform:
-    """Stochastic gradient descent: b <- momentum * b + (1 - dampening) * g; p <- p - lr * b.
+    """Stochastic gradient descent, as in torch.
 
-    Keeps `momentum_buffer` unless momentum is 0. Decay is added to the gradient.
+        b <- momentum * b + (1 - dampening) * g
+        p <- p - lr * b
+
+    With `nesterov=True` it steps along g + momentum * b. Keeps b as `momentum_buffer`, unless the
+    momentum is 0. Decay is added to the gradient.
     """
 
 def shampoo(
@@ -843,6 +1010,9 @@ def shampoo(
 ) -> Transform:
     """Shampoo (Gupta et al., 2018; Shi et al., 2023), with each block's step as long as Adam's.
 
+        D = L^(-1/4) M R^(-1/4), for a matrix with the factors L and R and the momentum M
+        W <- W - lr * (D * |Adam's direction| / |D| + weight_decay * W)
+
     A tensor of k axes is cut into blocks of at most `block` along each. Each axis of a block has
     a factor F, the average of the gradient's Gram matrices with the decay `factor_beta`, or their
     sum if that is 1. The momentum is multiplied along it by (F + e)^(-1/2k), where e is `root_eps`
@@ -851,6 +1021,8 @@ def shampoo(
 
     `betas` and `eps` are Adam's. `relative_eps=0` is the authors' code, in which a factor of low
     rank magnifies rounding noise.
+
+    Axes are never merged. Each block keeps as much state as `soap` does.
     """
 
 def skip_spikes(
@@ -863,6 +1035,10 @@ def skip_spikes(
 
     It starts once it has seen half a window. A skipped norm enters the window too, so a lasting
     change is soon accepted. Put it before any clip, which would hide the spike.
+
+    Put it before `accumulate` too. No weight, moment, average or schedule moves in a skipped step.
+    `report.skipped_by` then names this skip, and `report.culprit` the parameter with the largest
+    gradient. The loss scale stays, and more than `max_skips` in a row raise.
     """
 
 def soap(
@@ -883,6 +1059,8 @@ def soap(
 ) -> Transform:
     """SOAP (Vyas et al., 2024): AdamW in a basis that follows the gradients, along each axis.
 
+        W <- W - lr * (L adam(L' G R) R' + weight_decay * W), for the bases L and R
+
     An axis has a factor, the average of the gradient's Gram matrices with the decay `factor_beta`
     (by default betas[1]), and that factor's eigenvectors as its basis. Axes longer than `max_dim`
     and vectors are not rotated. The first basis is found after update `start`, until when the rule
@@ -894,6 +1072,16 @@ def soap(
     `original=True` is the authors' code, in which rounding decides the first basis of a matrix that
     is not nearly square. It spends the first update on that basis. With `kl` it is NVIDIA's
     Emerging Optimizers 0.3, in which each gradient shapes the basis before it is rotated.
+
+    The first Gram matrices have low rank, so their eigenvectors are not unique, and two runs of the
+    authors' code can end 30% apart. By default a small diagonal of distinct values is therefore
+    added before each decomposition. The first basis is found in fp64, since fp32 errs by more than
+    the gaps between small eigenvalues. With `kl`, the gradient is whitened by eigenvalues of mean
+    1, so that the first one does not outweigh the rest.
+
+    Without `kl`, `original=True` also adds `eps` before Adam's bias correction, and decays the
+    weight after the step. With `kl`, add `every=1` for Emerging Optimizers' numbers. For an m x n
+    matrix, the state is 2mn + 2m^2 + 2n^2 numbers.
     """
 
 def sparse(
@@ -908,15 +1096,37 @@ def sparse(
     callback: Callable[[str, Tensor, Tensor, Tensor], object] | None = None,
     on: On | None = None,
 ) -> Transform:
-    """Trains only a share `density` of each tensor, by element or in square blocks.
+    """Trains only a share `density` of each tensor, and keeps the rest at 0.
 
-    After every `every`-th update it drops the share `drop` of the active weights, the smallest,
-    and grows as many of the inactive: those with the largest dense gradient (RigL; Evci et al.,
-    2020) or random ones (SET; Mocanu et al., 2018). With `until`, the share falls along half a
-    cosine to 0 at that update. Inactive and newly grown weights, and all their state, are 0.
+    In each round it drops the smallest active weights, and grows as many others. The number of
+    active weights never changes, and a weight that is dropped cannot grow in the same round. A mask
+    makes a dense layer neither faster nor smaller. Keeps `mask`.
 
-    The first mask is random, or `mask`. `callback(name, gradient, dropped, grown)` is called for
-    each tensor after a round. Keeps `mask`. A mask does not make a dense layer faster.
+    - The first mask is random, by `seed` and the parameter's name, and building the optimizer
+      zeroes the other weights. Weights that are 0 already are chosen last, so those of a sparse run
+      survive.
+    - Inactive and newly grown weights are 0, and so is their state, averages included. State
+      without an entry for each weight, such as SOAP's or a `torch_optimizer`'s, only sees the
+      masked gradient.
+    - Clips and the rule see the masked gradient. The guard and `report.grad_norm` see the dense
+      one.
+    - A round sorts in torch, and holds every new mask until the step writes. On several ranks it
+      gathers each matrix.
+    - A parameter may have one `sparse`, so use several for different densities.
+
+    Args:
+        density: The active share of each tensor, rounded to a whole number of blocks.
+        method: "rigl" grows where the dense gradient is largest (Evci et al., 2020), and "set" at
+            random (Mocanu et al., 2018). "static" keeps the first mask.
+        every: A round follows every so many updates.
+        drop: The share of the active weights that a round replaces.
+        until: Makes that share fall along half a cosine, to 0 at this update. Without it, rounds
+            never end.
+        block: The side of square blocks, which must divide both of (outputs, rest).
+        mask: The first mask, in place of `density`: a tensor of 0 and 1, or a mapping of names to
+            such. Use it to prune a trained model by magnitude.
+        callback: Gets `(name, gradient, dropped, grown)` for each tensor after a round: its name,
+            the dense gradient and two boolean tensors.
     """
 
 def sparse_adam(
@@ -929,6 +1139,8 @@ def sparse_adam(
     on: On | None = None,
 ) -> Transform:
     """torch's SparseAdam: Adam on the elements that a sparse gradient lists, even those of 0.
+
+        p <- p - lr * m / (sqrt(v) + eps) * sqrt(1 - betas[1]^t) / (1 - betas[0]^t)
 
     The other weights and their moments stay as they are. eps is added before v is debiased.
     Keeps `exp_avg` and `exp_avg_sq`, and after `accumulate` the mask `listed`. It has no weight
@@ -963,6 +1175,16 @@ def view(
 
     It may stand anywhere in the recipe, and a later view replaces an earlier one. Vectors and
     elementwise rules ignore it.
+
+    - Fused query, key and value of one size: `rows=3`. The heads of one of them: `rows=heads`.
+    - The same under grouped queries: `rows=(q_rows, k_rows, v_rows)`. If they are interleaved by
+      group, give the sizes of one group.
+    - The heads of an output projection: `columns=heads`.
+    - A `Conv1D` weight of transformers: `transposed=True`.
+
+    Without a view, a tensor of more than two dimensions that is no stack is (outputs, rest) for
+    `muon` and `galore`, while `soap` and `shampoo` give each axis a factor. A checkpoint is refused
+    under another view than it was saved with.
     """
 
 def whitened(

@@ -1,7 +1,7 @@
-"""Presets with the numerics of TensorFlow, neon and the Graphcore examples, where torch's differ.
+"""The numerics of TensorFlow, neon and the Graphcore examples, where torch's differ.
 
-They are for reproducing a run of those systems; new work is better served by the main transforms.
-Arguments have torch's names and the originals' defaults. docs/porting.md maps each idiom.
+These are for reproducing a run of those systems; new work is better served by the main transforms.
+Arguments have torch's names and the originals' defaults. The manual maps each of their idioms.
 
 neon's rules hold their own clips, since no order of separate transforms gives their result.
 `clip_value` clamps the gradient. `clip_norm` gives a factor c = min(1, clip_norm / norm), where the

@@ -247,6 +247,19 @@ def call(
     it runs again in fp64, and then the call warns and gives these values, one for each result.
     `batched=True` says that the function takes a stack of matrices. A `dtype` of 16 bits saves
     memory while a result waits for the write, and is ignored for fp64 weights.
+
+    - Tensors arrive in fp32, or in fp64 for fp64 weights. They are copies, and may be changed in
+      place. A reduction or a size may arrive as a tensor of one element, so take those inside the
+      function.
+    - Matrices of one shape run as one batch, through `torch.vmap`, if the numbers among their
+      arguments are equal. A function that `vmap` cannot run, such as one with an `if` on a value,
+      is called for each matrix in turn. It must have no side effects.
+    - A tensor of more than two dimensions arrives as (outputs, rest), unless it is a stack or the
+      rule has `flatten=False`. An argument named `stacked` sets the default for stacks.
+    - In a transform that uses `call` or `shape`, reductions other than "global" are those of each
+      matrix. To keep one as state, declare `gw.State((1, 1))`. A reduction of a result, or of state
+      with a shape of its own, counts each entry once.
+    - `seed()` is the same for all matrices of one tensor, and `randn()` is not.
     """
     kept = [otherwise] if isinstance(otherwise, Value) else list(otherwise)
     if not callable(function) or results < 1 or len(kept) not in (0, results):

@@ -55,7 +55,7 @@ class Optimizer(torch.optim.Optimizer):
     Args:
         model: A module, a mapping of names to parameters, or `named_parameters()`. Unnamed
             parameters and torch-style groups work too, without name patterns.
-        recipe: A list of transforms in the order gradient, rule, constraint, average.
+        recipe: A list of transforms in the order gradient, rule, update, constraint, average.
         average: Divide by the window's total weight. False gives the weighted sum.
         loss_scale: A number, "dynamic" or a `DynamicScale`. `backward` and `scale` apply it.
         nonfinite: What a gradient with inf or NaN does to the step: "skip", "raise" or "ignore".
@@ -203,8 +203,14 @@ class Optimizer(torch.optim.Optimizer):
         `loss` is the mean over `weight` items, or their sum if `summed`. Afterwards `.grad` is the
         gradient of all the window's items so far, however they were split, on every leaf that they
         have reached. `total` is this rank's weight in the whole window, if you know it in advance:
-        that saves a sweep over the gradients in each pass. The last three arguments are those of
+        that saves a pass over the gradients in each call. The last three arguments are those of
         `Tensor.backward`.
+
+        - `retain_graph`: each call is still a micro-batch, and adds its weight. To sum two losses
+          of the same items, add them and make one call.
+        - `create_graph`: `.grad` gets a graph, which leads to the whole batch's gradient.
+        - `inputs`: only these tensors get a gradient. The call's weight counts for the whole window
+          all the same.
         """
         eagerly(backward.run)(
             self._engine,
@@ -230,13 +236,21 @@ class Optimizer(torch.optim.Optimizer):
 
         On ranks without a wrapper, it also weighs each rank's gradients for a plain mean over all.
         A second call does nothing, and a further `opt.backward` before `zero_grad()` raises.
+
+        Call it after the window's last backward pass. An overflow that it saw skips the step,
+        whatever edit follows. It costs two passes over the gradients, where a transform in the
+        recipe costs none.
+
+        As in `GradScaler.unscale_`, a scaled fp16 `.grad` is refused. So is
+        `update_in_backward=True`, which leaves no gradient. In a pipeline, each copy of a tied
+        weight gets the sum of all, and `step()` then uses the copies' mean.
         """
         eagerly(unscale)(self._engine)
 
     def no_sync(self, enabled: bool = True) -> AbstractContextManager[None]:
         """A context for the forward and backward pass of a micro-batch that is not the last.
 
-        DDP and FSDP2 then keep its gradients local. It also spares the pass a sweep over them.
+        DDP and FSDP2 then keep its gradients local. It also saves a pass over them.
         """
         self._engine.peers.find()
         topology = self._engine.team.topology
@@ -325,6 +339,17 @@ class Optimizer(torch.optim.Optimizer):
 
         They join the groups that they would have been in, schedulers and all. With `values`, such
         as `lr=1e-5`, they get groups of their own. A checkpoint remembers the call.
+
+        - A torch scheduler does not know a group that is added after it.
+        - An entry of the recipe that selects only frozen parameters is refused when the optimizer
+          is built, so give its values here. Only their rule may stay, if the `freeze` comes after
+          it.
+        - It turns `requires_grad` on. Under DDP that is refused, since DDP would not average the
+          gradient.
+        - To resume, build the same recipe. Repeat the call before the load only if a value was a
+          schedule, or if the checkpoint is a distributed one.
+        - A parameter with `requires_grad=False` that no `freeze` selects needs no call: turn the
+          flag on.
         """
         with changes.adding(self._engine, "unfreeze()") as roster:
             roster.unfreeze(select(on), values)
@@ -344,6 +369,15 @@ class Optimizer(torch.optim.Optimizer):
         On several ranks it adds each one's state, matrix work and traffic. `ranks` gives those for
         a planned number of ranks instead, without starting any. `program=True` adds the commands
         that a step runs. Their wording may change.
+
+        - `blocks.{0-11}.fc{1,2}.weight` is every combination of these numbers, and no other name.
+        - "Group 1, part 2 of 3": the group's tensors differ in their transforms, passes or types.
+        - "Groups {1-40}" differ only in the values marked `<by group>`, which follow on one line
+          each.
+        - "holding" is the cost of the calls in which `accumulate` only adds to its buffer.
+        - "Off the fast path" lists each tensor that is copied on every step or runs in plain torch.
+          The passes and bytes leave out those copies, the calls of matrix rules, and the rounds of
+          `sparse`.
         """
         if ranks is not None and (type(ranks) is not int or ranks < 1):
             raise RecipeError(f"ranks must be a whole number above 0; got {ranks!r}")
@@ -379,6 +413,10 @@ class Optimizer(torch.optim.Optimizer):
 
         `name` chooses among several averages. The default is the one without a name, or else the
         first in the recipe.
+
+        The live values come back bit for bit. `step()` and `state_dict()` raise inside it. A state
+        dict that the model gives inside it keeps the averaged weights. The mean of
+        `schedule_free_adamw` counts as the average without a name.
         """
         return averaging.swapped_in(self._engine, name)
 

@@ -59,6 +59,10 @@ def mix(
 
     `snapshots` are results of `snapshot`, or files that hold one each, in any order. `updates` is
     the point of the run, by default that of the last snapshot. The sums are in fp64.
+
+    Files are mapped, and not read at once. More snapshots give a closer fit. Some shares are
+    negative; where that would make a running variance negative, it gets the least of the snapshots'
+    instead.
     """
     if isinstance(snapshots, Mapping | str | os.PathLike):
         raise RecipeError("mix takes a list of snapshots or of their files")

@@ -71,7 +71,7 @@ def test_a_run_moves_from_torch_and_back(rule, torch_rule, options, named, steps
 def test_torch_goes_on_from_a_run_that_gradweld_began(rule, torch_rule, options, steps):
     if steps == 0:
         # torch takes the buffer, which exists from the start, to mean that the first step has
-        # been made, and dampens. docs/checkpoints.md states this limit.
+        # been made, and dampens. docs/reference/checkpoints.md states this limit.
         options = {key: value for key, value in options.items() if key != "dampening"}
     model, reference = twins()
     start = flat(model)

@@ -20,4 +20,4 @@ def test_the_table_in_the_docs_is_what_it_prints(capsys):
         model, _, ranks, *_ = title.split()
         ddp, sharded, fsdp = (re.split(r"\s\s+", row.strip()) for row in rows)
         cells = model, ranks, fsdp[2], fsdp[1], fsdp[3], ddp[3], sharded[3]
-        assert f"| {' | '.join(cells)} |" in (ROOT / "docs" / "scale.md").read_text()
+        assert f"| {' | '.join(cells)} |" in (ROOT / "docs/figures/ranks.md").read_text()

@@ -12,13 +12,17 @@ from tokenizers.pre_tokenizers import ByteLevel
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-@pytest.fixture(autouse=True)
-def tiny_model(tmp_path, monkeypatch):
+def save_tiny_gpt2(folder):
     words = {word: n for n, word in enumerate(["<|endoftext|>", *sorted(ByteLevel.alphabet())])}
-    hf.GPT2Tokenizer(vocab=words, merges=[]).save_pretrained(tmp_path)
+    hf.GPT2Tokenizer(vocab=words, merges=[]).save_pretrained(folder)
     sizes = {"vocab_size": len(words), "n_embd": 16, "n_layer": 2, "n_head": 2}
     config = hf.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
-    hf.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    hf.GPT2LMHeadModel(config).save_pretrained(folder)
+
+
+@pytest.fixture(autouse=True)
+def tiny_model(tmp_path, monkeypatch):
+    save_tiny_gpt2(tmp_path)
     monkeypatch.syspath_prepend(EXAMPLES)
     monkeypatch.setattr(sys, "argv", ["finetune", "--model", str(tmp_path), "--steps", "10"])
     monkeypatch.setattr("corpus.MAX_HELD_OUT", 8)

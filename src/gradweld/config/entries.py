@@ -34,7 +34,7 @@ def from_config(
         from_config([{"clip_norm": 1.0}, {"adamw": {"lr": "3e-4", "betas": [0.9, 0.95]}}])
 
     `transforms` adds your own by name. A preset, such as `{"finetune": {"layer_decay": 0.9}}`,
-    needs `model`, and takes `steps` unless it has its own. docs/config.md has all the forms.
+    needs `model`, and takes `steps` unless it has its own. The manual has all the forms.
     """
     known: dict[str, Any] = {
         name: found

@@ -1,10 +1,10 @@
-"""Subclasses of the hosts' own classes, for training loops that are not yours.
+"""Subclasses of the trainers' own classes, for training loops that are not yours.
 
     from gradweld.integrations.transformers import Trainer
     from gradweld.integrations.accelerate import Accelerator
     from gradweld.integrations.lightning import LightningModule
 
-Each module imports its host, so this one imports none of them.
+Each module imports its trainer, so this one imports none of them.
 """
 
 __all__: list[str] = []

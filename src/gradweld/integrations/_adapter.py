@@ -1,4 +1,4 @@
-"""One `gw.Optimizer` as its host sees it. The adapters reach inside the optimizer through this."""
+"""One `gw.Optimizer` as its trainer sees it. The adapters reach inside it through this."""
 
 from __future__ import annotations
 
@@ -35,10 +35,10 @@ _SCALER_DEFAULTS = {
 }
 
 
-def missing(host: str, error: ModuleNotFoundError) -> ModuleNotFoundError:
-    packages = "transformers accelerate" if host == "transformers" else host
+def missing(name: str, error: ModuleNotFoundError) -> ModuleNotFoundError:
+    packages = "transformers accelerate" if name == "transformers" else name
     return ModuleNotFoundError(
-        f"gradweld.integrations.{host} needs {error.name}. Run: pip install --upgrade {packages}",
+        f"gradweld.integrations.{name} needs {error.name}. Run: pip install --upgrade {packages}",
         name=error.name,
     )
 
@@ -47,11 +47,11 @@ def tensors_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [tensor for group in optimizer.param_groups for tensor in group["params"]]
 
 
-def has_own_hook(owner: object, names: Iterable[str], host: str) -> bool:
-    """Whether one of these methods comes from outside the host's package."""
+def has_own_hook(owner: object, names: Iterable[str], trainer: str) -> bool:
+    """Whether one of these methods comes from outside the trainer's package."""
     hooks = (getattr(owner, name) for name in names if hasattr(owner, name))
     homes = (getattr(hook, "__module__", None) or "" for hook in hooks)
-    return any(home.partition(".")[0] not in (host, "gradweld") for home in homes)
+    return any(home.partition(".")[0] not in (trainer, "gradweld") for home in homes)
 
 
 @contextmanager
@@ -67,7 +67,7 @@ def changed(owner: object, name: str, value: Any) -> Iterator[None]:
 
 
 class Adapter:
-    """Says which jobs the recipe does, and lets the host do the rest."""
+    """Says which jobs the recipe does, and lets the trainer do the rest."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
@@ -146,7 +146,7 @@ class Adapter:
     # Setting up.
 
     def join(self, models: Iterable[nn.Module]) -> None:
-        """Finds the replicas from the host's wrappers, which the optimizer was not built with."""
+        """Finds the replicas from the trainer's wrappers, which came after the optimizer."""
         if (models := list(models)) == self._joined:
             return
         self.engine.refresh(advance=False)
@@ -179,7 +179,7 @@ class Adapter:
             group[PROGRESS] = vars(self.engine.progress)
 
     def replace_scaler(self, scaler: Any, setting: str) -> None:
-        """Raises unless the host's GradScaler can be dropped for the optimizer's loss scale."""
+        """Raises unless the trainer's GradScaler can be dropped for the optimizer's loss scale."""
         if scaler is None or not scaler.is_enabled():
             return
         if not self.scales_loss:
@@ -212,7 +212,7 @@ class Adapter:
     # Gradients.
 
     def backward(self, loss: Tensor, *args: Any, **options: Any) -> None:
-        """`Optimizer.backward`, with what a host knows of its window. See `backward.run`."""
+        """`Optimizer.backward`, with what a trainer knows of its window. See `backward.run`."""
         eagerly(backward.run)(self.engine, loss, *args, **options)
 
     def continues(self, batch: object) -> bool:
@@ -222,7 +222,7 @@ class Adapter:
     def backward_of(
         self, batch: object, loss: Tensor, weight: Any, summed: bool, **options: Any
     ) -> None:
-        """A loss without a weight adds to its batch's earlier ones, as it does in the hosts."""
+        """A loss without a weight adds to its batch's earlier ones, as it does in the trainers."""
         if is_further := weight is None and self.continues(batch):
             assert self._last is not None
             weight = self._last[1]
@@ -254,7 +254,7 @@ class Adapter:
         ]
 
     def show_true_gradient(self) -> None:
-        """`unscale()` for the host's hooks, which may not need it, so it refuses nothing."""
+        """`unscale()` for the trainer's hooks, which may not need it, so it refuses nothing."""
         self.engine.complete_window()
         if self._needs_unscale:
             if self.engine.window.carried_scale != 1:
@@ -321,16 +321,16 @@ class Adapter:
         self.engine.restart()
         self.engine.outcomes.tell_graphs()
 
-    def forget_host_schedule(self) -> None:
-        """Removes what a scheduler that the host has since dropped left in the groups."""
+    def forget_trainer_schedule(self) -> None:
+        """Removes what a scheduler that the trainer has since dropped left in the groups."""
         for _, live in self._scheduling("lr"):
             live.pop(SCHEDULER_TRACES["lr"], None)
 
     @contextmanager
-    def rate_from_host(self) -> Iterator[None]:
+    def rate_from_trainer(self) -> Iterator[None]:
         """A step inside takes `lr` from the groups, and not from the recipe's schedule."""
         declared = [(group, group.declared) for group, _ in self._scheduling("lr")]
-        self.forget_host_schedule()
+        self.forget_trainer_schedule()
         for group, live in self._scheduling("lr"):
             rate = group.written["lr"] = live["lr"]
             group.declared = {**group.declared, "lr": lambda _, rate=rate: rate}
@@ -343,7 +343,7 @@ class Adapter:
     # Checkpoints.
 
     def whole(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        """Under `shard_state`, it gathers the state, as the hosts save only rank 0's."""
+        """Under `shard_state`, it gathers the state, as the trainers save only rank 0's."""
         if not self._table.has_split:
             return state_dict
 
@@ -400,7 +400,7 @@ class Adapter:
 
     @contextmanager
     def averaged(self, wanted: bool) -> Iterator[None]:
-        """`Optimizer.averaged()`, but edited weights stay. Hosts nest their calls, so this may."""
+        """`Optimizer.averaged()`, but edited weights stay. It may be nested, as trainers need."""
         if not wanted or not self.evaluated or self.engine.swapped or self.has_other_weights():
             yield
             return

@@ -42,7 +42,7 @@ def explicit_schedule(args: Any, scheduler: object) -> str | None:
     return None
 
 
-def host_clips(args: Any, adapter: Adapter) -> bool:
+def trainer_clips(args: Any, adapter: Adapter) -> bool:
     """Whether Trainer's clip acts. Its default gives way to any clip in the recipe."""
     if not args.max_grad_norm or args.max_grad_norm < 0:
         return False

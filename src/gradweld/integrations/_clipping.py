@@ -1,4 +1,4 @@
-"""Finding the clips in a recipe, and running a host's clip on a window's gradients."""
+"""Finding the clips in a recipe, and running a trainer's clip on a window's gradients."""
 
 from __future__ import annotations
 

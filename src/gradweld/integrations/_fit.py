@@ -147,7 +147,7 @@ class Fit:
     def _around(self, adapter: Adapter) -> Iterator[Callable[[], None]]:
         configs = self._trainer.lr_scheduler_configs
         is_taken_over = any(isinstance(config.scheduler, _TAKING_OVER) for config in configs)
-        rate = adapter.rate_from_host() if is_taken_over else nullcontext()
+        rate = adapter.rate_from_trainer() if is_taken_over else nullcontext()
         with rate, adapter.stepping(self._has_hook(_BEFORE), self._has_hook(_AFTER)) as prepare:
             yield prepare
         readers = (callbacks.LearningRateMonitor, callbacks.StochasticWeightAveraging)

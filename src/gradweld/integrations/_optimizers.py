@@ -1,4 +1,4 @@
-"""All the optimizers of one host, whose backward pass does not say which of them it is for."""
+"""All the optimizers of one trainer, whose backward pass does not say which of them it is for."""
 
 from __future__ import annotations
 

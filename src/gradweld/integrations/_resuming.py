@@ -1,4 +1,4 @@
-"""Passing `strict=` and `hyperparameters=` to a load that the host makes."""
+"""Passing `strict=` and `hyperparameters=` to a load that the trainer makes."""
 
 from __future__ import annotations
 
@@ -28,16 +28,16 @@ def loading(
 ) -> Iterator[None]:
     """Inside, gradweld's optimizers load with these keywords. `how` shows the user where they go.
 
-    `joined` says that transforms were added to the host's own rule, whose checkpoints lack them.
+    `joined` says that transforms were added to the trainer's own rule, whose checkpoints lack them.
     """
 
     def loader(optimizer: Optimizer) -> Any:
         own = optimizer.load_state_dict
 
         def load(state_dict: Mapping[str, Any]) -> Loaded:
-            is_hosts = joined and _is_from_torchs_rule(optimizer, state_dict["param_groups"])
-            loaded = own(state_dict, strict and not is_hosts, hyperparameters=hyperparameters)
-            if strict and is_hosts and loaded.dropped:
+            is_trainers = joined and _is_from_torchs_rule(optimizer, state_dict["param_groups"])
+            loaded = own(state_dict, strict and not is_trainers, hyperparameters=hyperparameters)
+            if strict and is_trainers and loaded.dropped:
                 # This raises, and names what does not fit.
                 return own(state_dict, hyperparameters=hyperparameters)
             if loaded.dropped:

@@ -238,4 +238,4 @@ class _Hooks(pl.Callback):
             pl_module.load_state_dict(checkpoint[_LIVE], strict=False)
         # The rate finder ends by going back to a checkpoint.
         for adapter in self._adapters():
-            adapter.forget_host_schedule()
+            adapter.forget_trainer_schedule()

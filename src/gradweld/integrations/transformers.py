@@ -65,7 +65,7 @@ class Trainer(WeightingTrainer):
         # The GradScaler whose place the optimizer has taken.
         self._replaced_scaler: Any = None
         self._clip_limit: _building.ClipLimit | None = None
-        self._host_clips = self._build_late = False
+        self._trainer_clips = self._build_late = False
         # What overrules the arguments' rate and the like, if anything does.
         self._source: str | None = None
         # The optimizer is the arguments' own, and a recipe has joined it.
@@ -196,7 +196,9 @@ class Trainer(WeightingTrainer):
                 self._clip_limit = None
             Optimizers([adapter]).check_owned(self.model.parameters())
             _arguments.check_schedule(self.args, self._given_scheduler(), adapter)
-            self._host_clips = not self._clip_limit and _arguments.host_clips(self.args, adapter)
+            self._trainer_clips = not self._clip_limit and _arguments.trainer_clips(
+                self.args, adapter
+            )
 
     def _given_scheduler(self) -> object:
         return None if self._created_lr_scheduler else self.lr_scheduler
@@ -303,7 +305,7 @@ class Trainer(WeightingTrainer):
             return super()._clip_grad_norm(model)  # type: ignore[no-untyped-call]
         adapter.engine.complete_window()
         # Callbacks come after Trainer's clip, so for them it cannot be fused into the step.
-        if self._host_clips or (self._clip_limit and self._reads_gradients()):
+        if self._trainer_clips or (self._clip_limit and self._reads_gradients()):
             return Optimizers([adapter]).clip_norm(model.parameters(), self.args.max_grad_norm)
         return None
 

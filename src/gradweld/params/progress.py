@@ -10,7 +10,7 @@ import torch
 
 from gradweld.params.settings import DynamicScale, Settings
 
-# The newest version of the checkpoint's layout. docs/checkpoints.md describes it.
+# The newest version of the checkpoint's layout. docs/reference/checkpoints.md describes it.
 FORMAT = 2
 
 _FP32 = torch.finfo(torch.float32)

@@ -32,6 +32,8 @@ def freeze(on: On, *, stop_gradient: bool = False) -> Freeze:
 
     `requires_grad` stays as it is, because changing it under DDP splits the replicas.
     `stop_gradient=True` turns it off, to save the backward work, and is refused under DDP.
+
+    Any name of a tied weight freezes it. It may stand anywhere in the recipe.
     """
     if not isinstance(stop_gradient, bool):
         raise RecipeError(f"freeze: stop_gradient must be True or False; got {stop_gradient!r}")
@@ -42,6 +44,8 @@ def override(on: On | None = None, **values: Any) -> Override:
     """Gives the rule other values on some parameters, such as `lr_scale` or `weight_decay`.
 
     Where overrides overlap, the later one wins.
+
+    A key that no selected rule has is an error. It may stand anywhere in the recipe.
     """
     if not values:
         raise RecipeError("override needs a value, as in override(weight_decay=0.0, on=gw.vectors)")

@@ -62,6 +62,13 @@ def select(*on: On) -> Selector:
 
     An argument is a glob over the whole name (`*` crosses dots), a compiled regex (full match),
     a module class (its own parameters), a predicate `(name, parameter)`, or a list of these.
+
+    The segments that DDP, `torch.compile` and activation checkpointing add are no part of a name. A
+    tied weight answers to all its names, and is updated once. A pattern that matches nothing
+    raises, and shows the nearest names.
+
+    Names, globs and regexes are looked up by their plain text, so a recipe may have an entry for
+    each of thousands of parameters. A predicate is called for every parameter.
     """
     if len(on) != 1:
         return _Combined("|", tuple(map(select, on)))

@@ -51,6 +51,21 @@ def plot(opt: Optimizer, path: str | os.PathLike[str] | None = None) -> Figure:
     The panels are the loss that `opt.backward` saw, the gradient's norm with the clip limit and the
     skips, the loss scale if there is one, the learning rates, and the update ratio by layer. A long
     run is thinned in a way that keeps its spikes. No display is needed.
+
+    It needs matplotlib. A checkpoint holds no history.
+
+    - The norm is over the monitor's figures, if it covers all parameters and stands before every
+      global clip. Otherwise it is `report.grad_norm`.
+    - Rates are labelled with their rules, and with their parameters if a rule has several. Of more
+      than six, each rule's share a colour.
+    - With more than 32 tensors, those of one numbered layer share a row. A white cell did not move,
+      or was not measured.
+    - Under `accumulate`, the loss is the mean over an update's calls, and the norm shows the lowest
+      and the highest of them.
+    - Over 1,024 updates are drawn in up to 1,024 stretches. A pale line goes through each one's
+      lowest and highest value, and a dark line shows the mean. The update ratio is the largest.
+    - The sharpest spike is labelled. Skips are red crosses; of more than 1,024, those close
+      together share one.
     """
     try:
         # Not pyplot, which would choose a back end and keep every figure alive.

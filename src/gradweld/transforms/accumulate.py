@@ -28,6 +28,9 @@ def accumulate(g: Value, p: Value, s: StateView, k: Count, average: bool = True)
     `average=False`. A non-finite call is dropped and not counted. `flush()` applies a last window
     of fewer than k calls. The buffer is at least fp32 and is saved in checkpoints. A sum that
     would overflow stays at the largest finite number.
+
+    Each call counts by its window's weight, or as 1 if none was declared. `zero_grad()` never
+    touches the buffer. A recipe has one `accumulate` at most.
     """
     frame, weight = current(), Value(CALL_WEIGHT)
     total = s.accumulated

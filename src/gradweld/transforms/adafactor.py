@@ -47,8 +47,16 @@ def adafactor(
 ) -> Value:
     """Adafactor (Shazeer and Stern, 2018), as in torch: `lr` caps a step relative to rms(p).
 
-    Keeps `row_var` and `col_var` over a tensor's last two dimensions, or `variance` for a
-    vector. Decay is decoupled. `eps[0]=None` is the machine epsilon of the arithmetic.
+        u = g / sqrt(R * C / mean(R))
+        p <- p - max(eps[1], rms(p)) * min(lr, 1 / sqrt(t)) * u / max(1, rms(u) / d)
+
+    R and C are moving means of g^2 along a tensor's last two dimensions, in which update t has the
+    share t^beta2_decay. Keeps them as `row_var` and `col_var`, or `variance` for a vector. Decay is
+    decoupled.
+
+    `eps[0]=None` is the machine epsilon of the arithmetic, which is fp32 for 16-bit weights.
+    `gw.optim.Adafactor` takes that of the weight's own type, as torch does. A large convolution
+    kernel runs in plain torch, which is slower.
     """
     tiny = ops.epsilon() if eps[0] is None else eps[0]
     share = s.step**beta2_decay

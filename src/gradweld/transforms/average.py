@@ -58,19 +58,28 @@ def ema(
     buffers: Literal[True, False, None] = None,
     into: Teacher = None,
 ) -> None:
-    """An exponential moving average of the weights: e <- decay * e + (1 - decay) * p.
+    """An exponential moving average of the weights.
 
-    It moves on every applied update, also for a parameter without a gradient. By default it is
-    debiased: a weighted mean of the updated weights alone, in which the untrained ones have no
-    share. With `debias=False` or a `start`, it starts from the "weights" just before the first
-    update, or from "zero".
+        e <- decay * e + (1 - decay) * p
 
-    `name` tells several averages apart, as in `opt.averaged(name)`. Running statistics, such as
-    batch norm's, are averaged too. `buffers=True` averages all buffers, and False none.
+    It moves on every applied update, also for a parameter without a gradient, such as an idle
+    expert. A parameter that never needed a gradient has no average until it gets one. The average
+    is fp32, or fp64 for fp64 weights.
 
-    `into=teacher` keeps the average in the parameters of another module, which has the model's
-    names and shapes. It starts from the teacher's values, and is debiased only on request. If the
-    two differ, say which is meant: `start="teacher"` or `start="weights"`.
+    Args:
+        start: Where it starts: at the "weights" just before the first update, at "zero", or at the
+            "teacher".
+        debias: Makes it a weighted mean of the updated weights alone, in which the start has no
+            share. That is the default, unless there is a `start` or a teacher.
+        name: Tells several averages apart, as in `opt.averaged(name)`. Entries with one name and
+            different `on=` make one average, for example with a decay for each layer.
+        buffers: By default, buffers whose names start with `running_` are averaged too, if `on=`
+            selects them or the layer before them. True averages all floating-point buffers that it
+            selects and copies the others, as torch's `AveragedModel(use_buffers=True)` does. False
+            averages none.
+        into: A teacher: another module with the model's names and shapes, whose parameters hold the
+            average. It starts from its own values. If those differ from the model's, say which is
+            meant with `start`.
     """
     is_first, rate = s.ema_step == 0, 1 - decay
     moves = ops.floor(s.ema_step)
@@ -111,6 +120,9 @@ def power_ema(
     It is `ema` with the decay (1 - 1/t)^(gamma + 1) on update t. `width` sets gamma: it is the
     standard deviation of the updates' ages in the average, as a share of the run so far. From
     snapshots of two such averages, `gw.posthoc.mix` makes one of any other width.
+
+    The average therefore lengthens as the run goes on. Widths go up to 0.2886, which gives all
+    updates equal shares. The other arguments are those of `ema`.
     """
     s.ema_step += 1
     start = ops.where(s.ema_step == 1, before, s.ema)

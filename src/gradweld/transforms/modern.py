@@ -16,7 +16,10 @@ from gradweld.transforms.rules import ADAM_MOMENTS, adam_direction
 def lion(g: Value, p: Value, s: StateView, betas: Betas = (0.9, 0.99)) -> Value:
     """Lion (Chen et al., 2023): steps by the sign of a blend of gradient and momentum.
 
-    Keeps `exp_avg`. Decay is decoupled.
+        p <- p - lr * (sign(betas[0] * m + (1 - betas[0]) * g) + weight_decay * p)
+        m <- betas[1] * m + (1 - betas[1]) * g
+
+    Keeps m as `exp_avg`.
     """
     g = ops.bounded(g)
     direction = ops.sign(ops.lerp(g, s.exp_avg, betas[0]))
@@ -35,9 +38,13 @@ def lamb(
     *,
     trust_ratio: bool = True,
 ) -> Value:
-    """LAMB (You et al., 2020): u = Adam's direction + weight_decay * p, scaled by |p| / |u|.
+    """LAMB (You et al., 2020): Adam's direction d, scaled to each tensor's norm.
 
-    Keeps `exp_avg` and `exp_avg_sq`. `override(trust_ratio=False, on=...)` exempts tensors.
+        u = d + weight_decay * p
+        p <- p - lr * u * |p| / |u|
+
+    Keeps `exp_avg` and `exp_avg_sq`. `override(trust_ratio=False, on=...)` exempts tensors from the
+    scaling.
     """
     update = adam_direction(g, s, betas, eps) + weight_decay * p
     return update * _trust(p, update, 1, 0) if trust_ratio else update
@@ -57,10 +64,14 @@ def lars(
     nesterov: bool = False,
     trust_ratio: bool = True,
 ) -> Value:
-    """LARS (You et al., 2017): u = g + weight_decay * p, scaled by trust_coefficient * |p| / |u|.
+    """LARS (You et al., 2017): momentum on gradients that are scaled to each tensor's norm.
 
-    Keeps `momentum_buffer`, with the rate inside it as in the paper.
-    `override(trust_ratio=False, on=...)` exempts tensors.
+        u = g + weight_decay * p
+        b <- momentum * b + lr * u * trust_coefficient * |p| / (|u| + eps)
+        p <- p - b
+
+    Keeps b as `momentum_buffer`, with the rate inside it as in the paper.
+    `override(trust_ratio=False, on=...)` exempts tensors from the scaling.
     """
     update = g + weight_decay * p
     step = update * (lr * _trust(p, update, trust_coefficient, eps) if trust_ratio else lr)
@@ -94,8 +105,19 @@ def schedule_free_adamw(
 ) -> Value:
     """Schedule-free AdamW (Defazio et al., 2024). Evaluate and export through `averaged()`.
 
-    z takes the steps, x is their running mean, and the model trains at y = lerp(z, x, betas[0]).
-    Keeps `z` and `exp_avg_sq`. It needs no decay of the rate, but does want a warm-up.
+        z <- z - lr * (g / (sqrt(v / (1 - betas[1]^t)) + eps) + weight_decay * p)
+        x <- the mean of z so far
+        p <- betas[0] * x + (1 - betas[0]) * z
+
+    The gradient is taken at p, and `averaged()` shows x. Keeps `z`, and v as `exp_avg_sq`. It needs
+    no decay of the rate, but does want a warm-up.
+
+    Each update counts in the mean by the largest rate so far, to the power `weight_lr_power`. At a
+    constant rate that gives Optax's result. Under a schedule they differ, since Optax reads the
+    rate one update later.
+
+    The mean has no batch-norm statistics of its own. Before you evaluate, run some batches in
+    training mode inside `averaged()`.
     """
     g = ops.bounded(g)
     s.exp_avg_sq = betas[1] * s.exp_avg_sq + (1 - betas[1]) * g * g
@@ -135,6 +157,10 @@ def ademamix(
     alpha_warmup: Annotated[int, Range(0, ends="[)")] = 0,
 ) -> Value:
     """AdEMAMix (Pagliardini et al., 2024): AdamW, with `alpha` times a slow momentum added.
+
+        s <- betas[2] * s + (1 - betas[2]) * g
+        d = (m / (1 - betas[0]^t) + alpha * s) / (sqrt(v / (1 - betas[1]^t)) + eps)
+        p <- p - lr * (d + weight_decay * p)
 
     `betas` are the decays of the fast momentum, the second moment and the slow momentum. Over their
     warm-ups, in updates, `alpha` rises from 0 and the slow decay from the fast one. Keeps `exp_avg`

@@ -76,6 +76,27 @@ def monitor(
     TensorBoard's `SummaryWriter`, a function of the stats, or a list of these. It gets every
     `every`-th update, and each skip. `histograms=n` takes histograms on every n-th update, in a
     pass of their own, and sends that update too.
+
+    The figures come from the passes that the step makes anyway, and do not change the update. A
+    recipe may have one monitor. Among the gradient transforms it sees the gradient at its place, so
+    put it after `accumulate` to see the mean.
+
+    - `grad_norm`, `grad_max`: the gradient's L2 norm and largest absolute value, without the loss
+      scale.
+    - `nonfinite`: how many of its elements are inf or NaN.
+    - `weight_norm`: the weight's L2 norm before the update.
+    - `update_ratio`: the norm of the change over `weight_norm`, with decay and constraints, before
+      any rounding to 16 bits. It is inf when a weight leaves zero.
+
+    A figure that was not measured is NaN: all of them for a parameter without a gradient, and the
+    last two in a skipped step.
+
+    Histograms have 64 bins, and cost a copy of each tensor to the host. Their gradient is that
+    call's `.grad`, unscaled and before any transform. With `update_in_backward=True` only the
+    weights have them.
+
+    A deep copy of the optimizer sends to the same place. An optimizer that holds a writer cannot be
+    pickled, but its `state_dict()` can.
     """
     # With the factor outside, the guard's pass takes these, so a skipped step has them too.
     core, factor = ir.split_factor(g.node)

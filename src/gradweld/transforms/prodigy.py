@@ -45,9 +45,14 @@ def prodigy(
 ) -> Value:
     """Prodigy (Mishchenko and Defazio, 2024): AdamW at the rate lr * d, where d grows from `d0`.
 
+        m, v <- Adam's moving averages, of d * g and of its square
+        p <- p - lr * d * (m / (sqrt(v) + d * eps) + weight_decay * p)
+
     d estimates the distance from the first weights to a solution, from sums over all the rule's
     parameters with the decay `beta3`, by default sqrt(betas[1]). Leave `lr` at 1, or schedule it
     from there, with `safeguard_warmup=True` under a warm-up. `opt.report.estimated_lr` is d.
+
+    Decay is decoupled.
     """
     # The lower bound, which leaves room for the factor d.
     g = ops.bounded(g, IN_MATRIX)

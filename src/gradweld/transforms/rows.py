@@ -29,10 +29,18 @@ class _Lazy(Constraint):
 def lazy(p: Value, s: StateView, *, strict: bool = True) -> Value:
     """Moves only the rows that a sparse gradient lists, as torch's SparseAdam does, for most rules.
 
-    The other rows keep their weights and their state: they neither coast nor decay. `step` counts
-    every update, and an average still moves in all rows. It may stand anywhere in the recipe, and
-    refuses dense gradients. It refuses `torch_optimizer` and rules whose state mixes the rows too,
-    unless `strict=False` lets any state with a shape of its own move on.
+    The other rows keep their weights and their state: they neither coast on their momentum nor
+    decay. It may stand anywhere in the recipe, and holds back constraints and NorMuon's number for
+    each row too.
+
+    - Bias correction counts all updates, and not each row's own. An average still moves in all
+      rows.
+    - State that starts as the weights, as in `schedule_free_adamw` and `prodigy`, does so in all
+      rows. Those rules cost the whole table.
+    - It refuses `torch_optimizer`, and `soap`, `shampoo` and `galore`, whose state mixes the rows.
+      With `strict=False` it takes them, and lets that state move on.
+    - It refuses a dense gradient, and an `accumulate` on the same parameter. Use one `opt.backward`
+      for each micro-batch.
     """
     frame, listed = current(), Value(LISTED)
     if not frame.variant.fresh:
@@ -96,8 +104,11 @@ def _held(new: torch.Tensor, old: torch.Tensor, listed: torch.Tensor) -> torch.T
 def rowwise_adagrad(g: Value, p: Value, s: StateView, eps: NonNegative = 1e-8) -> Value:
     """Adagrad with one number for each row, as FBGEMM has it for embedding tables.
 
-    It keeps `sum`, to which it adds each row's mean of g^2, and moves by g / (sqrt(sum) + eps).
-    Decay is decoupled. For a vector it is plain Adagrad.
+        v <- v + the row's mean of g^2
+        p <- p - lr * (g / (sqrt(v) + eps) + weight_decay * p)
+
+    Keeps v as `sum`. For a vector it is plain Adagrad. Add `lazy` so that only the listed rows
+    decay, as in FBGEMM.
     """
     if ops.ndim() > 2:
         raise RecipeError("it takes tables and vectors. Leave this tensor out with on=")

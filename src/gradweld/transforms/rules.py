@@ -68,9 +68,13 @@ def sgd(
     *,
     maximize: bool = False,
 ) -> Value:
-    """Stochastic gradient descent: b <- momentum * b + (1 - dampening) * g; p <- p - lr * b.
+    """Stochastic gradient descent, as in torch.
 
-    Keeps `momentum_buffer` unless momentum is 0. Decay is added to the gradient.
+        b <- momentum * b + (1 - dampening) * g
+        p <- p - lr * b
+
+    With `nesterov=True` it steps along g + momentum * b. Keeps b as `momentum_buffer`, unless the
+    momentum is 0. Decay is added to the gradient.
     """
     g = coupled(g, p, weight_decay, maximize)
     if momentum is None:
@@ -106,9 +110,15 @@ def adam(
     maximize: bool = False,
     decoupled_weight_decay: bool = False,
 ) -> Value:
-    """Adam (Kingma and Ba, 2015): p <- p - lr * m / (sqrt(v) + eps), with m and v debiased.
+    """Adam (Kingma and Ba, 2015), as in torch.
 
-    Keeps `exp_avg` and `exp_avg_sq`. Decay is added to the gradient; `adamw` keeps it apart.
+        m <- betas[0] * m + (1 - betas[0]) * g
+        v <- betas[1] * v + (1 - betas[1]) * g^2
+        d = m / (1 - betas[0]^t) / (sqrt(v / (1 - betas[1]^t)) + eps)
+        p <- p - lr * d
+
+    Keeps m as `exp_avg` and v as `exp_avg_sq`. Decay is added to the gradient, unless
+    `decoupled_weight_decay=True` keeps it apart as `adamw` does.
     """
     g = coupled(g, p, None if decoupled_weight_decay else weight_decay, maximize)
     return adam_direction(g, s, betas, eps, amsgrad)
@@ -152,7 +162,12 @@ def adamw(
 ) -> Value:
     """Adam with decoupled weight decay (Loshchilov and Hutter, 2019).
 
-    p <- p - lr * (m / (sqrt(v) + eps) + weight_decay * p). Keeps `exp_avg` and `exp_avg_sq`.
+        m <- betas[0] * m + (1 - betas[0]) * g
+        v <- betas[1] * v + (1 - betas[1]) * g^2
+        d = m / (1 - betas[0]^t) / (sqrt(v / (1 - betas[1]^t)) + eps)
+        p <- p - lr * (d + weight_decay * p)
+
+    Keeps m as `exp_avg` and v as `exp_avg_sq`. `amsgrad=True` uses the largest v so far.
     """
     return adam_direction(-g if maximize else g, s, betas, eps, amsgrad)
 
@@ -178,9 +193,13 @@ def rmsprop(
     *,
     maximize: bool = False,
 ) -> Value:
-    """RMSprop (Tieleman and Hinton, 2012): p <- p - lr * g / (sqrt(v) + eps).
+    """RMSprop (Tieleman and Hinton, 2012), as in torch.
 
-    Keeps `square_avg`, and `grad_avg` and `momentum_buffer` if it is centered or has momentum.
+        v <- alpha * v + (1 - alpha) * g^2
+        p <- p - lr * g / (sqrt(v) + eps)
+
+    Keeps v as `square_avg`, and `grad_avg` and `momentum_buffer` if it is centered or has momentum.
+    Decay is added to the gradient.
     """
     g = ops.bounded(coupled(g, p, weight_decay, maximize))
     s.square_avg = variance = alpha * s.square_avg + (1 - alpha) * g * g
@@ -213,7 +232,13 @@ def adagrad(
     *,
     maximize: bool = False,
 ) -> Value:
-    """Adagrad (Duchi et al., 2011): p <- p - lr * g / (sqrt(sum of g^2) + eps). Keeps `sum`."""
+    """Adagrad (Duchi et al., 2011), as in torch.
+
+        v <- v + g^2
+        p <- p - lr / (1 + (t - 1) * lr_decay) * g / (sqrt(v) + eps)
+
+    Keeps v as `sum`. Decay is added to the gradient.
+    """
     g = ops.bounded(coupled(g, p, weight_decay, maximize))
     s.sum = s.sum + g * g
     return g / (ops.sqrt(s.sum) + eps) * (1 / (1 + (s.step - 1) * lr_decay))
@@ -230,9 +255,14 @@ def adadelta(
     *,
     maximize: bool = False,
 ) -> Value:
-    """Adadelta (Zeiler, 2012): d = g * sqrt((u + eps) / (v + eps)), where u averages d^2.
+    """Adadelta (Zeiler, 2012), as in torch.
 
-    Keeps v as `square_avg` and u as `acc_delta`.
+        v <- rho * v + (1 - rho) * g^2
+        d = g * sqrt((u + eps) / (v + eps))
+        u <- rho * u + (1 - rho) * d^2
+        p <- p - lr * d
+
+    Keeps v as `square_avg` and u as `acc_delta`. Decay is added to the gradient.
     """
     g = ops.bounded(coupled(g, p, weight_decay, maximize))
     s.square_avg = rho * s.square_avg + (1 - rho) * g * g
@@ -252,9 +282,13 @@ def adamax(
     *,
     maximize: bool = False,
 ) -> Value:
-    """Adamax (Kingma and Ba, 2015): Adam with a decaying maximum of |g| for sqrt(v).
+    """Adamax (Kingma and Ba, 2015), as in torch.
 
-    Keeps `exp_avg` and `exp_inf`.
+        m <- betas[0] * m + (1 - betas[0]) * g
+        u <- max(betas[1] * u, |g| + eps)
+        p <- p - lr * m / (1 - betas[0]^t) / u
+
+    Keeps m as `exp_avg` and u as `exp_inf`. Decay is added to the gradient.
     """
     g = ops.bounded(coupled(g, p, weight_decay, maximize))
     s.exp_avg = ops.lerp(s.exp_avg, g, 1 - betas[0])
@@ -277,10 +311,15 @@ def nadam(
     *,
     maximize: bool = False,
 ) -> Value:
-    """NAdam (Dozat, 2016): Adam with Nesterov's momentum, which rises from half of betas[0].
+    """NAdam (Dozat, 2016): Adam with Nesterov's momentum, as in torch.
 
-    Update t has the momentum betas[0] * (1 - 0.96^(t * momentum_decay) / 2). Keeps `exp_avg`,
-    `exp_avg_sq`, and the product of the momenta so far as `mu_product`.
+        mu(t) = betas[0] * (1 - 0.96^(t * momentum_decay) / 2)
+        n = g * (1 - mu(t)) / (1 - M(t)) + m * mu(t + 1) / (1 - M(t + 1))
+        p <- p - lr * n / (sqrt(v / (1 - betas[1]^t)) + eps)
+
+    m and v are Adam's, and M(t) is the product of mu(1) to mu(t). Keeps them as `exp_avg`,
+    `exp_avg_sq` and `mu_product`. Decay is added to the gradient, unless
+    `decoupled_weight_decay=True`.
     """
     g = coupled(g, p, None if decoupled_weight_decay else weight_decay, maximize)
     update_moments(g, s, betas)
@@ -305,8 +344,15 @@ def radam(
 ) -> Value:
     """RAdam (Liu et al., 2020): Adam with a step that is shorter while v rests on few samples.
 
+        N = 2 / (1 - betas[1]) - 1
+        n = N - 2 * t * betas[1]^t / (1 - betas[1]^t), the samples that v is worth
+        r = sqrt((n - 4) * (n - 2) * N / ((N - 4) * (N - 2) * n))
+        p <- p - lr * r * m / (1 - betas[0]^t) * sqrt(1 - betas[1]^t) / (sqrt(v) + eps)
+
     Until v is worth more than 5 samples, it steps along the debiased m alone. Keeps `exp_avg`
     and `exp_avg_sq`.
+
+    Decay is added to the gradient, unless `decoupled_weight_decay=True`.
     """
     g = coupled(g, p, None if decoupled_weight_decay else weight_decay, maximize)
     update_moments(g, s, betas)
@@ -351,6 +397,8 @@ def asgd(
     Keeps `ax`, the mean of the weights from about update `t0` on. For the next update, it keeps
     the rate `eta` = lr / (1 + lambd * lr * t)^alpha and the share `mu` in the mean. A new `lr`
     therefore acts one update late, as in torch.
+
+    Decay is added to the gradient.
     """
     step = (coupled(g, p, weight_decay, maximize) + lambd * p) * ops.where(s.step == 1, lr, s.eta)
     s.ax = ops.lerp(s.ax, p - step, s.mu)
@@ -385,6 +433,8 @@ def rprop(
     The size starts at `lr` and stays within `step_sizes`. It grows by etas[1] while g keeps its
     sign. Where the sign flips, it shrinks by etas[0] and the element rests for this update.
     Keeps `step_size`, and the last gradient as `prev`. It has no weight decay.
+
+    The sizes start at the `lr` of a parameter's first update. After that `lr` has no effect.
     """
     g = -g if maximize else g
     agreement = g * s.prev

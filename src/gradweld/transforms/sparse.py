@@ -126,15 +126,37 @@ def sparse(
     until: Count = None,  # type: ignore[assignment]
     callback: Annotated[Callback | None, Mark.OBJECT] = None,
 ) -> Value:
-    """Trains only a share `density` of each tensor, by element or in square blocks.
+    """Trains only a share `density` of each tensor, and keeps the rest at 0.
 
-    After every `every`-th update it drops the share `drop` of the active weights, the smallest,
-    and grows as many of the inactive: those with the largest dense gradient (RigL; Evci et al.,
-    2020) or random ones (SET; Mocanu et al., 2018). With `until`, the share falls along half a
-    cosine to 0 at that update. Inactive and newly grown weights, and all their state, are 0.
+    In each round it drops the smallest active weights, and grows as many others. The number of
+    active weights never changes, and a weight that is dropped cannot grow in the same round. A mask
+    makes a dense layer neither faster nor smaller. Keeps `mask`.
 
-    The first mask is random, or `mask`. `callback(name, gradient, dropped, grown)` is called for
-    each tensor after a round. Keeps `mask`. A mask does not make a dense layer faster.
+    - The first mask is random, by `seed` and the parameter's name, and building the optimizer
+      zeroes the other weights. Weights that are 0 already are chosen last, so those of a sparse run
+      survive.
+    - Inactive and newly grown weights are 0, and so is their state, averages included. State
+      without an entry for each weight, such as SOAP's or a `torch_optimizer`'s, only sees the
+      masked gradient.
+    - Clips and the rule see the masked gradient. The guard and `report.grad_norm` see the dense
+      one.
+    - A round sorts in torch, and holds every new mask until the step writes. On several ranks it
+      gathers each matrix.
+    - A parameter may have one `sparse`, so use several for different densities.
+
+    Args:
+        density: The active share of each tensor, rounded to a whole number of blocks.
+        method: "rigl" grows where the dense gradient is largest (Evci et al., 2020), and "set" at
+            random (Mocanu et al., 2018). "static" keeps the first mask.
+        every: A round follows every so many updates.
+        drop: The share of the active weights that a round replaces.
+        until: Makes that share fall along half a cosine, to 0 at this update. Without it, rounds
+            never end.
+        block: The side of square blocks, which must divide both of (outputs, rest).
+        mask: The first mask, in place of `density`: a tensor of 0 and 1, or a mapping of names to
+            such. Use it to prune a trained model by magnitude.
+        callback: Gets `(name, gradient, dropped, grown)` for each tensor after a round: its name,
+            the dense gradient and two boolean tensors.
     """
     frame, old = current(), s.mask
     if frame.due and method != "static":

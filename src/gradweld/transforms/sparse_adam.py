@@ -18,6 +18,8 @@ def sparse_adam(
 ) -> Value:
     """torch's SparseAdam: Adam on the elements that a sparse gradient lists, even those of 0.
 
+        p <- p - lr * m / (sqrt(v) + eps) * sqrt(1 - betas[1]^t) / (1 - betas[0]^t)
+
     The other weights and their moments stay as they are. eps is added before v is debiased.
     Keeps `exp_avg` and `exp_avg_sq`, and after `accumulate` the mask `listed`. It has no weight
     decay, and refuses dense gradients.

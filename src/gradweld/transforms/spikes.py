@@ -23,6 +23,10 @@ def skip_spikes(
 
     It starts once it has seen half a window. A skipped norm enters the window too, so a lasting
     change is soon accepted. Put it before any clip, which would hide the spike.
+
+    Put it before `accumulate` too. No weight, moment, average or schedule moves in a skipped step.
+    `report.skipped_by` then names this skip, and `report.culprit` the parameter with the largest
+    gradient. The loss scale stays, and more than `max_skips` in a row raise.
     """
     norm, count = ops.norm(g, over="global"), s.count
     mean = _sum(s.norms) / ops.maximum(count, 1)

@@ -39,6 +39,15 @@ def torch_optimizer(
     It gets the true gradients after the recipe's clips, and shares the skip, schedules, overrides
     and the checkpoint. It is not fused. Sharded parameters are refused unless `gather=True`, with
     which every rank gathers them and keeps all of the class's state.
+
+    - It steps fp32 copies of the weights and gradients. A class that needs a closure, such as
+      LBFGS, is refused, and so is `update_in_backward`.
+    - The class is built on the first update, with that update's values. A schedule then writes to
+      its groups, as a loop would.
+    - A checkpoint holds a copy of the class's `state`, its groups, its attributes that are numbers
+      or tensors, and the result of any `state_dict()` of its own.
+    - The class changes its state before gradweld writes. An error in between, as from a later
+      constraint's call, leaves that state one step ahead.
     """
     if not (isinstance(optimizer, type) and issubclass(optimizer, torch.optim.Optimizer)):
         raise RecipeError(

@@ -56,5 +56,15 @@ def view(
 
     It may stand anywhere in the recipe, and a later view replaces an earlier one. Vectors and
     elementwise rules ignore it.
+
+    - Fused query, key and value of one size: `rows=3`. The heads of one of them: `rows=heads`.
+    - The same under grouped queries: `rows=(q_rows, k_rows, v_rows)`. If they are interleaved by
+      group, give the sizes of one group.
+    - The heads of an output projection: `columns=heads`.
+    - A `Conv1D` weight of transformers: `transposed=True`.
+
+    Without a view, a tensor of more than two dimensions that is no stack is (outputs, rest) for
+    `muon` and `galore`, while `soap` and `shampoo` give each axis a factor. A checkpoint is refused
+    under another view than it was saved with.
     """
     return g

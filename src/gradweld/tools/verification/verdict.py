@@ -69,6 +69,11 @@ def verify(
     step. `whole` is all the data of all replicas as one batch; by default the micro-batches are
     concatenated. Every rank must call this. Model, optimizer and generators are left as they
     were; a torch scheduler is not, so keep it out of `loop`.
+
+    The gradient's tolerance is 1e-10 in fp64, 1e-4 in fp32 and 3e-2 with 16 bits, and the update's
+    is its square root. TF32 may need a larger `tolerance`. Each rank must have room for the whole
+    batch. It cannot run a pipeline or `update_in_backward=True`, so verify the same loss without
+    them.
     """
     engine = optimizer._engine
     engine.refuse_if_swapped("verify()")

@@ -1,1 +1,1 @@
-"""Rules that work on whole matrices. They are written as docs/matrix-rules.md describes."""
+"""Rules that work on whole matrices. They are written as docs/guides/transforms.md describes."""

@@ -47,11 +47,17 @@ def galore(
 ) -> Value:
     """GaLore (Zhao et al., 2024): AdamW within the gradient's top `rank` singular directions.
 
+        W <- W - lr * (scale * P adam(P' G) + weight_decay * W), for the directions P
+
     The directions lie on a matrix's short side. They are found on the first update and on every
     `every`-th after it, and the moments are carried over to them. The step is multiplied by
     `scale`. A vector takes AdamW's step, with no projection and no `scale`.
 
     `original=True` is the authors' code, which leaves the moments as they are under new directions.
+
+    It also adds `eps` before Adam's bias correction, and decays the weight after the step. The
+    largest entry of each singular vector is made positive. By default, ties between directions are
+    broken as in `soap`. For an m x n matrix with m <= n, the state is rank * (m + 2n) numbers.
     """
     g = ops.bounded(g, IN_MATRIX)
     on_root, on_direction = factors.corrections(betas, s.step, original)

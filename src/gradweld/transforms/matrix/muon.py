@@ -62,22 +62,44 @@ def muon(
 ) -> Value:
     """Muon (Jordan et al., 2024): steps along the orthogonalised momentum.
 
-    The arguments up to `adjust_lr_fn` are torch's. `coefficients` replaces `ns_coefficients` and
-    `ns_steps` by a table of (a, b, c), or by the name of one, such as "polar_express".
-    `summed=True` adds gradients to the momentum in place of averaging them. `normuon=0.95` evens
-    out the rows by a moving mean of their squares with that decay (NorMuon; Li et al., 2025).
-    `gram` and `precision` pin the form and the type of the products, which are otherwise the
-    fastest.
+        M <- momentum * M + (1 - momentum) * G
+        U = momentum * M + (1 - momentum) * G, or M without Nesterov's momentum
+        W <- W - lr * (scale * polar(U) + weight_decay * W)
 
-    `slow_momentum=0.98` keeps a second average, which has the share `slow_share` of the momentum.
-    `whiten=0.25` steps along polar(UP)P, at the norm of the polar factor (arXiv 2603.09697). P is
-    (R + whiten_eps)^-whiten, renewed on every `whiten_every`-th update. R is a moving average of
-    those updates' G'G with the decay `whiten_beta`, in which each term and the whole have a mean
-    eigenvalue of 1. A matrix of more than `whiten_max_dim` inputs is not whitened.
+    polar(U) has U's singular vectors, and singular values near 1. The arguments up to
+    `adjust_lr_fn` are torch's, and with no others this is torch's formula. For torch's very
+    numbers, pass `precision="bfloat16", gram=False`, or use `gw.optim.Muon`. Keeps M as
+    `momentum_buffer`.
 
-    A tensor of more than two dimensions is either flattened to (outputs, rest), as suits a
-    convolution, or is a stack of matrices such as experts (`stacked=True`). By default, three
-    dimensions are a stack unless a convolution module owns them. Keeps `momentum_buffer`.
+    Args:
+        adjust_lr_fn: The scale for an m x n matrix. It is sqrt(max(1, m / n)) by default or with
+            "original", 0.2 * sqrt(max(m, n)) with "match_rms_adamw", sqrt(m / n) with
+            "spectral_unclamped", sqrt(max(m, n)) with "unit_rms", and 1 with "unscaled".
+        stacked: Whether a tensor of more than two dimensions is a stack of matrices, such as
+            experts, or is flattened to (outputs, rest). By default three dimensions are a stack,
+            unless a convolution owns them.
+        coefficients: Replaces `ns_coefficients` and `ns_steps`. It is "polar_express", "jordan",
+            "you", "deepseek", or a list with an (a, b, c) for each step of the iteration.
+        safety: The iteration starts from U / (safety * |U| + eps). It is 1.02 for Polar Express,
+            and otherwise 1.
+        summed: M <- momentum * M + G, which differs from the average if `momentum` has a schedule.
+        normuon: NorMuon (Li et al., 2025), with a decay such as 0.95. It divides each row by the
+            root of its moving mean square, and restores the matrix's norm.
+        gram: Iterates on the small Gram matrix, which takes fewer operations. By default it does so
+            where the short side is at least 128, and the long side over 1.5 times that. The whole
+            Gram form diverges in bf16, so a CPU then takes it two steps at a time, and only where
+            the later steps do not magnify the error. It is off with `precision="bfloat16"`.
+        precision: The type of the products. "auto" is fp64 for fp64 weights. Otherwise it is bf16
+            where the hardware has that, and fp32 on other CPUs. It is fp16 on older GPUs, and for
+            the Gram form on NVIDIA's.
+        slow_momentum: The decay of a second average, such as 0.98. It has the share `slow_share` of
+            the momentum.
+        whiten: An exponent such as 0.25. The step is then polar(UP)P, at the norm of the polar
+            factor, with P = (R + whiten_eps)^-whiten (arXiv 2603.09697). For n inputs it keeps
+            2n^2 more numbers.
+        whiten_every: How often R and P are renewed. R is a moving average of those updates' G'G,
+            with the decay `whiten_beta`. Each term, and the whole, have a mean eigenvalue of 1.
+        whiten_max_dim: A matrix of more inputs is not whitened.
     """
     if len(shape := ops.shape()) < 2:
         raise RecipeError("it needs matrices. Write on=gw.matrices, and add a rule for the rest")

@@ -43,10 +43,13 @@ def polora(
 ) -> Value:
     """PoLoRA (arXiv 2607.17620): an orthogonalised step for the product BA of a LoRA.
 
-    `pair` has the names of A and B, in which each * stands for the same text. Each factor's
+    `pair` has the names of A and B, in which each `*` stands for the same text. Each factor's
     Nesterov momentum is whitened by the other factor, and by a moving mean of the squared gradient
     for each input or output, with the decay `beta`. A step then changes BA by a spectral norm of
     at most about `lr`. If the model scales the product, the change is scaled too.
+
+    The default names are peft's. It keeps a momentum, and one number for each input and output. It
+    takes two small decompositions in every step, for which a GPU waits.
     """
     g, key = ops.bounded(g, IN_MATRIX), "output_square" if ops.role() else "input_square"
     s.momentum_buffer = ops.lerp(g, s.momentum_buffer, momentum)

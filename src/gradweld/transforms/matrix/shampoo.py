@@ -53,6 +53,9 @@ def shampoo(
 ) -> Value:
     """Shampoo (Gupta et al., 2018; Shi et al., 2023), with each block's step as long as Adam's.
 
+        D = L^(-1/4) M R^(-1/4), for a matrix with the factors L and R and the momentum M
+        W <- W - lr * (D * |Adam's direction| / |D| + weight_decay * W)
+
     A tensor of k axes is cut into blocks of at most `block` along each. Each axis of a block has
     a factor F, the average of the gradient's Gram matrices with the decay `factor_beta`, or their
     sum if that is 1. The momentum is multiplied along it by (F + e)^(-1/2k), where e is `root_eps`
@@ -61,6 +64,8 @@ def shampoo(
 
     `betas` and `eps` are Adam's. `relative_eps=0` is the authors' code, in which a factor of low
     rank magnifies rounding noise.
+
+    Axes are never merged. Each block keeps as much state as `soap` does.
     """
     g = ops.bounded(g, IN_MATRIX)
     update_moments(g, s, betas)

@@ -55,6 +55,8 @@ def soap(
 ) -> Number:
     """SOAP (Vyas et al., 2024): AdamW in a basis that follows the gradients, along each axis.
 
+        W <- W - lr * (L adam(L' G R) R' + weight_decay * W), for the bases L and R
+
     An axis has a factor, the average of the gradient's Gram matrices with the decay `factor_beta`
     (by default betas[1]), and that factor's eigenvectors as its basis. Axes longer than `max_dim`
     and vectors are not rotated. The first basis is found after update `start`, until when the rule
@@ -66,6 +68,16 @@ def soap(
     `original=True` is the authors' code, in which rounding decides the first basis of a matrix that
     is not nearly square. It spends the first update on that basis. With `kl` it is NVIDIA's
     Emerging Optimizers 0.3, in which each gradient shapes the basis before it is rotated.
+
+    The first Gram matrices have low rank, so their eigenvectors are not unique, and two runs of the
+    authors' code can end 30% apart. By default a small diagonal of distinct values is therefore
+    added before each decomposition. The first basis is found in fp64, since fp32 errs by more than
+    the gaps between small eigenvalues. With `kl`, the gradient is whitened by eigenvalues of mean
+    1, so that the first one does not outweigh the rest.
+
+    Without `kl`, `original=True` also adds `eps` before Adam's bias correction, and decays the
+    weight after the step. With `kl`, add `every=1` for Emerging Optimizers' numbers. For an m x n
+    matrix, the state is 2mn + 2m^2 + 2n^2 numbers.
     """
     g = ops.bounded(g, IN_MATRIX)
     is_vector = len(ops.shape()) < 2

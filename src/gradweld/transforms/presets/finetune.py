@@ -1,4 +1,4 @@
-"""The preset for pretrained models. docs/presets.md gives the reasons for its numbers."""
+"""The preset for pretrained models. docs/reference/presets.md explains its numbers."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The preset for training from scratch. docs/presets.md gives the reasons for its numbers."""
+"""The preset for training from scratch. docs/reference/presets.md explains its numbers."""
 
 import math
 from collections import defaultdict
