@@ -156,7 +156,16 @@ def rehearsing(ranks: int = 8) -> Iterator[Counter[str]]:
     def reduce(group: Ranks, *arguments: Any) -> None:
         raise AssertionError("the step reads a message on the host")
 
+    exchange = dist.all_to_all_single
+
+    def all_to_all(answer: Any, given: Any, received: Any, sent: Any, *rest: Any) -> Any:
+        # The fake group fills the answer from what is sent, and fails if that is nothing.
+        if not len(given):
+            given, sent = answer, received
+        return exchange(answer, given, received, sent, *rest)
+
     replacements = [
+        (dist, "all_to_all_single", all_to_all),
         (backends, "_problem", lambda *_: None),
         (probe, "problem", lambda *_: None),
         (tasks, "problem", lambda *_: None),

@@ -5,7 +5,6 @@ from __future__ import annotations
 import statistics
 import time
 
-import numpy as np
 import torch
 
 import gradweld as gw
@@ -53,11 +52,6 @@ def _growth(work: str, sizes: list[workloads.Shapes], *types: torch.dtype | None
     small, large = (isolated(_costs, shapes, *types) for shapes in sizes)
     for (cost, unit), a, b in zip(COSTS.items(), large, small, strict=True):
         report(f"{work}: {cost}", a / b, "x", f"{a:.4g} / {b:.4g} {unit}")
-    a, b = (
-        isolated(_touching, shapes, types[0], costs[-1])
-        for shapes, costs in zip(sizes[::-1], (large, small), strict=True)
-    )
-    report(f"{work}: touching as much new memory", a / b, "x", f"{a:.4g} / {b:.4g} ms")
 
 
 def _costs(
@@ -75,13 +69,3 @@ def _costs(
     first = time.perf_counter() - built
     step = statistics.median(race({"step": optimizer.step}, 9).seconds["step"])
     return (built - start) * 1e3, first * 1e3, step * 1e3, (resident(peak=True) - before) / 1e6
-
-
-def _touching(shapes: workloads.Shapes, dtype: torch.dtype, megabytes: float) -> float:
-    """The first step writes the state's pages for the first time. This is the system's price."""
-    parameters = workloads.parameters(shapes, dtype=dtype)
-    start = time.perf_counter()
-    pages = torch.from_numpy(np.zeros(int(megabytes * 1e6), np.uint8)).fill_(1)
-    seconds = time.perf_counter() - start
-    del parameters, pages
-    return seconds * 1e3
