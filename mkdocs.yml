@@ -1,8 +1,9 @@
 site_name: gradweld
 site_description: The update step of PyTorch training, as one line or one recipe
-# So that the built site also opens from a folder, without a server.
+# So that the pages also open from a folder. Only the search needs a server.
 use_directory_urls: false
 hooks: [docs/hooks.py]
+extra_css: [wide.css]
 exclude_docs: |
   hooks.py
   __pycache__
