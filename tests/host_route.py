@@ -22,6 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import gradweld as gw
 from gradweld.compiler.lower import backends
 from gradweld.engine.gradients.weights import checked_weight
+from gradweld.engine.monitor.losses import WindowLoss
 from gradweld.engine.monitor.monitor import Monitor
 from gradweld.engine.step import Engine
 from gradweld.interop import cuda
@@ -41,7 +42,7 @@ MAY_WAIT = {
     "export": "tensors that a transform hands to Python, as in a round of `sparse`",
     "is_clear": "gradients that other code has zeroed",
     "Strays.found_them_cleared": "a plain backward pass after a weighted one",
-    "OtherLeaves.drop_if_overflowed": "a leaf of another owner, under a loss scale",
+    "OtherLeaves.drop_if_overflowed": "a leaf outside the optimizer, under a loss scale",
     "Peers._hear_at_once": "the first exchange of weights",
     "Peers._tell": "a pipeline, or DDP's `join()`",
     "run_schedule": "a pipeline",
@@ -49,7 +50,7 @@ MAY_WAIT = {
     "Tie.summed": "a weight that pipeline stages share",
     "ListedRows.take": "a sparse gradient",
     "StackedFunction._attempt": "a decomposition",
-    "Monitor._note_histograms": "a monitor's histograms",
+    "Monitor.measured": "a monitor's histograms",
     "notice_skip": "an outside GradScaler, which has waited itself",
 }
 
@@ -236,8 +237,9 @@ def _is_cpu(tensor):
 
 
 def _is_cuda(tensor):
-    """Only a window's weight may pass for CUDA's, since other code would go on to use streams."""
-    return sys._getframe(1).f_code is checked_weight.__code__ and _on_device(tensor)
+    """Only a window's weight and loss may pass for CUDA's: other code would use streams."""
+    askers = checked_weight.__code__, WindowLoss.close.__code__
+    return sys._getframe(1).f_code in askers and _on_device(tensor)
 
 
 def _start_download(original, download):

@@ -643,11 +643,13 @@ def monitor(
 ) -> Transform:
     """Measures each parameter's gradient, as it stands here, and its weight and update.
 
-    At either end of a recipe, it sees the gradient before any clip. `opt.stats` has the last step's
-    figures, `gw.plot(opt)` draws the run, and `opt.diagnose()` says what looks wrong. `to` is
-    TensorBoard's `SummaryWriter`, a function of the stats, or a list of these. It gets every
-    `every`-th update, and each skip. `histograms=n` takes histograms on every n-th update, in a
-    pass of their own, and sends that update too.
+    At either end of a recipe, it sees the gradient before the recipe's clips. A clip in your loop
+    has acted by then.
+
+    `opt.stats` has the last step's figures, `gw.plot(opt)` draws the run, and `opt.diagnose()` says
+    what looks wrong. `to` is TensorBoard's `SummaryWriter`, a function of the stats, or a list of
+    these. It gets every `every`-th update, and each skip. `histograms=n` takes histograms on every
+    n-th update, in a pass of their own, and sends that update too.
 
     The figures come from the passes that the step makes anyway, and do not change the update. A
     recipe may have one monitor. Among the gradient transforms it sees the gradient at its place, so
@@ -1196,5 +1198,5 @@ def whitened(
     """Runs a rule on whitened inputs: with D its direction for GP, steps along DP at D's norm.
 
     Write `gw.whitened(gw.adamw(lr=1e-2))`. It suits an output layer, whose inputs are far from
-    white. The arguments are those of `gw.muon`, and the inner rule's keep their names.
+    white. It has the `whiten` arguments of `gw.muon`, and the inner rule's keep their names.
     """

@@ -1,4 +1,4 @@
-"""Schedules: functions of the number of updates applied so far, for any float argument.
+"""Schedules: functions of the number of updates applied so far, for float arguments.
 
 A skipped step, or one that `accumulate` only holds, is not an update. With `per_epoch=n`, every
 count in a schedule is in epochs of n updates, and the value changes once an epoch.

@@ -1,16 +1,19 @@
 """A step with further collectives does not wait for its first, and still leaves nobody waiting."""
 
+import copy
 from contextlib import nullcontext
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
 
 import gradweld as gw
 from gradweld.runtime.execute.ranks import RanksExecutor
 from tests import host_route
 from tests.distributed.language import assert_same_change, whole
+from tests.distributed.layouts import mesh
 from tests.distributed.test_owners import PLACEMENTS, Matrices, picky
 from tests.distributed.worlds import on_ranks
 from tests.programs import executors
@@ -86,9 +89,50 @@ def test_a_rank_that_drops_out_sends_zeros_and_all_can_go_on(routed, way, mishap
                 _ = ours.opt.report
         else:
             mishap(ours)
+        assert_made(ours, WAYS[way][0](), [1, 2])
         ours.step()
 
         assert_made(ours, WAYS[way][0](), [1, 2, 4])
+
+
+@pytest.mark.parametrize("feature", ["teacher", "histograms"])
+@pytest.mark.parametrize("shard_state", [True, False])
+@on_ranks(2)
+def test_a_rank_that_drops_out_leaves_nobody_gathering_for_another_feature(shard_state, feature):
+    def step():
+        opt.backward(model(torch.ones(1, 4)).sum())
+        opt.step()
+        opt.zero_grad()
+        return opt.report
+
+    torch.manual_seed(0)
+    teacher = copy.deepcopy(model := torch.nn.Linear(4, 6)).requires_grad_(False)
+    if not shard_state:
+        fully_shard(model, mesh=mesh())
+    last = gw.ema(0.9, into=teacher) if feature == "teacher" else gw.monitor(histograms=1)
+    with host_route.enabled():
+        opt = gw.Optimizer(model, [gw.adamw(), last], group=mesh(), shard_state=shard_state)
+        for _ in range(4):
+            step()
+        if dist.get_rank():
+            with pytest.raises(gw.RecipeError, match="another rank"):
+                step()
+        else:
+            with pytest.raises(IndexError), opt.register_step_pre_hook(lambda *_: [][0]):
+                step()
+        opt.zero_grad()
+
+        assert step().updates == 5
+
+
+@on_ranks(2)
+def test_shard_state_goes_on_after_a_first_step_in_inference_mode():
+    ours = started("shard_state", steps=0)
+    with torch.inference_mode():
+        ours.step()
+    ours.step()
+
+    assert_made(ours, [gw.adamw()], [1, 2])
 
 
 @on_ranks(2)

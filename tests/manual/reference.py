@@ -20,9 +20,10 @@ FOLDER = Path(__file__).parents[2] / "docs" / "reference" / "api"
 COMMAND = "python -m tests.manual.reference"
 
 _RULES = """\
-Each parameter gets the first rule that selects it. All rules take these arguments:
+Each parameter gets the first rule that selects it. All rules take these arguments, except that
+`rprop` and `sparse_adam` have no decay:
 
-- `lr`, `lr_scale`: the rate is their product. Like any float, each may be a schedule.
+- `lr`, `lr_scale`: the rate is their product. Like most floats, each may be a schedule.
 - `weight_decay`: it is decoupled, p ← p - lr * weight_decay * p, unless the rule says otherwise.
 - `cautious_decay`: decays only the elements that the step, taken without the decay, also moves
   towards 0.
@@ -123,13 +124,13 @@ def _members(module, name, level):
     own = (each.partition(".") for each in public.names(module))
     for key in dict.fromkeys(key for owner, _, key in own if owner == name and key):
         member = inspect.getattr_static(kind, key, None)
-        if module is gw.optim and key not in vars(kind):
+        if key.startswith("__") or (module is gw.optim and key not in vars(kind)):
             continue
-        if inspect.isroutine(member) and not key.startswith("__"):
+        if inspect.isroutine(member):
             signature = _signature(key, getattr(kind, key))
             parts += [f"{'#' * level} `{name}.{key}`", signature, _markdown(inspect.getdoc(member))]
         else:
-            is_code = inspect.isroutine(member) or isinstance(member, property)
+            is_code = isinstance(member, property)
             text = inspect.getdoc(member) if is_code else _attribute_doc(kind, key)
             fields.append(f"- `{key}`: {' '.join(text.split())}")
     return ["\n".join(fields)] * bool(fields) + parts

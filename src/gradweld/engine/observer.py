@@ -78,6 +78,10 @@ class Observer:
     def checked(self, call: StepCall) -> None:
         """The window's gradients may be used."""
 
+    def gathers(self, call: StepCall) -> bool:
+        """Whether `measured` or `written` may take a collective. The step then waits to agree."""
+        return False
+
     def measured(self, call: StepCall) -> None:
         """The norms are known, and nothing is written yet."""
 

@@ -10,7 +10,7 @@ class Report:
     """What the last `step()` or `flush()` did."""
 
     updated: bool = False
-    """The weights changed."""
+    """The weights changed. Not so after a skip, or if the window weighed 0 or was only held."""
     skipped: bool = False
     """A gradient was not finite, or a skip of the recipe has fired, so nothing changed."""
     culprit: str | None = None

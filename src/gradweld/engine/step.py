@@ -172,6 +172,7 @@ class Engine:
         topology = self.team.topology
         if not topology.alone:
             call.status = self.peers.describe(call, self.window)
+            call.status.must_wait = any(each.gathers(call) for each in self.observers)
         call.executors[0].measure(call.scale, topology.averaged_over, call.status)
         for observer in self.observers:
             observer.measured(call)

@@ -62,6 +62,7 @@ def select(*on: On) -> Selector:
 
     An argument is a glob over the whole name (`*` crosses dots), a compiled regex (full match),
     a module class (its own parameters), a predicate `(name, parameter)`, or a list of these.
+    Selectors combine with `&`, `|` and `~`.
 
     The segments that DDP, `torch.compile` and activation checkpointing add are no part of a name. A
     tied weight answers to all its names, and is updated once. A pattern that matches nothing

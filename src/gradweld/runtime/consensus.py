@@ -97,6 +97,8 @@ class RankStatus:
         self._told_group = self._told_stages = self._heard_all = False
         # Collectives are still to come after the first message.
         self.sends_more = False
+        # Some of them are no part of the program, so a rank that drops out could not send them.
+        self.must_wait = False
 
     @property
     def has_begun(self) -> bool:

@@ -71,11 +71,13 @@ def monitor(
 ) -> Value:
     """Measures each parameter's gradient, as it stands here, and its weight and update.
 
-    At either end of a recipe, it sees the gradient before any clip. `opt.stats` has the last step's
-    figures, `gw.plot(opt)` draws the run, and `opt.diagnose()` says what looks wrong. `to` is
-    TensorBoard's `SummaryWriter`, a function of the stats, or a list of these. It gets every
-    `every`-th update, and each skip. `histograms=n` takes histograms on every n-th update, in a
-    pass of their own, and sends that update too.
+    At either end of a recipe, it sees the gradient before the recipe's clips. A clip in your loop
+    has acted by then.
+
+    `opt.stats` has the last step's figures, `gw.plot(opt)` draws the run, and `opt.diagnose()` says
+    what looks wrong. `to` is TensorBoard's `SummaryWriter`, a function of the stats, or a list of
+    these. It gets every `every`-th update, and each skip. `histograms=n` takes histograms on every
+    n-th update, in a pass of their own, and sends that update too.
 
     The figures come from the passes that the step makes anyway, and do not change the update. A
     recipe may have one monitor. Among the gradient transforms it sees the gradient at its place, so

@@ -43,7 +43,10 @@ def _in_place(op: Callable[[Value, Number], Value]) -> Callable[[Value, Number],
 
 
 class Value:
-    """A traced tensor or number. It takes Python's operators and the functions in `gw.ops`."""
+    """A traced tensor or number. It takes Python's operators and the functions in `gw.ops`.
+
+    Conditions combine with `&`, `|`, `^` and `~`.
+    """
 
     __slots__ = ("_storage", "_version", "node")
     # Makes `numpy_scalar * value` reach `__rmul__`.

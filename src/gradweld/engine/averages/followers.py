@@ -89,6 +89,9 @@ class Followers(Observer):
             for teacher in self._teachers:
                 teacher.write()
 
+    def gathers(self, call: StepCall) -> bool:
+        return any(teacher.gathers() for teacher in self._teachers)
+
     def written(self, call: StepCall, applied: bool | torch.Tensor) -> None:
         with torch.inference_mode(False), torch.no_grad():
             if applied is not False:

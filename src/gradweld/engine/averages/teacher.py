@@ -59,6 +59,12 @@ class _Pair(NamedTuple):
     def changes(self) -> bool:
         return self.source.tensor.requires_grad or self.average is not None
 
+    @property
+    def needs_other_ranks(self) -> bool:
+        """Whether this rank may hold less of the source than of the target."""
+        source = self.source.tensor if (average := self.average) is None else average
+        return dtensor.is_distributed(source) and not dtensor.are_alike(source, self.target)
+
 
 class _BufferPair(NamedTuple):
     """This rank's part of a teacher's buffer, and the average of the model's."""
@@ -216,6 +222,15 @@ class Teacher:
                         f"{transform!r}: nothing would update the teacher's {buffer.name}. Give "
                         "the optimizer the model itself, or write buffers=False and do it yourself"
                     )
+
+    def gathers(self) -> bool:
+        """Whether `follow_step` may take a collective."""
+        if any(dtensor.is_distributed(norm.weight) for norm in self._spectral_norms):
+            return True
+        if not (self._table.sharded or self._table.has_split):
+            return False
+        is_sorted = self._sorted_for == self._table.version.number
+        return not is_sorted or any(pair.needs_other_ranks for pair in self._copied)
 
     def follow_step(self) -> None:
         self.write(is_after_step=True)

@@ -91,6 +91,9 @@ class Monitor(Observer):
     def checked(self, call: StepCall) -> None:
         self._loss.close()
 
+    def gathers(self, call: StepCall) -> bool:
+        return self._wants_histograms(call.variant)
+
     def measured(self, call: StepCall) -> None:
         if self._wants_histograms(call.variant):
             self._note_histograms(call.gradients, call.executors[0].factors[0])

@@ -86,7 +86,7 @@ class Stats(Mapping[str, ParameterStats]):
         return dict(zip(self._names, self._table[COLUMNS.index(figure)].tolist(), strict=True))
 
     def scalars(self) -> dict[str, float]:
-        """Every measured figure under a flat key, as loggers take them."""
+        """Every measured figure under a flat key, such as `grad_norm/0.weight` or `step/lr_0`."""
         flat = {f"step/{key}": value for key, value in self.report.scalars().items()}
         flat |= {} if self.loss is None else {"step/loss": self.loss}
         flat |= {f"step/lr_{group}": rate for group, rate in enumerate(self.learning_rates)}

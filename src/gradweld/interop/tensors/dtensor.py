@@ -134,6 +134,12 @@ def _sendable(tensor: Any) -> Any:
     return tensor.detach() if tensor.device.type == kind else like(tensor, local(tensor).to(kind))
 
 
+def are_alike(first: Any, second: Any) -> bool:
+    """Whether both are DTensors with one mesh and one set of placements."""
+    both = is_distributed(first) and is_distributed(second)
+    return both and (first.device_mesh, first.placements) == (second.device_mesh, second.placements)
+
+
 def part_for(weight: Any, tensor: Any, region: tuple[slice, ...]) -> torch.Tensor:
     """This rank's share of `tensor`, however that is distributed, to go with that of `weight`."""
     if not is_distributed(tensor):

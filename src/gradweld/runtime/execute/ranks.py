@@ -43,7 +43,7 @@ class RanksExecutor(DeviceExecutor):
         self._compute()
         # A loop that is wrong from the start gets its error at once, and keeps its gradients.
         key = self._sequence(status)
-        waits = key not in self._agreed or not status.foresees(key)
+        waits = status.must_wait or key not in self._agreed or not status.foresees(key)
         inputs[StatusRow._fields.index("sequence")] = 0 if waits else key
         self._send((0.0,) * FACTORS)
         for place, value in enumerate(own, FACTORS):

@@ -28,16 +28,19 @@ class SharedWeights:
     def __init__(
         self, command: ShareWeights, buffers: Buffers, params: Sequence[TrainedParam], ranks: Ranks
     ) -> None:
-        self._numbers, self._active = (np.array(each, np.int64) for each in command)
+        self._numbers = np.array(command.numbers, np.int64)
+        self._active, self._agreed = np.array(command.active, np.int64), command.agreed
         self._buffers, self._params, self._ranks = buffers, params, ranks
         self._planned, self._exchange = b"", RowExchange([], ranks)
 
     def __call__(self) -> None:
         numbers = np.sort(self._numbers[self._buffers.may_all_hold(self._active)])
         if numbers.tobytes() != self._planned:
-            weights = [self._params[number].tensor.detach() for number in numbers.tolist()]
-            self._planned, self._exchange = numbers.tobytes(), RowExchange(weights, self._ranks)
-        self._exchange()
+            with torch.inference_mode(False):
+                weights = [self._params[number].tensor.detach() for number in numbers.tolist()]
+                self._exchange = RowExchange(weights, self._ranks)
+            self._planned = numbers.tobytes()
+        self._exchange(None if self._agreed is None else self._buffers.values[self._agreed] != 0)
 
 
 class RowExchange:
@@ -58,20 +61,24 @@ class RowExchange:
                 alike[weight.dtype, weight.device, len(weight) % ranks.size == 0].append(weight)
         self._buckets = [_Bucket(b, ranks) for each in alike.values() for b in _buckets(each)]
 
-    def __call__(self) -> None:
+    def __call__(self, agreed: torch.Tensor | None = None) -> None:
+        """Unless `agreed`, the weights stay as they are: a rank that dropped out has sent zeros.
+
+        Only a step on a GPU needs that, and there no weight is sent in place.
+        """
         ranks, waiting = self._ranks, list[tuple[_Bucket, exchange.Arrival]]()
         broadcasts = [exchange.broadcast(ranks, part, rank) for part, rank in self._in_place]
         for bucket in self._buckets:
             waiting.append((bucket, exchange.all_gather(ranks, torch.cat(bucket.own))))
             if len(waiting) > 1:
-                _Bucket.take(*waiting.pop(0))
+                _Bucket.take(*waiting.pop(0), agreed)
         for bucket, arrival in waiting:
-            bucket.take(arrival)
+            bucket.take(arrival, agreed)
         for arrival in broadcasts:
             arrival()
         for weights in _buckets(self._strided):
             copies = [weight.resolve_neg().contiguous() for weight in weights]
-            RowExchange(copies, ranks)()
+            RowExchange(copies, ranks)(agreed)
             eager.copy_all(weights, copies)
 
 
@@ -96,8 +103,10 @@ class _Bucket:
             self._targets = [part for parts in by_rank for part in parts]
         self._sizes = [target.shape[-1] for target in self._targets]
 
-    def take(self, arrival: exchange.Arrival) -> None:
+    def take(self, arrival: exchange.Arrival, agreed: torch.Tensor | None) -> None:
         message = arrival().view(self._shape)
+        if agreed is not None:
+            torch.where(agreed, message, torch.cat(self._targets, -1), out=message)
         torch.split_with_sizes_copy(message, self._sizes, message.ndim - 1, out=self._targets)
 
 

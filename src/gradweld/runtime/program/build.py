@@ -281,7 +281,8 @@ class _Builder:
                 active += batch.each(batch.plan.program.active)[rows].tolist()
         if numbers:
             self.senders += active
-            self.emit(ShareWeights(numbers, active))
+            agreed = None if self.status is None else self.status.agreed.start
+            self.emit(ShareWeights(numbers, active, agreed))
 
     def outputs(self, on_host: bool) -> Outputs:
         values, count, rows = self.values, self.count, self.environment.counter_rows

@@ -227,6 +227,8 @@ class ShareWeights(NamedTuple):
     numbers: Sequence[int]
     # For each weight, the position of the condition that it takes part in this step.
     active: Sequence[int]
+    # The position of the condition that all ranks are making the step, if the host may not know.
+    agreed: int | None
 
 
 Command = Scalars | Sweep | Call | Store | Export | Collective | Copy | Rows | ShareWeights

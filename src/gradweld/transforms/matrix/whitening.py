@@ -42,7 +42,7 @@ def whitened(
     """Runs a rule on whitened inputs: with D its direction for GP, steps along DP at D's norm.
 
     Write `gw.whitened(gw.adamw(lr=1e-2))`. It suits an output layer, whose inputs are far from
-    white. The arguments are those of `gw.muon`, and the inner rule's keep their names.
+    white. It has the `whiten` arguments of `gw.muon`, and the inner rule's keep their names.
     """
     g = ops.bounded(g, IN_MATRIX)
     found = whitener(g, s, whiten, whiten_beta, whiten_eps, whiten_every)
