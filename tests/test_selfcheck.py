@@ -51,9 +51,9 @@ def test_one_bad_case_fails_it_and_the_others_still_run(ours, shown, monkeypatch
     assert "1 agree with torch, 1 failed" in output
 
 
-@pytest.mark.parametrize(("backend", "captures"), [("triton", True), ("torch", False)])
-def test_it_captures_a_graph_only_with_triton(backend, captures, monkeypatch):
-    monkeypatch.setattr(machine, "backend", lambda _: backend)
+@pytest.mark.parametrize(("name", "captures"), [("triton", True), ("torch", False)])
+def test_it_captures_a_graph_only_with_triton(name, captures, monkeypatch):
+    monkeypatch.setattr(machine, "backend", lambda _: name)
 
     assert any(case.in_graph for case in cases.cases_for(torch.device("cuda"))) == captures
 

@@ -11,7 +11,8 @@ from gradweld.interop import torch_private
 from tests.models import make_parameters, set_gradients, unchanged
 
 SOURCE = Path(gw.__file__).parent
-NAMED_TUPLES = {"_asdict", "_fields", "_replace"}
+# Public in Python, in spite of their underscore.
+OF_PYTHON = {"_asdict", "_exit", "_fields", "_replace"}
 # It reads the attributes of gradweld's own older classes out of pickles.
 EXEMPT = {"interop/torch_private.py", "engine/pickles/legacy.py"}
 
@@ -56,7 +57,7 @@ def suspects(sources):
     trees = {path: ast.parse(text) for path, text in sources.items()}
     defined = {path: set(defined_in(tree)) for path, tree in trees.items()}
     anywhere, of_torch = set().union(*defined.values()), torch_names()
-    own = anywhere - of_torch | NAMED_TUPLES
+    own = anywhere - of_torch | OF_PYTHON
     found = set()
     for path, tree in trees.items():
         names = set(filter(is_private, used_in(tree, anywhere))) - own - defined[path]

@@ -120,7 +120,7 @@ def test_a_closure_fails_while_the_others_are_in_the_models_collectives(layout):
 @contextmanager
 def no_room_for_messages(on_all):
     if on_all or dist.get_rank() == 0:
-        with mock.patch("gradweld.interop.distributed.exchange._packed", side_effect=MemoryError):
+        with mock.patch("gradweld.interop.distributed.exchange._bytes", side_effect=MemoryError):
             yield
     else:
         yield

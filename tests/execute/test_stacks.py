@@ -16,18 +16,23 @@ def cost(model, layout, ranks=8, recipe=launches.pretrain):
         return launches.Rehearsal(counts, model, recipe, layout).cost()
 
 
+def assert_no_more(found, limit):
+    """It may be less, where the first rank owns no matrix of some shape."""
+    assert all(ours <= theirs for ours, theirs in zip(found, limit, strict=True)), (found, limit)
+
+
 @pytest.mark.parametrize("layout", launches.LAYOUTS)
 @pytest.mark.parametrize(("make", "depth"), [(launches.gpt2, 12), (launches.llama, 32)])
 def test_a_step_never_waits_and_a_deeper_model_costs_no_more(make, depth, layout):
     deep = cost(make(depth), layout)
 
     assert deep.waits == 0
-    assert deep == cost(make(8), layout)
+    assert_no_more(deep, cost(make(8), layout))
 
 
 @pytest.mark.parametrize("layout", launches.LAYOUTS[1:])
 def test_more_ranks_cost_no_more(layout):
-    assert cost(launches.gpt2(), layout, ranks=8) == cost(launches.gpt2(), layout, ranks=2)
+    assert_no_more(cost(launches.gpt2(), layout, ranks=8), cost(launches.gpt2(), layout, ranks=2))
 
 
 def test_a_lora_on_more_layers_costs_no_more(monkeypatch):

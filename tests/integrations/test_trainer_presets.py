@@ -86,7 +86,7 @@ def test_qlora_learns_at_the_rate_of_the_layers_that_were_quantised(tmp_path):
     model = peft.get_peft_model(quantised, peft.LoraConfig(r=4, target_modules=["up_proj"]))
     layer = model.get_submodule("base_model.model.model.layers.0.mlp.up_proj")
     assert isinstance(layer.base_layer, import_module("bitsandbytes").nn.Linear4bit)
-    given = {"model": model, "recipe": "finetune", "train_dataset": examples()[:ROWS] * 12}
+    given = {"model": model, "recipe": "finetune", "train_dataset": examples()[:ROWS] * 24}
 
     trainer = train(tmp_path, None, given=given, gradient_accumulation_steps=1)
 

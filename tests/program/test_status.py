@@ -22,9 +22,8 @@ CHECKSUMS = [0.0, 1.00001, 1.01, math.inf, math.nan]
 def random_rows(draw):
     """Ranks that are alike, but for a few entries."""
     declared, arrived, needs_weight, was_local = (draw.random() < 0.6 for _ in range(4))
-    usual = StatusRow(
-        0, declared, arrived, True, needs_weight, draw.random() < 0.1, False, 0, 77, 1.0, was_local
-    )
+    flags = declared, arrived, True, needs_weight, draw.random() < 0.1, False
+    usual = StatusRow(0, *flags, 0, 77, 1.0, was_local, 0)
     rows = [usual] * RANKS
     for _ in range(draw.randrange(3)):
         name = draw.choice(["declared", "scaled", "needs_weight", "fault", "match", "checksum"])
@@ -60,7 +59,7 @@ def test_the_verdict_and_the_factors_are_the_hosts():
             return GradientScale(None, 96.0, 1 / 96, True, False, arrived)
 
         numbers[message.range] = np.ravel(rows)
-        numbers[status.inputs.range] = rows[0] + StatusInputs(0, RANKS, scale().factor)
+        numbers[status.inputs.range] = rows[0] + StatusInputs(0, RANKS, scale().factor, False)
         for op in ops:
             op()
 

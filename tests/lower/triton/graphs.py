@@ -26,7 +26,7 @@ def capture(work, device):
         mock.patch.object(cuda, "outside_capture", recorder.paused),
         mock.patch.object(jit.Launch, "__call__", lambda launch: recorder.launch(launch)),
         # The CPU stands for a device here, whose conditions Python cannot read.
-        mock.patch.object(reference, "_is_decided", return_value=False),
+        mock.patch.object(reference, "_same_as", return_value=None),
         recorder,
     ):
         work()

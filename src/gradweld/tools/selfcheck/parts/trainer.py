@@ -32,7 +32,6 @@ def _check(device: torch.device, precision: str) -> Figures:
 
 def _trained(kind: Any, device: torch.device, precision: str) -> tuple[torch.Tensor, torch.Tensor]:
     """The weights before and after."""
-    import accelerate
     import transformers
 
     rows = torch.cat([model.batch(step, torch.device("cpu")) for step in range(8)])
@@ -41,14 +40,18 @@ def _trained(kind: Any, device: torch.device, precision: str) -> tuple[torch.Ten
     torch.manual_seed(0)
     net = transformers.LlamaForCausalLM(transformers.LlamaConfig(**config))
     start = model.weights(net)
-    # Accelerate keeps the last run's precision in a singleton.
-    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+    class OnOneDevice(transformers.TrainingArguments):
+        """With several GPUs, Trainer would use DataParallel."""
+
+        @property
+        def n_gpu(self) -> int:
+            return min(int(super().n_gpu), 1)
+
     with tempfile.TemporaryDirectory() as folder:
         options: Any = {precision: True, "report_to": [], "save_strategy": "no"}
         options |= {"learning_rate": 1e-2, "adam_epsilon": 1e-4, "use_cpu": device.type == "cpu"}
         options |= {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
-        arguments = transformers.TrainingArguments(folder, num_train_epochs=1, **options)
-        # With several GPUs, Trainer would use DataParallel.
-        arguments._n_gpu = min(arguments.n_gpu, 1)
+        arguments = OnOneDevice(folder, num_train_epochs=1, **options)
         kind(net, arguments, train_dataset=[{"input_ids": r, "labels": r} for r in rows]).train()
     return start, model.weights(net)
