@@ -14,6 +14,7 @@ from gradweld.runtime.program.commands import StatusInputs, StatusRow
 from gradweld.runtime.program.status import DeviceStatus
 from gradweld.runtime.program.values import Values
 from gradweld.runtime.scaling import GradientScale
+from gradweld.runtime.sequences import Sequences
 
 RANKS, WIDTH = 3, len(StatusRow._fields)
 CHECKSUMS = [0.0, 1.00001, 1.01, math.inf, math.nan]
@@ -34,7 +35,7 @@ def random_rows(draw):
 
 
 def on_the_host(rows, scale):
-    status = RankStatus(SimpleNamespace(), MessageSize(0), [])
+    status = RankStatus(SimpleNamespace(), MessageSize(0), [], Sequences())
     status.scale = scale
     try:
         status.hear_group(np.array(rows, float))
