@@ -217,7 +217,7 @@ def test_flush_fails_on_one_rank(layout):
     assert_same_change(weights(split.model), reference.state_dict(), make_model().state_dict())
 
 
-@pytest.mark.parametrize("in_closure", [False, True])
+@pytest.mark.parametrize("in_closure", [False, pytest.param(True, marks=pytest.mark.waits)])
 @in_layouts("ddp", "fsdp", "1f1b")
 def test_unscale_fails_on_one_rank(layout, in_closure):
     split = spread(layout, tied=layout == "1f1b")

@@ -227,13 +227,13 @@ def test_the_planned_state_and_traffic_are_what_the_ranks_hold_and_receive(kind,
         received.append(others * stacks[0].itemsize)
         return start(message, stacks)
 
-    def shared(exchange):
+    def shared(exchange, agreed):
         for bucket in exchange._buckets:
             own = {each.untyped_storage().data_ptr() for each in ours.weights.values()}
             for parts, sign in (bucket._targets, 1), (bucket.own, -1):
                 kept = (part for part in parts if part.untyped_storage().data_ptr() in own)
                 received.extend(sign * part.nbytes for part in kept)
-        share(exchange)
+        share(exchange, agreed)
 
     # The last of these is a usual step, with no decomposition.
     for _ in range(2):

@@ -279,6 +279,7 @@ def test_a_replicated_gradient_that_is_edited_on_one_rank():
         opt.step()
 
 
+@pytest.mark.waits
 @in_layouts("ddp", "fsdp")
 def test_a_gradient_that_is_edited_on_one_rank_between_passes(layout):
     split = spread(layout)
@@ -300,6 +301,7 @@ def test_a_weight_on_some_ranks_only():
         opt.step()
 
 
+@pytest.mark.waits
 @pytest.mark.parametrize("other", ["backward", "add_weight", "unscale"])
 @on_ranks(2)
 def test_a_rank_that_steps_while_another_makes_a_different_call(other):
