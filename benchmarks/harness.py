@@ -19,17 +19,19 @@ class Race:
     seconds: dict[str, list[float]]
 
     def ratio(self, slow: str, fast: str) -> float:
-        pairs = zip(self.seconds[slow], self.seconds[fast], strict=True)
-        return statistics.median(a / b for a, b in pairs)
+        return statistics.median(self._ratios(slow, fast))
 
     def interval(self, slow: str, fast: str) -> tuple[float, float]:
         """Holds the true median of the ratio with 95% confidence, whatever its distribution."""
-        ratios = sorted(a / b for a, b in zip(self.seconds[slow], self.seconds[fast], strict=True))
+        ratios = sorted(self._ratios(slow, fast))
         outside = max(int(len(ratios) / 2 - 0.98 * len(ratios) ** 0.5) - 1, 0)
         return ratios[outside], ratios[-1 - outside]
 
     def times(self, *names: str) -> str:
         return " / ".join(f"{statistics.median(self.seconds[n]) * 1e3:.4g}" for n in names) + " ms"
+
+    def _ratios(self, slow: str, fast: str) -> list[float]:
+        return [a / b for a, b in zip(self.seconds[slow], self.seconds[fast], strict=True)]
 
 
 def race(

@@ -60,6 +60,7 @@ class _KernelEmitter:
         self.kernel = walk.kernel
         # The elements of one turn of the loop. With int8 state that is a block, of several vectors.
         self.turn = BLOCK if self.kernel.blocked else LANES
+        self.stages = _stages(self.kernel.code)
         self.b = Builder(LANES)
         self.real = SCALAR_TYPES[self.kernel.real]
         self.types = {"real": self.real, "bool": "i1", "bits": "i32"}
@@ -168,7 +169,7 @@ class _KernelEmitter:
                 left = b.splat(b.convert(b.binary("sub", rest, start), "i32"))
                 mask = b.let(b.vector("i1"), f"icmp slt {b.iota()}, {left.name}")
             vectors.append(_Vector(b.binary("add", at, start), mask, dict(self.steady)))
-        by_block, stages = dict[int, Typed](), _stages(code)
+        by_block, stages = dict[int, Typed](), self.stages
         for stage in range(max(stages) + 1):
             own = [i for i in range(len(code)) if stages[i] == stage and i not in self.steady]
             for i in own:
